@@ -1,0 +1,1 @@
+"""What a graph computes: layouts, the norm algebra and channel affines. Reads only."""

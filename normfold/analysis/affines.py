@@ -1,0 +1,184 @@
+"""A constant scale and shift per channel, however the graph spells it."""
+
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+import onnx_ir as ir
+
+from normfold.graph import dims, nodes, tensors
+from normfold.graph.facts import Facts
+from normfold.graph.tensors import Array
+from normfold.remarks import Reason, Refusal
+
+_MAX_CHANNELS = 1 << 22
+_MAX_CHAIN = 256
+
+
+@dataclass(frozen=True)
+class ChannelAffine:
+    """x·scale + shift along `axis`, which counts from the end; None if all channels are alike."""
+
+    scale: Array
+    shift: Array
+    axis: int | None
+
+    @classmethod
+    def of(cls, scale: Array | float, shift: Array | float, axis: int | None) -> "ChannelAffine":
+        a, b = np.broadcast_arrays(np.atleast_1d(scale), np.atleast_1d(shift))
+        if (a == a[0]).all() and (b == b[0]).all():
+            return cls(a[:1], b[:1], None)
+        return cls(a, b, axis)
+
+    @property
+    def scales(self) -> bool:
+        return bool((self.scale != 1).any())
+
+    @property
+    def shifts(self) -> bool:
+        return bool(self.shift.any())
+
+    @property
+    def is_identity(self) -> bool:
+        return not self.scales and not self.shifts
+
+    def scale_only(self) -> "ChannelAffine":
+        return ChannelAffine.of(self.scale, 0.0, self.axis)
+
+    def shift_only(self) -> "ChannelAffine":
+        return ChannelAffine.of(1.0, self.shift, self.axis)
+
+    def runs_along(self, axis: int) -> bool:
+        return self.axis in (None, axis)
+
+    def part(self, start: int, stop: int) -> "ChannelAffine":
+        return ChannelAffine.of(self.scale[start:stop], self.shift[start:stop], self.axis)
+
+    def then(self, later: "ChannelAffine") -> "ChannelAffine | None":
+        if None not in (self.axis, later.axis) and self.axis != later.axis:
+            return None
+        with np.errstate(all="ignore"):
+            scale, shift = self.scale * later.scale, self.shift * later.scale + later.shift
+        finite = np.isfinite(scale).all() and np.isfinite(shift).all()
+        return ChannelAffine.of(scale, shift, self.axis or later.axis) if finite else None
+
+    def broadcastable(self, vector: Array) -> Array:
+        """One of the two vectors, shaped to broadcast over the tensor."""
+        return vector.reshape(() if self.axis is None else (-1, *[1] * (-self.axis - 1)))
+
+
+IDENTITY = ChannelAffine.of(1.0, 0.0, None)
+
+
+@dataclass(frozen=True)
+class Link:
+    node: ir.Node
+    input: ir.Value
+    affine: ChannelAffine
+
+
+@dataclass(frozen=True)
+class Chain:
+    """Affine nodes in a row, none of which is read by anything but the next."""
+
+    links: list[Link]
+    input: ir.Value
+    output: ir.Value
+    affine: ChannelAffine
+
+    @classmethod
+    def of(cls, links: list[Link]) -> "Chain | None":
+        affines: list[ChannelAffine | None] = [link.affine for link in links]
+        affine = reduce(lambda a, b: a and b and a.then(b), affines)
+        return cls(links, links[0].input, links[-1].node.outputs[0], affine) if affine else None
+
+    @property
+    def batch_norms(self) -> list[ir.Node]:
+        return [link.node for link in self.links if link.node.op_type == "BatchNormalization"]
+
+
+def is_candidate(node: ir.Node) -> bool:
+    return nodes.op(node) in nodes.ARITHMETIC or nodes.op(node) == "BatchNormalization"
+
+
+def link(node: ir.Node | None, facts: Facts) -> Link | None:
+    """The affine that a node computes. Refuses a BatchNormalization that is none."""
+    if node is None or not is_candidate(node) or not facts.is_activation(node.outputs[0]):
+        return None
+    if node.op_type == "BatchNormalization":
+        return None if nodes.is_training(node) else _batch_norm(node, facts)
+    side = 0 if facts.is_constant(node.inputs[0]) else 1
+    x, other = nodes.operand(node, 1 - side), nodes.operand(node, side)
+    if not facts.is_constant(other) or facts.dtype(x) not in tensors.FLOAT_TYPES:
+        return None
+    own, shape = dims.static(facts.shape(other)), facts.shape(x)
+    if own is None or 0 in own or len(own) > (1 if shape is None else len(shape)):
+        return None
+    axes = [index - len(own) for index, size in enumerate(own) if size != 1]
+    if axes and (axes[1:] or shape is None or shape[axes[0]] != own[axes[0]]):
+        return None
+    if (array := facts.small(other, _MAX_CHANNELS)) is None:
+        return None
+    vector = array.astype(np.float64).reshape(-1)
+    if not np.isfinite(vector).all() or (node.op_type == "Div" and not (side and vector.all())):
+        return None
+    axis = axes[0] if axes else None
+    match node.op_type:
+        case "Add":
+            affine = ChannelAffine.of(1.0, vector, axis)
+        case "Sub":
+            affine = ChannelAffine.of(*((1.0, -vector) if side else (-1.0, vector)), axis)
+        case "Mul":
+            affine = ChannelAffine.of(vector, 0.0, axis)
+        case _:
+            affine = ChannelAffine.of(1 / vector, 0.0, axis)
+    return Link(node, x, affine)
+
+
+def quiet_link(node: ir.Node | None, facts: Facts) -> Link | None:
+    try:
+        return link(node, facts)
+    except Refusal:
+        return None
+
+
+def chain_from(first: Link, facts: Facts, barriers: set[ir.Node]) -> Chain:
+    links, total = [first], first.affine
+    while len(links) < _MAX_CHAIN:
+        following = quiet_link(nodes.sole_reader(links[-1].node.outputs[0]), facts)
+        if following is None or following.node in barriers:
+            break
+        if (longer := total.then(following.affine)) is None:
+            break
+        links.append(following)
+        total = longer
+    return Chain(links, first.input, links[-1].node.outputs[0], total)
+
+
+def _batch_norm(node: ir.Node, facts: Facts) -> Link:
+    x = nodes.operand(node)
+    scale, bias, mean, variance = (
+        facts.array(nodes.operand(node, index)).astype(np.float64) for index in range(1, 5)
+    )
+    if not (shape := facts.shape(x)) or facts.dtype(x) not in tensors.FLOAT_TYPES:
+        raise Refusal(
+            Reason.SHAPE_UNKNOWN,
+            f"the rank or type of '{x.name}' cannot be worked out",
+            "declare that tensor's shape in the model",
+        )
+    channels = shape[1] if len(shape) > 1 else 1
+    lengths = {vector.shape for vector in (scale, bias, mean, variance)}
+    fits = not isinstance(channels, int) or channels == scale.size
+    if lengths != {(scale.size,)} or not scale.size or not fits:
+        raise Refusal(Reason.NOT_PER_CHANNEL, "its statistics are not one number per channel")
+    facts.imply(channels, scale.size)
+    with np.errstate(all="ignore"):
+        factor = scale / np.sqrt(variance + nodes.epsilon(node))
+        shift = bias - mean * factor
+    if not (np.isfinite(factor).all() and np.isfinite(shift).all()):
+        raise Refusal(
+            Reason.ILL_CONDITIONED,
+            "its parameters give NaN or infinity",
+            "look for a negative variance or a NaN in the checkpoint",
+        )
+    return Link(node, x, ChannelAffine.of(factor, shift, 1 - len(shape)))

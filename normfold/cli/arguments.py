@@ -1,0 +1,156 @@
+"""The flags and their help. Imports nothing heavy, so that --help is instant."""
+
+import argparse
+from typing import Any, NoReturn
+
+from normfold import __version__
+from normfold.options import PROVIDERS
+from normfold.rules.catalog import RULES
+from normfold.target import Target
+
+_EXITS = """
+exit status:
+  0  done; for check, the models agree
+  1  the models differ; optimize writes nothing
+  2  bad input or usage
+  3  could not tell, or a provider that was asked for is absent"""
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(formatter_class=argparse.RawDescriptionHelpFormatter, **options)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"normfold: error: {message}; see `{self.prog} --help`\n")
+
+
+def _examples(*lines: str) -> str:
+    return "examples:\n" + "".join(f"  normfold {line}\n" for line in lines)
+
+
+def parse(argv: list[str] | None) -> argparse.Namespace:
+    parser = _Parser(
+        prog="normfold",
+        description="Fold, fuse and verify the normalization layers of ONNX models.",
+        epilog=_examples("optimize model.onnx", "check model.onnx model.opt.onnx") + _EXITS,
+    )
+    parser.add_argument("--version", action="version", version=f"normfold {__version__}")
+    parser.add_argument("-q", "--quiet", action="store_true", help="print nothing but problems")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, *examples: str) -> argparse.ArgumentParser:
+        epilog = _examples(*(f"{name} {example}" for example in examples))
+        epilog += "\nrules:\n" * (name == "optimize")
+        epilog += "".join(f"  {r:<11} {what}\n" for r, what in RULES.items() if name == "optimize")
+        added = commands.add_parser(name, help=summary, description=summary, epilog=epilog + _EXITS)
+        added.add_argument(
+            "-q",
+            "--quiet",
+            action="store_true",
+            default=argparse.SUPPRESS,
+            help="print nothing but problems",
+        )
+        return added
+
+    optimize = command(
+        "optimize",
+        "fold and fuse norms, switch to eval mode, and check the result",
+        "model.onnx",
+        "model.onnx out.onnx --target generic --report report.html",
+        "model.onnx --calibrate batches/ --inputs sample.npz",
+    )
+    flag = optimize.add_argument
+    flag("model", metavar="MODEL")
+    flag("destination", nargs="?", metavar="OUTPUT", help="default: NAME.opt.onnx beside MODEL")
+    flag("-o", "--output", help="the same as OUTPUT")
+    _add_rewrite_flags(optimize)
+    flag("--calibrate", action="append", metavar="DATA", help="measure BatchNorm statistics anew")
+    flag("--no-check", dest="check", action="store_false", help="skip every numeric check")
+    flag("--strict", action="store_true", help="if the check cannot tell, write nothing and exit 3")
+    flag("--external-data", action="store_true", help="write the weights to OUTPUT.data")
+    _add_run_flags(optimize)
+
+    check = command(
+        "check",
+        "tell whether two models compute the same, and if not, in which layer",
+        "model.onnx model.opt.onnx",
+        "a.onnx b.onnx --provider cpu --provider cuda --report parity.xml",
+    )
+    flag = check.add_argument
+    flag("reference", metavar="REFERENCE")
+    flag("candidate", metavar="CANDIDATE")
+    flag("--eval", action="store_true", help="switch both models to eval mode first")
+    flag("--save-inputs", metavar="FILE.npz", help="keep the inputs that show a mismatch")
+    _add_run_flags(check)
+
+    inspect = command(
+        "inspect",
+        "list the norms and what optimize would do with each; changes nothing",
+        "model.onnx",
+        "model.onnx --target generic --json",
+    )
+    inspect.add_argument("model", metavar="MODEL")
+    inspect.add_argument("--json", action="store_true", help="print the report as JSON")
+    _add_rewrite_flags(inspect)
+
+    bench = command(
+        "bench",
+        "time models against the first one",
+        "model.onnx model.opt.onnx",
+        "model.onnx model.opt.onnx --threads 1 --threads 4 --shape x:8,3,224,224",
+    )
+    flag = bench.add_argument
+    flag("models", nargs="+", metavar="MODEL")
+    flag("--threads", action="append", type=int, metavar="N", help="repeatable; default: 1")
+    flag(
+        "--seconds", type=float, default=3.0, help="for each provider and thread count; default: 3"
+    )
+    _add_run_flags(bench)
+
+    arguments, extra = parser.parse_known_args(argv)
+    # argparse cannot place an optional positional that comes after a flag.
+    is_late_output = arguments.command == "optimize" and not arguments.destination
+    if is_late_output and len(extra) == 1 and not extra[0].startswith("-"):
+        arguments.destination = extra.pop()
+    if extra:
+        commands.choices[arguments.command].error(f"unrecognized arguments: {' '.join(extra)}")
+    if arguments.command == "optimize" and arguments.destination and arguments.output:
+        optimize.error("give OUTPUT or -o, not both")
+    return arguments
+
+
+def _add_rewrite_flags(parser: argparse.ArgumentParser) -> None:
+    flag = parser.add_argument
+    flag(
+        "--target",
+        choices=[target.value for target in Target],
+        default=Target.ONNXRUNTIME.value,
+        help="the forms that onnxruntime runs fastest (default), or one standard op per norm",
+    )
+    flag(
+        "--opset",
+        type=lambda text: int(text) if text.isdecimal() else text,
+        default="auto",
+        metavar="auto|keep|N",
+        help="default: raise it as far as a fusion needs, if that is safe",
+    )
+    flag("--skip", action="append", default=[], metavar="RULE", help="repeatable")
+
+
+def _add_run_flags(parser: argparse.ArgumentParser) -> None:
+    flag = parser.add_argument_group("running models").add_argument
+    flag(
+        "--inputs",
+        action="append",
+        metavar="DATA",
+        help="an .npz, a folder of .npz or of test_data_set_N, or NAME:FILE.npy; repeatable",
+    )
+    flag("--shape", action="append", help="NAME:1,3,224,224 or DIM=128; repeatable")
+    flag("--provider", action="append", choices=PROVIDERS, help="repeatable; default: cpu")
+    flag("--seed", type=int, default=0, metavar="N", help="for made-up inputs and random ops")
+    flag("--rtol", type=float, metavar="X", help="judge outputs as numpy.allclose does instead")
+    flag("--atol", type=float, metavar="X", help="likewise")
+    flag(
+        "--custom-ops", action="append", metavar="LIBRARY", help="a library for onnxruntime to load"
+    )
+    flag("--report", action="append", metavar="FILE", help=".json, .xml (JUnit), .md or .html")

@@ -1,0 +1,111 @@
+"""Run a command, and turn its outcome into output and an exit status."""
+
+import argparse
+import gc
+import io
+import os
+import signal
+import sys
+import traceback
+from pathlib import Path
+from typing import NoReturn
+
+from normfold.cli import arguments
+from normfold.cli.progress import showing_progress
+from normfold.errors import InputError, ParityError
+from normfold.options import RunOptions
+from normfold.progress import Progress
+from normfold.records import Report, Verdict
+from normfold.report.content import printable
+from normfold.verify.process import Worker
+
+DONE, DIFFER, BAD_INPUT, COULD_NOT_TELL, INTERRUPTED = 0, 1, 2, 3, 130
+_STATUS = {Verdict.DIFFER: DIFFER, Verdict.INCONCLUSIVE: COULD_NOT_TELL}
+
+
+def run() -> NoReturn:
+    """The program. Unlike `main`, it owns the process."""
+    gc.disable()  # A graph is millions of objects that all live to the end.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")
+    status = main()
+    Worker.take().stop()
+    try:
+        sys.stdout.flush()
+    finally:
+        os._exit(status)  # Freeing those objects one by one takes longer than much of the work.
+
+
+def main(argv: list[str] | None = None) -> int:
+    given = arguments.parse(argv)
+    try:
+        try:
+            with showing_progress(given.quiet) as progress:
+                report = _execute(given, progress)
+            failed = given.command == "check" and not report
+        except ParityError as error:
+            report, failed = error.report, True
+        _show(report, given, failed)
+    except InputError as error:
+        print(f"normfold: error: {printable(str(error))}", file=sys.stderr)
+        return BAD_INPUT
+    except KeyboardInterrupt:
+        print("normfold: interrupted", file=sys.stderr)
+        return INTERRUPTED
+    except Exception:  # Python's own status would be 1, which here means that the models differ.
+        traceback.print_exc()
+        print("normfold: this is a bug in normfold; please report it", file=sys.stderr)
+        return COULD_NOT_TELL
+    return _STATUS[report.verdict] if failed else DONE
+
+
+def _execute(given: argparse.Namespace, progress: Progress) -> Report:
+    if given.command == "inspect":
+        from normfold.pipeline.inspect import inspect
+
+        return inspect(
+            given.model, target=given.target, opset=given.opset, skip=given.skip, progress=progress
+        )
+    if getattr(given, "check", True):
+        Worker.warm_up()
+    flags = vars(given) | {"progress": progress}
+    options: RunOptions = {name: flags[name] for name in RunOptions.__annotations__}  # type: ignore[assignment]
+    if given.command == "check":
+        from normfold.pipeline.check import check
+
+        return check(
+            given.reference,
+            given.candidate,
+            eval=given.eval,
+            save_inputs=given.save_inputs,
+            **options,
+        )
+    if given.command == "bench":
+        from normfold.pipeline.bench import bench
+
+        return bench(*given.models, threads=given.threads or 1, seconds=given.seconds, **options)
+    from normfold.pipeline.optimize import OptimizeOptions, Output, optimize_to
+
+    model = Path(given.model)
+    path = given.destination or given.output or model.parent / f"{model.stem}.opt.onnx"
+    chosen: OptimizeOptions = {name: flags[name] for name in OptimizeOptions.__annotations__}  # type: ignore[assignment]
+    return optimize_to(Output(Path(path), given.external_data), model, chosen).report
+
+
+def _show(report: Report, given: argparse.Namespace, failed: bool) -> None:
+    if getattr(given, "json", False):
+        from normfold.report import json
+
+        sys.stdout.write(json.render(report))
+    elif not given.quiet:
+        from rich.console import Console
+
+        from normfold.report import terminal
+
+        terminal.show(report, Console(width=None if sys.stdout.isatty() else 160))
+    elif report.verdict in _STATUS:
+        print(printable(report.explanation), file=sys.stderr)
+    if failed and given.command == "optimize":
+        print("No model was written.", file=sys.stderr)

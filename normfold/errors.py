@@ -1,0 +1,15 @@
+"""The exceptions that callers of normfold see."""
+
+from normfold.records import Report
+
+
+class InputError(ValueError):
+    """A model, data file or option cannot be used. The message names the cause and the way out."""
+
+
+class ParityError(Exception):
+    """`optimize` withheld its result: the models differ, or a required check could not tell."""
+
+    def __init__(self, report: Report) -> None:
+        super().__init__(report.explanation)
+        self.report = report

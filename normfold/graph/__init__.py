@@ -1,0 +1,1 @@
+"""Reading, describing, editing and writing ONNX graphs."""

@@ -1,0 +1,208 @@
+"""What is provably true of each value: its type, its shape, and whether it is a constant.
+
+Shapes are derived from the model's inputs and weights. Those stored in the file are often stale,
+and two inputs that share a dimension name need not agree, so neither is trusted.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from normfold.graph import constants, dims, nodes, shape_values, shapes, tensors
+from normfold.graph.dims import Dim, Shape
+from normfold.graph.tensors import Array, Tensor
+from normfold.remarks import Reason, Refusal
+
+_CACHED_ELEMENTS = 1 << 14
+
+
+class Facts:
+    def __init__(self, model: ir.Model) -> None:
+        self.model = model
+        self.dtypes: dict[ir.Value, ir.DataType | None] = {}
+        self.shapes: dict[ir.Value, Shape | None] = {}
+        self.constants: set[ir.Value] = set()
+        # Values computed from shapes alone, as object arrays of Dim; None for an unknown entry.
+        self.sizes: dict[ir.Value, Array] = {}
+        # The size that a symbol must have for the model to make sense, where an op implies one.
+        self.implied: dict[Dim, int] = {}
+        self._broadcasts: dict[frozenset[Dim], Dim] = {}
+        self._members: dict[Dim, frozenset[Dim]] = {}
+        self._arrays: dict[ir.Value, Array] = {}
+        self._replaced: dict[ir.Value, ir.Value] = {}
+        self._learn_graph(model.graph)
+
+    @property
+    def opset(self) -> int:
+        return self.model.opset_imports.get("", 0)
+
+    def dtype(self, value: ir.Value) -> ir.DataType | None:
+        return self.dtypes.get(value)
+
+    def shape(self, value: ir.Value) -> Shape | None:
+        return self.shapes.get(value)
+
+    def rank(self, value: ir.Value) -> int | None:
+        shape = self.shapes.get(value)
+        return None if shape is None else len(shape)
+
+    def is_constant(self, value: ir.Value | None) -> bool:
+        return value in self.constants
+
+    def is_activation(self, value: ir.Value) -> bool:
+        return value not in self.constants and value not in self.sizes
+
+    def current(self, value: ir.Value) -> ir.Value:
+        """The value that edits have put in this one's place."""
+        while value in self._replaced:
+            value = self._replaced[value]
+        return value
+
+    def tensor(self, value: ir.Value) -> Tensor:
+        """A constant's tensor, unread if it is stored as it is."""
+        self.require_constant(value)
+        while nodes.op(producer := value.producer()) == "Identity" and producer is not None:
+            value = nodes.operand(producer)
+        return constants.stored(value) or ir.Tensor(self.array(value))
+
+    def array(self, value: ir.Value) -> Array:
+        """A constant's elements. Refuses if it is none, or cannot be computed within the limits."""
+        if (known := self._arrays.get(value)) is not None:
+            return known
+        self.require_constant(value)
+        computed: dict[ir.Value, Array] = {}
+        pending = [value]
+        while pending:
+            wanted, node = pending[-1], pending[-1].producer()
+            if wanted in computed:
+                pending.pop()
+            elif wanted in self._arrays:
+                computed[wanted] = self._arrays[wanted]
+            elif (tensor := constants.stored(wanted)) is not None:
+                computed[wanted] = tensors.read(tensor)
+            elif node is None:
+                raise AssertionError("a constant is stored or has a producer")
+            elif missing := [v for v in nodes.data_operands(node) if v not in computed]:
+                pending += missing
+            else:
+                computed.update(zip(node.outputs, constants.evaluate(node, computed, self)))
+        self._arrays.update((v, a) for v, a in computed.items() if a.size <= _CACHED_ELEMENTS)
+        return computed[value]
+
+    def require_constant(self, value: ir.Value) -> None:
+        if value.is_graph_input():
+            raise Refusal(
+                Reason.WEIGHT_IS_INPUT,
+                f"callers can supply '{value.name}' at run time",
+                "export with keep_initializers_as_inputs=False, so that weights are constants",
+            )
+        if value not in self.constants:
+            raise Refusal(Reason.WEIGHT_IS_COMPUTED, f"'{value.name}' is computed at run time")
+
+    def small(self, value: ir.Value | None, limit: int = _CACHED_ELEMENTS) -> Array | None:
+        """The elements of a constant that is cheap to look at, else None."""
+        shape = dims.static(self.shapes.get(value)) if value in self.constants else None
+        if value is None or shape is None or math.prod(shape) > limit:
+            return None
+        try:
+            return self.array(value)
+        except Refusal:
+            return None
+
+    def scalar(self, value: ir.Value | None) -> float | None:
+        array = self.small(value, 1)
+        return float(array.item()) if array is not None and array.size else None
+
+    def ints(self, node: ir.Node, name: str, index: int) -> Sequence[int] | None:
+        """A list that is an attribute in old opsets and an input in new ones.
+
+        Empty if it is absent, and None if it is known only at run time.
+        """
+        if (value := nodes.optional_operand(node, index)) is None:
+            return tuple(nodes.attribute(node, name, ()))
+        array = self.small(value)
+        return None if array is None else [int(item) for item in array.reshape(-1)]
+
+    def clip_bounds(self, clip: ir.Node) -> list[float | None]:
+        """The lower and the upper bound; None for one that is known only at run time."""
+        return [
+            nodes.attribute(clip, name, default)
+            if (value := nodes.optional_operand(clip, index)) is None
+            else self.scalar(value)
+            for index, name, default in ((1, "min", -math.inf), (2, "max", math.inf))
+        ]
+
+    def entries(self, value: ir.Value | None) -> Array | None:
+        """A short list of sizes, constant or taken from shapes, as an object array."""
+        if value in self.sizes:
+            return self.sizes[value]
+        array = self.small(value, shape_values.MAX_ENTRIES)
+        if array is None or array.dtype.kind not in "iubf":
+            return None
+        if array.dtype.kind == "f" and not (np.isfinite(array) & (array == array.round())).all():
+            return None
+        return np.array([int(item) for item in array.flat], object).reshape(array.shape)
+
+    def broadcast(self, first: Dim, second: Dim) -> Dim:
+        if first == second or second == 1:
+            return first
+        if first == 1:
+            return second
+        if isinstance(first, int) and isinstance(second, int):
+            raise ValueError("the shapes do not broadcast")
+        if isinstance(first, int) or isinstance(second, int):
+            known, unknown = (first, second) if isinstance(first, int) else (second, first)
+            self.imply(unknown, known)
+            return known
+        members = frozenset[Dim]().union(*(self._members.get(d, {d}) for d in (first, second)))
+        if len(members) > 8:  # Keeps a long chain of residuals linear in time.
+            members = frozenset({first, second})
+        if members not in self._broadcasts:
+            self._broadcasts[members] = dims.fresh()
+            self._members[self._broadcasts[members]] = members
+        return self._broadcasts[members]
+
+    def imply(self, dim: Dim, size: Dim) -> None:
+        if not isinstance(dim, int) and isinstance(size, int):
+            self.implied.setdefault(dim, size)
+
+    def learn_initializer(self, value: ir.Value) -> None:
+        assert value.const_value is not None
+        self.dtypes[value] = value.const_value.dtype
+        self.shapes[value] = tensors.dims(value.const_value)
+        self.constants.add(value)
+
+    def learn_node(self, node: ir.Node) -> None:
+        if node.attributes:
+            for body in nodes.bodies(node):
+                self._learn_graph(body, node)
+        for value, (dtype, shape) in zip(node.outputs, shapes.infer(node, self)):
+            self.dtypes[value], self.shapes[value] = dtype, shape
+        if constants.is_constant(node, self):
+            self.constants.update(node.outputs)
+        elif (entries := shape_values.infer(node, self)) is not None:
+            value = node.outputs[0]
+            self.sizes[value], self.shapes[value] = entries, entries.shape
+            dtype = self.dtypes[value]
+            if dtype is not None and all(isinstance(entry, int) for entry in entries.flat):
+                self.constants.add(value)
+                self._arrays[value] = entries.astype(dtype.numpy())
+
+    def learn_replacement(self, old: ir.Value, new: ir.Value) -> None:
+        self._replaced[old] = new
+
+    def learn_same_shape(self, old: ir.Value, new: ir.Value) -> None:
+        """Keep the symbols that everything downstream was described with."""
+        if self.shapes.get(old) is not None and new not in self.constants:
+            self.shapes[new] = self.shapes[old]
+
+    def _learn_graph(self, graph: ir.Graph, owner: ir.Node | None = None) -> None:
+        for value in graph.initializers.values():
+            if not value.is_graph_input():
+                self.learn_initializer(value)
+        for index, value in enumerate(graph.inputs):
+            self.dtypes[value], self.shapes[value] = shapes.of_input(value, index, owner, self)
+        for node in graph:
+            self.learn_node(node)

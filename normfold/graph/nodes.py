@@ -1,0 +1,133 @@
+"""Small questions about nodes and values."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import onnx_ir as ir
+
+RESHAPES = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze"})
+LAYOUT_OPS = RESHAPES | {"Transpose", "Identity"}
+CASTS = frozenset({"Cast", "CastLike"})
+ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Div"})
+LINEAR_OPS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
+FUSED_NORMS = frozenset(
+    {"LayerNormalization", "RMSNormalization", "GroupNormalization", "InstanceNormalization"}
+)
+REDUCTIONS = frozenset(
+    f"Reduce{name}"
+    for name in (
+        "Mean",
+        "Sum",
+        "SumSquare",
+        "L1",
+        "L2",
+        "Max",
+        "Min",
+        "Prod",
+        "LogSum",
+        "LogSumExp",
+    )
+)
+UNARY_OPS = frozenset(
+    {"Abs", "Neg", "Sqrt", "Reciprocal", "Exp", "Log", "Sin", "Cos", "Erf", "Floor", "Ceil", "Not"}
+    | {"Relu", "LeakyRelu", "Elu", "Selu", "Celu", "Sigmoid", "HardSigmoid", "HardSwish", "Tanh"}
+    | {"Gelu", "Mish", "Swish", "Softplus", "Softsign", "Clip", "Identity"}
+)
+
+
+def op(node: ir.Node | None) -> str:
+    """The op type of a standard node; empty for any other, so that no rule mistakes it."""
+    return node.op_type if node is not None and not node.domain else ""
+
+
+def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
+    found = node.attributes.get(name)
+    return default if found is None else found.value
+
+
+def operand(node: ir.Node, index: int = 0) -> ir.Value:
+    """An input that the op's signature requires."""
+    value = node.inputs[index]
+    assert value is not None
+    return value
+
+
+def optional_operand(node: ir.Node, index: int) -> ir.Value | None:
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
+def operands(node: ir.Node) -> list[ir.Value]:
+    return [value for value in node.inputs if value is not None]
+
+
+def reads_data(node: ir.Node, index: int) -> bool:
+    """False where a node looks only at the shape or the type of an input."""
+    kind = op(node)
+    return kind not in ("Shape", "Size") and not (kind == "CastLike" and index == 1)
+
+
+def data_operands(node: ir.Node) -> list[ir.Value]:
+    indexed = enumerate(node.inputs)
+    return [value for index, value in indexed if value is not None and reads_data(node, index)]
+
+
+def readers(value: ir.Value) -> list[ir.Node]:
+    """The nodes that depend on the value's elements."""
+    return list(dict.fromkeys(node for node, index in value.uses() if reads_data(node, index)))
+
+
+def sole_reader(value: ir.Value) -> ir.Node | None:
+    """The only reader of a value, if it is in the same graph and the value is no output."""
+    if value.is_graph_output():
+        return None
+    found = None
+    for node, index in value.uses():
+        if reads_data(node, index) and node is not found:
+            if found is not None:
+                return None
+            found = node
+    return found if found is not None and found.graph is value.graph else None
+
+
+def is_used(value: ir.Value) -> bool:
+    return value.is_graph_output() or bool(value.uses())
+
+
+def is_alive(value: ir.Value) -> bool:
+    """False once an edit has removed the value."""
+    return value.graph is not None
+
+
+def bodies(node: ir.Node) -> Iterator[ir.Graph]:
+    for found in node.attributes.values():
+        if found.type == ir.AttributeType.GRAPH and not found.is_ref():
+            yield found.value
+        elif found.type == ir.AttributeType.GRAPHS and not found.is_ref():
+            yield from found.value
+
+
+def walk(graph: ir.Graph) -> Iterator[ir.Node]:
+    """All nodes in order, each after the nodes of its subgraphs."""
+    for node in graph:
+        if node.attributes:
+            for body in bodies(node):
+                yield from walk(body)
+        yield node
+
+
+def permutation(transpose: ir.Node, rank: int) -> list[int]:
+    return list(attribute(transpose, "perm", range(rank - 1, -1, -1)))
+
+
+def is_training(batch_norm: ir.Node) -> bool:
+    """Whether a BatchNormalization uses the statistics of the batch."""
+    return bool(attribute(batch_norm, "training_mode", len(batch_norm.outputs) > 1))
+
+
+def epsilon(norm: ir.Node) -> float:
+    return float(attribute(norm, "epsilon", 9.999999747378752e-06))  # 1e-5 as a float32.
+
+
+def place(node: ir.Node) -> str:
+    """How reports name a node: by its output, as many exporters leave nodes unnamed."""
+    return next((value.name for value in node.outputs if value.name), node.op_type)

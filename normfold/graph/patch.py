@@ -1,0 +1,111 @@
+"""A rewrite, described without touching the graph."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import ArrayLike
+
+from normfold.graph import nodes
+from normfold.graph.dims import Dim
+from normfold.graph.tensors import Tensor
+
+
+@dataclass(eq=False)
+class Constant:
+    tensor: Tensor
+
+
+@dataclass(eq=False)
+class Step:
+    """A node to be made. A `twin` is the node that it is a changed copy of, with equal shapes."""
+
+    op_type: str
+    inputs: list["Operand | None"]
+    attributes: dict[str, Any]
+    outputs: int = 1
+    twin: ir.Node | None = None
+
+    def ir_attributes(self) -> list[ir.Attr]:
+        return list(ir.convenience.convert_attributes(self.attributes))
+
+
+class Made(NamedTuple):
+    """An output of a step."""
+
+    step: Step
+    position: int = 0
+
+
+Operand: TypeAlias = ir.Value | Constant | Made
+
+
+@dataclass
+class Patch:
+    """Each key of `results` is to be replaced by an operand that has the same value."""
+
+    rule: str
+    results: dict[ir.Value, Operand]
+    # Sizes that the rule took unknown dimensions to have; its check uses them too.
+    assumed: dict[Dim, int] = field(default_factory=dict)
+
+    @property
+    def anchor(self) -> ir.Value:
+        return next(iter(self.results))
+
+    def steps(self) -> list[Step]:
+        return steps_behind(self.results.values())
+
+    def inputs(self) -> list[ir.Value]:
+        """The values of the graph that the patch reads."""
+        read = [*(item for step in self.steps() for item in step.inputs), *self.results.values()]
+        return list(dict.fromkeys(item for item in read if isinstance(item, ir.Value)))
+
+
+def steps_behind(operands: Iterable[Operand | None]) -> list[Step]:
+    """The steps that the operands need, in an order in which they can run."""
+    ordered: dict[Step, None] = {}
+
+    def visit(operand: Operand | None) -> None:
+        if isinstance(operand, Made) and operand.step not in ordered:
+            for item in operand.step.inputs:
+                visit(item)
+            ordered[operand.step] = None
+
+    for operand in operands:
+        visit(operand)
+    return list(ordered)
+
+
+def make(op_type: str, *inputs: Operand | None, **attributes: Any) -> Made:
+    return Made(Step(op_type, list(inputs), attributes))
+
+
+def copy_of(
+    node: ir.Node, inputs: Mapping[int, Operand | None] | None = None, **attributes: Any
+) -> Step:
+    """The node with some inputs and attributes changed; None removes one."""
+    changed = dict(enumerate(node.inputs)) | dict(inputs or {})
+    listed: list[Operand | None] = [changed.get(i) for i in range(max(changed, default=-1) + 1)]
+    while listed and listed[-1] is None:
+        listed.pop()
+    merged = {**node.attributes, **attributes}
+    kept = {name: value for name, value in merged.items() if value is not None}
+    return Step(node.op_type, listed, kept, len(node.outputs), node)
+
+
+def outputs_of(step: Step) -> dict[ir.Value, Operand]:
+    """Results that put a copy in the place of its twin."""
+    assert step.twin is not None
+    pairs = enumerate(step.twin.outputs[: step.outputs])
+    return {old: Made(step, i) for i, old in pairs if i == 0 or nodes.is_used(old)}
+
+
+def constant(values: ArrayLike, dtype: ir.DataType) -> Constant:
+    return Constant(ir.Tensor(np.asarray(values).astype(dtype.numpy(), order="C")))
+
+
+def ints(values: ArrayLike) -> Constant:
+    return constant(values, ir.DataType.INT64)

@@ -1,0 +1,150 @@
+"""A model opened for editing, and closed again with everything that onnx-ir would lose."""
+
+from collections.abc import Set
+
+import onnx
+import onnx_ir as ir
+
+from normfold.errors import InputError
+from normfold.graph import functions, nodes, opset, protos
+from normfold.graph.editor import Editor
+from normfold.graph.facts import Facts
+from normfold.graph.snapshot import Snapshot
+from normfold.graph.validate import damaged
+from normfold.remarks import Refusal
+from normfold.target import OLDEST_RUNNABLE_OPSET
+
+
+class Workspace:
+    def __init__(self, source: Snapshot, inline: Set[ir.OperatorIdentifier] | None = None) -> None:
+        self.source = source
+        self._label = str(source.origin.path or "the model")
+        self.model = self._open()
+        functions.inline(self.model, inline)
+        self.facts = Facts(self.model)
+        self.editor = Editor(self.facts)
+
+    def make_runnable(self) -> None:
+        """Lift a model from an opset that onnxruntime has dropped."""
+        if not 0 < self.facts.opset < OLDEST_RUNNABLE_OPSET:
+            return
+        try:
+            patches = opset.plan(self.facts, OLDEST_RUNNABLE_OPSET)
+        except Refusal as refusal:
+            raise InputError(
+                f"{self._label} has opset {self.facts.opset}, which onnxruntime does not run, and "
+                f"{refusal.because}; export it again at a newer opset"
+            ) from None
+        opset.enter(self.facts, self.editor, OLDEST_RUNNABLE_OPSET, patches)
+
+    def snapshot(self, *, as_declared: bool = False) -> Snapshot:
+        """The model as it is now; without shapes that are provably stale, unless `as_declared`."""
+        _sort(self.model.graph)
+        if not as_declared:
+            self._drop_stale_shapes()
+        snapshot = Snapshot.from_ir(self.model, self.source.origin)
+        graph, given = snapshot.proto.graph, self.source.proto.graph
+        kept = {tensor.name: tensor for tensor in graph.initializer}
+        constants = (
+            {t.name for t in given.initializer} if self.source.proto.ir_version < 4 else set()
+        )
+        listed = self.model.ir_version < 4
+        inputs = [
+            item
+            for item in given.input
+            if item.name not in constants or (listed and item.name in kept)
+        ]
+        if listed:
+            declared = {item.name for item in inputs}
+            inputs += [
+                onnx.helper.make_tensor_value_info(name, tensor.data_type, tensor.dims)
+                for name, tensor in kept.items()
+                if name not in declared
+            ]
+        outputs = {item.name for item in graph.output}
+        graph.ClearField("input")
+        graph.ClearField("output")
+        graph.input.extend(inputs)
+        graph.output.extend(item for item in given.output if item.name in outputs)
+        graph.value_info.extend(filter(_has_map, given.value_info))
+        graph.sparse_initializer.extend(given.sparse_initializer)
+        for tensor in filter(protos.is_external, _sparse_parts(given)):
+            key = protos.external_entries(tensor)["location"]
+            snapshot.weights[key] = self.source.weights[key]
+        return snapshot
+
+    def _open(self) -> ir.Model:
+        source = _without_maps_or_sparse(self.source)
+        try:
+            model = source.to_ir()
+            _sort(model.graph)
+            for function in model.functions.values():
+                _sort(function.graph)
+        except (ValueError, TypeError, RuntimeError) as error:
+            cause: BaseException = error
+            while cause.__cause__ is not None:
+                cause = cause.__cause__
+            if isinstance(cause, NotImplementedError):
+                raise InputError(
+                    f"{self._label} uses a feature that normfold cannot keep: {cause}; "
+                    "export it with dense tensors"
+                ) from None
+            raise damaged(self._label, str(cause)[:200]) from None
+        if "ai.onnx" in model.opset_imports:
+            model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
+        graph = model.graph
+        if model.ir_version < 4:  # Here initializers must be listed as inputs, yet are constants.
+            graph.inputs[:] = [value for value in graph.inputs if not value.is_initializer()]
+        described = {item.name for item in source.proto.graph.value_info}
+        for name, value in graph.initializers.items():
+            if name not in described and not (value.is_graph_input() or value.is_graph_output()):
+                value.type = value.shape = None  # Or saving would describe each one.
+        return model
+
+    def _drop_stale_shapes(self) -> None:
+        for value, derived in self.facts.shapes.items():
+            declared = value.shape
+            if declared is None or derived is None or value.is_graph_output():
+                continue
+            if value.is_graph_input() or declared.dims == derived:
+                continue
+            sizes = zip(declared, derived)
+            if len(declared) != len(derived) or any(
+                isinstance(a, int) and isinstance(b, int) and a != b for a, b in sizes
+            ):
+                value.shape = None
+
+
+def _sort(graph: ir.Graph) -> None:
+    """Sorting costs as much as loading, so look first whether it is needed."""
+    seen: set[ir.Node | None] = {None}
+    for node in nodes.walk(graph):
+        if not all(value is None or value.producer() in seen for value in node.inputs):
+            graph.sort()
+            return
+        seen.add(node)
+
+
+def _has_map(info: onnx.ValueInfoProto) -> bool:
+    inner = info.type
+    while (kind := inner.WhichOneof("value")) in ("sequence_type", "optional_type"):
+        inner = getattr(inner, kind).elem_type
+    return bool(kind == "map_type")
+
+
+def _sparse_parts(graph: onnx.GraphProto) -> list[onnx.TensorProto]:
+    return [part for item in graph.sparse_initializer for part in (item.values, item.indices)]
+
+
+def _without_maps_or_sparse(source: Snapshot) -> Snapshot:
+    graph = source.proto.graph
+    infos = (*graph.input, *graph.output, *graph.value_info)
+    if not graph.sparse_initializer and not any(map(_has_map, infos)):
+        return source
+    proto = protos.copied(source.proto)
+    graph = proto.graph
+    for info in filter(_has_map, (*graph.input, *graph.output, *graph.value_info)):
+        info.ClearField("type")
+    unlisted = {s.values.name for s in graph.sparse_initializer} - {i.name for i in graph.input}
+    graph.input.extend(onnx.ValueInfoProto(name=name) for name in sorted(unlisted))
+    return Snapshot(proto, source.weights, source.origin)

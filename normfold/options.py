@@ -1,0 +1,99 @@
+"""The options of everything that runs a model."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias, TypedDict
+
+from normfold.errors import InputError
+from normfold.progress import Progress, silent
+
+PROVIDERS = ("cpu", "cuda")
+
+PathLike: TypeAlias = str | os.PathLike[str]
+Feeds: TypeAlias = dict[str, Any]
+Data: TypeAlias = PathLike | Mapping[str, Any] | Iterable[PathLike | Mapping[str, Any]]
+"""A path or NAME:FILE.npy, one batch as arrays by input name, or several of either."""
+
+
+class RunOptions(TypedDict, total=False):
+    """The keyword arguments that mirror --inputs, --shape, --provider and the flags after them."""
+
+    inputs: Data | None
+    shape: Mapping[str, int | Sequence[int]] | str | Sequence[str] | None
+    provider: str | Sequence[str] | None
+    seed: int
+    rtol: float | None
+    atol: float | None
+    custom_ops: PathLike | Sequence[PathLike] | None
+    report: PathLike | Sequence[PathLike] | None
+    progress: Progress
+
+
+@dataclass(frozen=True)
+class Settings:
+    """`RunOptions`, checked and with the defaults filled in."""
+
+    inputs: Data | None
+    shapes: dict[str, tuple[int, ...]]
+    sizes: dict[str, int]
+    providers: list[str]
+    seed: int
+    tolerance: tuple[float, float] | None
+    custom_ops: list[str]
+    reports: list[Path]
+    progress: Progress
+
+    @classmethod
+    def of(cls, options: RunOptions) -> "Settings":
+        if unknown := options.keys() - RunOptions.__annotations__.keys():
+            raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+        providers = list(dict.fromkeys(listed(options.get("provider")))) or ["cpu"]
+        for provider in providers:
+            require_choice("provider", provider, PROVIDERS)
+        rtol, atol, seed = options.get("rtol"), options.get("atol"), options.get("seed", 0)
+        if not all(0 <= number < float("inf") for number in (rtol or 0, atol or 0, seed)):
+            raise InputError("rtol, atol and seed must be finite and not negative")
+        tolerance = (1e-5 if rtol is None else rtol, 1e-8 if atol is None else atol)
+        libraries = [Path(library) for library in listed(options.get("custom_ops"))]
+        if missing := [library for library in libraries if not library.is_file()]:
+            raise InputError(f"the custom-op library {missing[0]} does not exist; check the path")
+        given = _shapes(options.get("shape"))
+        return cls(
+            options.get("inputs"),
+            {name: shape for name, shape in given.items() if isinstance(shape, tuple)},
+            {name: size for name, size in given.items() if isinstance(size, int)},
+            providers,
+            seed,
+            None if rtol is None and atol is None else tolerance,
+            [str(library.resolve()) for library in libraries],
+            [Path(path) for path in listed(options.get("report"))],
+            options.get("progress", silent),
+        )
+
+
+def listed(given: Any) -> list[Any]:
+    """A repeatable option, given once, several times or not at all."""
+    return [given] if isinstance(given, str | os.PathLike) else list(given or ())
+
+
+def require_choice(option: str, value: object, choices: Iterable[str]) -> None:
+    if value not in (known := list(choices)):
+        raise InputError(f"unknown {option} {value!r}; choose from {', '.join(known)}")
+
+
+def _shapes(given: Any) -> dict[str, int | tuple[int, ...]]:
+    if isinstance(given, Mapping):
+        return {key: size if isinstance(size, int) else tuple(size) for key, size in given.items()}
+    shapes: dict[str, int | tuple[int, ...]] = {}
+    for text in listed(given):
+        dimension, _, size = text.rpartition("=")
+        name, _, sizes = text.rpartition(":")
+        if dimension and size.isdecimal():
+            shapes[dimension] = int(size)
+        elif name and all(size.strip().isdecimal() for size in sizes.split(",")):
+            shapes[name] = tuple(map(int, sizes.split(",")))
+        else:
+            raise InputError(f"cannot read the shape {text!r}; write NAME:1,3,224,224 or DIM=128")
+    return shapes

@@ -1,0 +1,80 @@
+"""The stage that folds BatchNorm and other constant scales and shifts."""
+
+import onnx_ir as ir
+
+from normfold.analysis import affines, runtime_fusions
+from normfold.analysis.affines import Chain
+from normfold.graph import nodes
+from normfold.pipeline import modes
+from normfold.pipeline.driver import Driver, leave, settle
+from normfold.progress import track
+from normfold.records import Site
+from normfold.remarks import Refusal
+from normfold.rules import absorb, catalog, eval_mode
+from normfold.rules.fold import Folder
+
+
+class FoldStage:
+    def __init__(self, driver: Driver) -> None:
+        self._driver, self._facts = driver, driver.facts
+        self._barriers = runtime_fusions.protected_nodes(self._facts)
+        self._folder = Folder(self._facts, driver.target, self._barriers)
+        self._sites: dict[ir.Node, list[Site]] = {}  # The sites that each node still stands for.
+
+    def run(self) -> None:
+        """One fold can open the way for another. Each removes work, so this ends."""
+        for node in self._driver.nodes():
+            if modes.is_batch_norm(self._driver, node) and not nodes.is_training(node):
+                self._sites[node] = [modes.batch_norm_site(self._driver, node)]
+        while self._sweep():
+            pass
+
+    def _sweep(self) -> bool:
+        candidates = [node for node in self._driver.nodes() if affines.is_candidate(node)]
+        handled = set(self._barriers)
+        changed = False
+        for node in track(candidates, "Folding", self._driver.progress):
+            if node.graph is None or node in handled:
+                continue
+            try:
+                if link := affines.link(node, self._facts):
+                    chain = affines.chain_from(link, self._facts, self._barriers)
+                    handled.update(item.node for item in chain.links)
+                    changed |= self._fold(chain)
+            except Refusal as refusal:
+                for site in self._sites.get(node, ()):
+                    leave(site, eval_mode.explained(node, refusal, self._facts))
+        return changed
+
+    def _fold(self, chain: Chain) -> bool:
+        driver, own = self._driver, [link.node for link in chain.links]
+        fold = self._folder.fold(chain)
+        is_like_a_norm = chain.affine.scales and chain.affine.shifts and chain.affine.axis
+        if not any(node in self._sites for node in own) and (fold.patch or is_like_a_norm):
+            self._sites[own[-1]] = [driver.site("Scale/shift", chain.output, shared=False)]
+        sites = [site for node in own for site in self._sites.get(node, ())]
+        removed_before = len(driver.workspace.editor.removed)
+        try:
+            driver.require_rule(catalog.FOLD)
+            if fold.patch is None:
+                assert fold.remainder is not None
+                raise fold.remainder
+            added = driver.apply(fold.patch)
+        except Refusal as refusal:
+            for site in sites:
+                leave(site, refusal)
+            if fold.patch is not None:  # Trying it again would fail again.
+                self._barriers.update(own)
+            return False
+        removed = driver.workspace.editor.removed[removed_before:]
+        gone = [site for node in removed for site in self._sites.pop(node, ())]
+        absorbers = dict.fromkeys(n.op_type for n in added if n.op_type in absorb.OF_OUTPUT)
+        rest = [node for node in added if affines.quiet_link(node, self._facts)]
+        for site in gone:
+            if fold.remainder is None:
+                settle(site, "folded", ", ".join(absorbers))
+            else:
+                settle(site, "respelled", " + ".join(n.op_type for n in rest), fold.remainder)
+        if fold.remainder is not None and rest:
+            self._sites[rest[-1]] = gone
+        return True

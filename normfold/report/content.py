@@ -1,0 +1,244 @@
+"""What every view of a report says, as plain sentences and tables."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, field
+
+from normfold.records import Comparison, ModelInfo, Report, Site, Verdict
+
+_DONE = ("folded", "fused", "evaluated", "removed", "respelled", "native")
+_FUTURE = {
+    "folded": "fold into",
+    "fused": "fuse as",
+    "evaluated": "evaluate",
+    "removed": "remove",
+    "respelled": "respell as",
+    "converted": "switch to eval-mode",
+    "native": "keep",
+    "left": "leave",
+}
+
+
+@dataclass
+class Table:
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    numeric: set[int] = field(default_factory=set)
+
+
+def printable(text: str) -> str:
+    """Control characters from a model's names, made visible so that no terminal obeys them."""
+    return re.sub(r"[^ -~]", lambda m: m[0] if m[0].isprintable() else ascii(m[0]).strip("'"), text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def title(report: Report) -> str:
+    infos = (report.reference, report.candidate if report.command != "inspect" else None)
+    joint = " vs " if report.command == "check" else " → "
+    return f"normfold {report.command}: " + joint.join(i.path for i in infos if i and i.path)
+
+
+def mode_warning(report: Report) -> str | None:
+    if not report.mode_changes:
+        return None
+    counts = ", ".join(f"{count} {kind}" for kind, count in report.mode_changes.items())
+    lead = {
+        "optimize": "Outputs change on purpose. Switched to eval mode: {}. Parity is judged "
+        "against the original with only that switch made.",
+        "inspect": "optimize would change the outputs on purpose, switching to eval mode: {}.",
+    }.get(report.command, "Compared in eval mode, after switching: {}.")
+    dropped = ", ".join(f"'{name}'" for name in report.dropped_outputs)
+    return lead.format(counts) + (f" Outputs dropped with it: {dropped}." if dropped else "")
+
+
+def parity_lines(report: Report) -> list[str]:
+    lines = []
+    for scope in ("rewrite", "layer"):
+        if found := [item for item in report.comparisons if item.scope == scope]:
+            passed = [item for item in found if item.verdict is Verdict.AGREE]
+            line = f"{len(passed)} of {counted(len(found), f'{scope} check')} passed"
+            if passed:
+                closest = max(passed, key=_share)
+                line += f" (closest: error {closest.error:.2g}, limit {closest.limit:.2g})"
+            failed = scope == "rewrite" and len(passed) < len(found)
+            lines.append(line + ("; the other rewrites were not applied." if failed else "."))
+    is_written = report.command == "optimize" and report.candidate and report.candidate.path
+    if is_written and report.verdict is Verdict.INCONCLUSIVE:
+        lines.append("Every applied rewrite passed alone, but the whole model was not judged.")
+    return lines
+
+
+def _share(item: Comparison) -> float:
+    return (item.error or 0) / (item.limit or 1)
+
+
+def _grouped(sites: Iterable[Site], key: Callable[[Site], Hashable]) -> list[list[Site]]:
+    groups = defaultdict(list)
+    for site in sites:
+        groups[key(site)].append(site)
+    return list(groups.values())
+
+
+def _places(sites: list[Site]) -> str:
+    first = sites[0]
+    place = f"{first.place} (in {first.scope})" if first.scope else first.place
+    return place + (f" and {len(sites) - 1} more" if sites[1:] else "")
+
+
+def _why(site: Site) -> str:
+    remedy = f"; {site.remedy}" if site.remedy else ""
+    return f"{site.because} [{site.reason}]{remedy}" if site.reason else ""
+
+
+def _gist(site: Site) -> str:
+    """A reason without the names and numbers that differ from site to site."""
+    return re.sub(r"'.*'|\d[\d.,e+-]*", "", _why(site))
+
+
+def reasons(report: Report) -> list[str]:
+    remarked = (site for site in report.sites if site.reason)
+    return [
+        f"{len(group)} {group[0].kind} {_state(group[0])}: {_why(group[0])}. At {_places(group)}."
+        for group in _grouped(remarked, lambda site: (site.kind, _state(site), _gist(site)))
+    ]
+
+
+def _state(site: Site) -> str:
+    changed = site.outcome in ("respelled", "fused")
+    return f"{site.outcome} as {site.form}" if changed and site.form else "left"
+
+
+def counts(report: Report) -> Table:
+    tally = Counter((s.kind, s.outcome if s.outcome in _DONE else "left") for s in report.sites)
+    columns = [o for o in _DONE if o in _DONE[:2] or any(key[1] == o for key in tally)] + ["left"]
+    rows = [
+        [kind, str(total), *(str(tally[kind, outcome]) for outcome in columns)]
+        for kind, total in Counter(site.kind for site in report.sites).items()
+    ]
+    header = ["", "found", *(c.replace("native", "already fused") for c in columns)]
+    return Table("Norms", header, rows, set(range(1, len(header))))
+
+
+def models(report: Report) -> Table:
+    infos = [info for info in (report.reference, report.candidate) if info]
+    names = ["reference", "candidate"] if report.command == "check" else ["before", "after"]
+    facts: dict[str, Callable[[ModelInfo], str]] = {
+        "nodes": lambda info: f"{info.nodes:,}",
+        "size": lambda info: _size(info.size),
+        "opset": lambda info: str(info.opset),
+        "oldest onnxruntime": lambda info: info.oldest_onnxruntime,
+    }
+    rows = [[label, *map(fact, infos)] for label, fact in facts.items()]
+    return Table("Model", ["", *names[: len(infos)]], rows, {1, 2})
+
+
+def _size(size: int) -> str:
+    unit, factor = next(
+        (u, f) for u, f in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)) if size >= f or f == 1e3
+    )
+    return f"{size / factor:.1f} {unit}"
+
+
+def sites(report: Report) -> Table:
+    def cells(site: Site) -> tuple[str, ...]:
+        axes = "" if site.axes is None else ",".join(map(str, site.axes))
+        return (
+            site.kind,
+            axes + (f" in {site.groups} groups" if site.groups else ""),
+            "" if site.epsilon is None else f"{site.epsilon:.3g}",
+            (site.dtype or "") + (" (may overflow)" if site.overflow_risk else ""),
+            site.mode,
+            f"{_FUTURE.get(site.outcome, site.outcome)} {site.form}".strip().removesuffix(" into"),
+        )
+
+    rows = [
+        [str(len(group)), *cells(group[0]), _places(group)]
+        for group in _grouped(report.sites, lambda site: (cells(site), _gist(site)))
+    ]
+    return Table(
+        "Norms", ["", "kind", "axes", "ε", "type", "mode", "optimize would", "at"], rows, {0}
+    )
+
+
+def drift(report: Report, most: int | None = None) -> Table:
+    ranked = sorted(report.drift, key=lambda item: -(item.mean_shift or 0))[:most]
+    rows = [
+        [
+            item.place,
+            f"{item.values_per_channel:,}",
+            "had none" if item.mean_shift is None else f"{item.mean_shift:.2f} σ",
+            "" if item.variance_ratio is None else f"× {item.variance_ratio:.3g}",
+        ]
+        for item in ranked
+    ]
+    shown = "" if len(rows) == len(report.drift) else f" ({len(rows)} of {len(report.drift)})"
+    header = [f"calibrated layer{shown}", "values per channel", "mean moved", "variance"]
+    return Table("Calibration", header, rows, {1, 2, 3})
+
+
+def timings(report: Report) -> Table:
+    rows = []
+    for index, item in enumerate(report.timings):
+        previous = report.timings[index - 1]
+        is_first = not index or (previous.provider, previous.threads) != (
+            item.provider,
+            item.threads,
+        )
+        ratio = f"{item.speedup:.2f}× ({item.interval[0]:.2f}–{item.interval[1]:.2f})"
+        rows.append(
+            [
+                item.model,
+                f"{item.provider}, {counted(item.threads, 'thread')}",
+                f"{item.median_ms:.3g} ({item.quartiles_ms[0]:.3g}–{item.quartiles_ms[1]:.3g})",
+                f"{item.load_ms:.0f}",
+                "" if is_first else ratio + (", within noise" if item.within_noise else ""),
+            ]
+        )
+    header = ["model", "on", "median ms (quartiles)", "load ms", "speed-up (95%)"]
+    return Table("Latency", header, rows, {2, 3})
+
+
+def comparisons(report: Report) -> Table:
+    rows = [
+        [
+            item.scope,
+            item.name,
+            item.provider,
+            *("" if number is None else f"{number:.2g}" for number in (item.error, item.limit)),
+            item.verdict.value,
+        ]
+        for item in sorted(report.comparisons, key=lambda item: item.verdict is Verdict.AGREE)
+    ]
+    return Table(
+        "Checks", ["scope", "tensor", "provider", "error", "limit", "verdict"], rows, {3, 4}
+    )
+
+
+def tables(report: Report, most_drift: int | None = None) -> list[Table]:
+    chosen = {
+        "optimize": [counts(report), drift(report, most_drift), models(report)],
+        "inspect": [sites(report), models(report)],
+        "bench": [timings(report)],
+    }.get(report.command, [models(report)])
+    return [table for table in chosen if table.rows]
+
+
+def remarks(report: Report) -> list[str]:
+    lines = reasons(report)
+    if report.command in ("optimize", "inspect") and report.candidate and not report.sites:
+        lines.append("No norms were found.")
+    risky = [site for site in report.sites if site.overflow_risk]
+    if risky := risky if report.command == "inspect" else [s for s in risky if s.outcome == "left"]:
+        lines.append(
+            f"{counted(len(risky), 'norm')} square in float16, which overflows from 256 on; "
+            "a fused op keeps its statistics in float32."
+        )
+    for timing in report.timings[:1]:
+        shapes = ", ".join(f"{name} {shape}" for name, shape in timing.shapes.items())
+        lines.append(f"Inputs: {shapes}. {counted(timing.runs, 'run')} each, in turns.")
+    return [*lines, *dict.fromkeys(report.notes)]

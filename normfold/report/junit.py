@@ -1,0 +1,39 @@
+"""A report as JUnit XML: one test case for the verdict, and one for each check."""
+
+from xml.etree import ElementTree
+
+from normfold.records import Report, Verdict
+from normfold.report import content
+
+_TAGS = {Verdict.DIFFER: "failure", Verdict.INCONCLUSIVE: "error", Verdict.UNCHECKED: "skipped"}
+
+
+def render(report: Report) -> str:
+    suite = ElementTree.Element("testsuite", name=content.printable(content.title(report)))
+
+    def add(group: str, name: str, verdict: Verdict, message: str) -> None:
+        case = ElementTree.SubElement(
+            suite, "testcase", classname=f"normfold.{group}", name=content.printable(name)
+        )
+        if verdict is Verdict.AGREE:
+            ElementTree.SubElement(case, "system-out").text = content.printable(message)
+        else:
+            ElementTree.SubElement(case, _TAGS[verdict], message=content.printable(message))
+
+    # What optimize wrote anyway must not turn a pipeline red.
+    is_written = report.command == "optimize" and report.candidate and report.candidate.path
+    said = (report.explanation, content.mode_warning(report), *content.remarks(report))
+    cases = [(report.command, "verdict", report.verdict, " ".join(filter(None, said)))]
+    cases += [
+        (f"{c.scope}.{c.provider}", c.name, c.verdict, c.describe()) for c in report.comparisons
+    ]
+    for group, name, verdict, message in cases:
+        is_harmless = verdict is not Verdict.AGREE and (is_written or group.startswith("rewrite"))
+        add(group, name, Verdict.UNCHECKED if is_harmless else verdict, message)
+    suite.set("tests", str(len(cases)))
+    for tag, total in (("failure", "failures"), ("error", "errors"), ("skipped", "skipped")):
+        suite.set(total, str(len(suite.findall(f"testcase/{tag}"))))
+    root = ElementTree.Element("testsuites")
+    root.append(suite)
+    ElementTree.indent(root)
+    return '<?xml version="1.0" encoding="utf-8"?>\n' + ElementTree.tostring(root, "unicode") + "\n"

@@ -1,0 +1,1 @@
+"""Rewrites. A rule reads the graph and returns a patch; it never edits."""

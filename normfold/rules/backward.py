@@ -1,0 +1,128 @@
+"""Carry a channel affine upstream until linear ops absorb it."""
+
+import itertools
+
+import numpy as np
+import onnx_ir as ir
+
+from normfold.analysis import affines, crossings
+from normfold.analysis.affines import IDENTITY, ChannelAffine
+from normfold.graph import dims, nodes, tensors
+from normfold.graph.facts import Facts
+from normfold.graph.patch import Made, Operand, copy_of, outputs_of
+from normfold.remarks import Reason, Refusal
+from normfold.rules import absorb, weights
+
+MAX_HOPS = 16
+
+
+class Backward:
+    def __init__(self, facts: Facts, barriers: set[ir.Node]) -> None:
+        self._facts, self._barriers = facts, barriers
+        self.side_results: dict[ir.Value, Operand] = {}
+
+    def carry(self, value: ir.Value, affine: ChannelAffine, hops: int = 0) -> Operand:
+        """affine(value), made by changing what computes the value."""
+        facts, node = self._facts, value.producer()
+        if affine.is_identity:
+            return value
+        if (array := facts.small(value)) is not None:
+            scale, shift = affine.broadcastable(affine.scale), affine.broadcastable(affine.shift)
+            return weights.rounded(array * scale + shift, absorb.float_type(value, facts))
+        if node is None or node in self._barriers or hops > MAX_HOPS:
+            raise crossings.blocked_by(None)
+        kind, reader = nodes.op(node), nodes.sole_reader(value)
+        if reader is None or reader.inputs.count(value) > 1:
+            if kind not in absorb.OF_OUTPUT:
+                raise crossings.blocked_by(node)
+            raise Refusal(
+                Reason.ACTIVATION_SHARED,
+                f"the output of the {kind} before it is also needed as it is",
+            )
+        if kind in absorb.OF_OUTPUT:
+            return absorb.OF_OUTPUT[kind](node, affine, facts)
+        if link := affines.quiet_link(node, facts):
+            if (both := link.affine.then(affine)) is None:
+                raise crossings.blocked_by(node)
+            return self.carry(link.input, both, hops + 1)
+        if kind == "Concat":
+            return self._concat(node, affine, hops + 1)
+        if kind == "Split":
+            return self._split(node, value, affine, hops + 1)
+        if kind in ("Add", "Sub", "Sum", "Mul") and facts.dtype(value) not in tensors.HALF_TYPES:
+            return self._branches(node, affine, hops + 1)
+        moved = crossings.cross(node, affine, facts, forward=False)
+        return Made(copy_of(node, {0: self.carry(nodes.operand(node), moved, hops + 1)}))
+
+    def _concat(self, node: ir.Node, affine: ChannelAffine, hops: int) -> Operand:
+        inputs = nodes.operands(node)
+        parts = [affine] * len(inputs)
+        if affine.axis is not None and affine.axis == joining_axis(node, self._facts):
+            parts = [affine.part(*span) for span in spans(inputs, affine.axis, self._facts)]
+        changed = [self.carry(value, part, hops) for value, part in zip(inputs, parts)]
+        return Made(copy_of(node, dict(enumerate(changed))))
+
+    def _split(self, node: ir.Node, value: ir.Value, affine: ChannelAffine, hops: int) -> Operand:
+        axis = joining_axis(node, self._facts)
+        whole = widened(affine, list(node.outputs), value, axis, self._facts)
+        step = copy_of(node, {0: self.carry(nodes.operand(node), whole, hops)})
+        if any(output in self.side_results for output in node.outputs):
+            raise crossings.blocked_by(node)
+        self.side_results |= {old: new for old, new in outputs_of(step).items() if old is not value}
+        return Made(step, value.index() or 0)
+
+    def _branches(self, node: ir.Node, affine: ChannelAffine, hops: int) -> Operand:
+        """A sum needs the scale in every branch and the shift in one; a product, one scale."""
+        inputs, is_product = nodes.operands(node), node.op_type == "Mul"
+        if (is_product and affine.shifts) or not all_span(inputs, affine, self._facts):
+            raise crossings.blocked_by(node)
+        refusal = crossings.blocked_by(node)
+        # With a scale in every branch, trying each for the shift would take exponential time.
+        for chosen in range(len(inputs) if is_product or not affine.scales else 1):
+            parts = [IDENTITY if is_product else affine.scale_only()] * len(inputs)
+            sign = -1 if chosen and node.op_type == "Sub" else 1
+            parts[chosen] = ChannelAffine(affine.scale, sign * affine.shift, affine.axis)
+            before = dict(self.side_results)
+            try:
+                changed = [self.carry(value, part, hops) for value, part in zip(inputs, parts)]
+                return Made(copy_of(node, dict(enumerate(changed))))
+            except Refusal:
+                self.side_results = before
+        raise refusal
+
+
+def joining_axis(node: ir.Node, facts: Facts) -> int:
+    """The axis of a Concat or a Split, counted from the end."""
+    if not (rank := facts.rank(nodes.operand(node))):
+        raise crossings.blocked_by(node)
+    return int(nodes.attribute(node, "axis", 0)) % rank - rank
+
+
+def spans(parts: list[ir.Value], axis: int, facts: Facts) -> list[tuple[int, int]]:
+    shapes = [facts.shape(part) or () for part in parts]
+    lengths = dims.static(shape[axis] if len(shape) >= -axis else dims.fresh() for shape in shapes)
+    if lengths is None or 0 in lengths:
+        raise crossings.blocked_by(None)
+    return list(itertools.pairwise([0, *itertools.accumulate(lengths)]))
+
+
+def widened(
+    affine: ChannelAffine, parts: list[ir.Value], own: ir.Value, axis: int, facts: Facts
+) -> ChannelAffine:
+    """An affine of one part, as an affine of the whole that leaves the other parts alone."""
+    if not affine.runs_along(axis):
+        raise crossings.blocked_by(None)
+    bounds = spans(parts, axis, facts)
+    scale, shift = np.ones(bounds[-1][1]), np.zeros(bounds[-1][1])
+    for part, (start, stop) in zip(parts, bounds):
+        if part is own:
+            scale[start:stop], shift[start:stop] = affine.scale, affine.shift
+    return ChannelAffine.of(scale, shift, axis)
+
+
+def all_span(values: list[ir.Value], affine: ChannelAffine, facts: Facts) -> bool:
+    """Whether each value has the affine's axis in full, rather than by broadcast."""
+    if affine.axis is None:
+        return True
+    shapes = [facts.shape(value) or () for value in values]
+    return all(len(s) >= -affine.axis and s[affine.axis] == affine.scale.size for s in shapes)

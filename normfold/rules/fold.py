@@ -1,0 +1,132 @@
+"""Fold a chain of constant scales and shifts away, or else leave it in its cheapest form."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx_ir as ir
+
+from normfold.analysis.affines import Chain, ChannelAffine
+from normfold.graph import nodes, tensors
+from normfold.graph.facts import Facts
+from normfold.graph.patch import Operand, Patch, make
+from normfold.remarks import Reason, Refusal
+from normfold.rules import absorb, catalog, cost, weights
+from normfold.rules.backward import Backward
+from normfold.rules.forward import Forward
+from normfold.target import Target
+
+# x·a + b == (x + b/a)·a rounds no worse, as long as b/a stays well inside the type's range.
+_MAX_OFFSET = 1e4
+_MAX_HALF_OFFSET = 1e2
+
+
+@dataclass
+class Fold:
+    """`remainder` says why some of the chain is left, if any is."""
+
+    patch: Patch | None
+    remainder: Refusal | None
+
+
+class Folder:
+    def __init__(self, facts: Facts, target: Target, barriers: set[ir.Node]) -> None:
+        self._facts, self._target, self._barriers = facts, target, barriers
+
+    def fold(self, chain: Chain) -> Fold:
+        refusals: list[Refusal] = []
+        for whole in (*self._with_casts(chain), chain):
+            if patch := self._first_gain(whole, (self._backward, self._forward), refusals):
+                return Fold(patch, None)
+        reason = next((r for r in refusals if r.reason is not Reason.NO_LINEAR_NEIGHBOUR), None)
+        reason = reason or next(iter(refusals), None)
+        reason = reason or Refusal(Reason.NO_FASTER_FORM, "folding it would remove no work")
+        for part, way in self._scalar_ends(chain):
+            if patch := self._first_gain(part, (way,), []):
+                return Fold(patch, reason)
+        ways = [self._scale_forward, self._scale_backward] if self._may_split(chain, reason) else []
+        return Fold(self._first_gain(chain, (*ways, self._cheapest), []), reason)
+
+    def _first_gain(
+        self, chain: Chain, ways: tuple[Callable[[Chain], Patch], ...], refusals: list[Refusal]
+    ) -> Patch | None:
+        for way in ways:
+            try:
+                patch = way(chain)
+            except Refusal as refusal:
+                refusals.append(refusal)
+                continue
+            if cost.saving(patch, self._facts) > cost.NOTICEABLE:
+                return patch
+        return None
+
+    def _with_casts(self, chain: Chain) -> Iterator[Chain]:
+        """A half-precision tensor that is widened only for the affine, and narrowed after it."""
+        before, after = chain.input.producer(), nodes.sole_reader(chain.output)
+        if (
+            before is None
+            or after is None
+            or not {nodes.op(before), nodes.op(after)} <= nodes.CASTS
+        ):
+            return
+        x, y, dtype = nodes.operand(before), after.outputs[0], self._facts.dtype
+        widens = tensors.holds(dtype(chain.input), dtype(x))
+        if widens and dtype(x) == dtype(y) and nodes.sole_reader(chain.input):
+            yield replace(chain, input=x, output=y)
+
+    def _scalar_ends(self, chain: Chain) -> Iterator[tuple[Chain, Callable[[Chain], Patch]]]:
+        """Scalars at either end can go where the per-channel middle cannot."""
+        for step, way in ((1, self._backward), (-1, self._forward)):
+            links = list(itertools.takewhile(lambda x: x.affine.axis is None, chain.links[::step]))
+            if 0 < len(links) < len(chain.links) and (part := Chain.of(links[::step])):
+                yield part, way
+
+    def _may_split(self, chain: Chain, reason: Refusal) -> bool:
+        if not (chain.affine.scales and chain.affine.shifts):
+            return False
+        return not chain.batch_norms or reason.reason is Reason.PADDING
+
+    def _backward(self, chain: Chain) -> Patch:
+        backward = Backward(self._facts, self._barriers)
+        result = backward.carry(chain.input, chain.affine)
+        return Patch(catalog.FOLD, {chain.output: result, **backward.side_results})
+
+    def _forward(self, chain: Chain, x: Operand | None = None) -> Patch:
+        forward = Forward(self._facts, self._barriers)
+        forward.carry(chain.output, x or chain.input, chain.affine)
+        return Patch(catalog.FOLD, forward.results)
+
+    def _scale_forward(self, chain: Chain) -> Patch:
+        """A zero-padded Conv takes the scale, and the shift stays in front of it."""
+        affine, dtype = chain.affine, absorb.float_type(chain.input, self._facts)
+        limit = _MAX_HALF_OFFSET if dtype in tensors.HALF_TYPES else _MAX_OFFSET
+        if not affine.scale.all() or (np.abs(affine.shift) > limit * np.abs(affine.scale)).any():
+            raise Refusal(Reason.ILL_CONDITIONED, "a scale is zero or tiny beside its shift")
+        offset = ChannelAffine.of(1.0, affine.shift / affine.scale, affine.axis)
+        shifted = absorb.plain(chain.input, offset, dtype)
+        return self._forward(replace(chain, affine=affine.scale_only()), shifted)
+
+    def _scale_backward(self, chain: Chain) -> Patch:
+        patch = self._backward(replace(chain, affine=chain.affine.scale_only()))
+        dtype, scaled = absorb.float_type(chain.input, self._facts), patch.results[chain.output]
+        patch.results[chain.output] = absorb.plain(scaled, chain.affine.shift_only(), dtype)
+        return patch
+
+    def _cheapest(self, chain: Chain) -> Patch:
+        affine, dtype = chain.affine, absorb.float_type(chain.input, self._facts)
+        if dtype in tensors.HALF_TYPES and chain.links[1:] and np.abs(affine.shift).max() > 8:
+            raise Refusal(Reason.ILL_CONDITIONED, "scaling before centring would lose precision")
+        rank = self._facts.rank(chain.input) or 0
+        is_faster = self._target is Target.ONNXRUNTIME and dtype == ir.DataType.FLOAT and rank > 2
+        if affine.axis == 1 - rank and (
+            chain.batch_norms or (is_faster and affine.scales and affine.shifts)
+        ):
+            zeros = np.zeros_like(affine.scale)
+            # A variance and an epsilon that add up to exactly 1, with an epsilon that cuDNN takes.
+            vectors = affine.scale, affine.shift, zeros, zeros + (1 - 2**-8)
+            parameters = [weights.rounded(vector, dtype) for vector in vectors]
+            result: Operand = make("BatchNormalization", chain.input, *parameters, epsilon=2**-8)
+        else:
+            result = absorb.plain(chain.input, affine, dtype)
+        return Patch(catalog.FOLD, {chain.output: result})

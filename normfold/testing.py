@@ -1,0 +1,31 @@
+"""Parity as an assertion, for a project's own tests."""
+
+from typing import Any, Unpack
+
+from normfold.graph.load import ModelLike
+from normfold.options import RunOptions
+from normfold.pipeline.check import check, check_module
+from normfold.records import Report
+from normfold.report import content
+
+
+def assert_parity(
+    reference: ModelLike | Any,
+    candidate: ModelLike,
+    *,
+    eval: bool = False,
+    **options: Unpack[RunOptions],
+) -> Report:
+    """Raise AssertionError unless the two agree; "could not tell" fails too.
+
+    The reference may be a `torch.nn.Module`, which is run in eval mode and left as it was.
+    """
+    __tracebackhide__ = True
+    if hasattr(reference, "named_modules"):
+        report = check_module(reference, candidate, options)
+    else:
+        report = check(reference, candidate, eval=eval, **options)
+    if not report:
+        lines = [report.explanation, *content.parity_lines(report), *content.remarks(report)]
+        raise AssertionError("\n".join(map(content.printable, lines)))
+    return report

@@ -1,0 +1,139 @@
+"""How far two results are apart, and how far rounding alone could have taken them."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from normfold.graph import protos, tensors
+from normfold.graph.tensors import Array
+from normfold.records import Worst
+
+JITTER_FACTOR = 10
+SITE_LIMITS = {
+    ir.DataType.BFLOAT16: 3.2e-2,
+    ir.DataType.FLOAT16: 4e-3,
+    ir.DataType.FLOAT: 1e-5,
+    ir.DataType.DOUBLE: 1e-12,
+}
+
+
+@dataclass
+class Gap:
+    """`error` is max|difference| / max|reference|, and infinite if there is a `problem`."""
+
+    error: float = 0.0
+    worst: Worst | None = None
+    problem: str = ""
+
+
+def widest(*gaps: Gap) -> Gap:
+    return max(gaps, key=lambda item: item.error, default=Gap())
+
+
+def gap(reference: Any, candidate: Any, tolerance: tuple[float, float] | None = None) -> Gap:
+    """With a tolerance (rtol, atol), the error is in units of atol + rtol·|reference|."""
+    if isinstance(reference, dict) and isinstance(candidate, dict):
+        if reference.keys() != candidate.keys():
+            return Gap(math.inf, problem="the maps have different keys")
+        reference, candidate = (np.array([m[k] for k in reference]) for m in (reference, candidate))
+    elif isinstance(reference, list) or reference is None:
+        if type(candidate) is not type(reference) or len(candidate or ()) != len(reference or ()):
+            return Gap(math.inf, problem="the sequences or optionals differ in length")
+        return widest(*(gap(a, b, tolerance) for a, b in zip(reference or (), candidate or ())))
+    a, b = np.asarray(reference), np.asarray(candidate)
+    if (a.shape, a.dtype) != (b.shape, b.dtype):
+        return Gap(math.inf, problem=f"it is {_typed(b)}, and should be {_typed(a)}")
+    if np.array_equal(a, b):
+        return Gap()
+    if a.dtype.kind not in "fiub":
+        return Gap(math.inf, problem="the strings differ")
+    return _numeric_gap(a, b, tolerance)
+
+
+def _numeric_gap(a: Array, b: Array, tolerance: tuple[float, float] | None) -> Gap:
+    wide = np.float32 if a.dtype in (np.float16, np.float32) else np.float64
+    x, y = np.atleast_1d(a.astype(wide, copy=False), b.astype(wide, copy=False))
+    with np.errstate(all="ignore"):
+        apart, size = np.abs(x - y), np.abs(x)
+        if not np.isfinite(apart.max()):
+            alike = (x == y) | (np.isnan(x) & np.isnan(y))
+            apart = np.where(alike, 0, np.nan_to_num(apart, nan=np.inf, posinf=np.inf))
+            size = np.where(np.isfinite(x), size, 0)
+        if tolerance is not None:
+            apart = np.where(apart > 0, apart / (tolerance[1] + tolerance[0] * size), 0)
+            scale = 1.0
+        else:
+            scale = _scale(size, a.dtype)
+    index = np.unravel_index(apart.argmax(), apart.shape)
+    worst = Worst([int(i) for i in index[: a.ndim]], float(x[index]), float(y[index]))
+    if math.isfinite(worst.reference) and not math.isfinite(worst.candidate):
+        return Gap(math.inf, worst, "the candidate has NaN or infinity where the reference has not")
+    return Gap(float(apart[index]) / scale, worst)
+
+
+def _scale(size: Array, dtype: "np.dtype[Any]") -> float:
+    if dtype.kind != "f":
+        return 1.0
+    largest, limits = float(size.max()), np.finfo(dtype)
+    if largest > float(limits.max) / 4:  # Masked entries would hide every other difference.
+        largest = float(size.max(where=size <= limits.max / 4, initial=0)) or largest
+    return max(largest, float(limits.smallest_normal))
+
+
+def _typed(array: Array) -> str:
+    return f"{array.dtype}{list(array.shape)}"
+
+
+def arrays_in(value: Any) -> Iterator[Array]:
+    if isinstance(value, list):
+        for item in value:
+            yield from arrays_in(item)
+    elif value is not None:
+        yield np.asarray(list(value.values()) if isinstance(value, dict) else value)
+
+
+def has_nan(value: Any) -> bool:
+    """Whether a result is no use as a reference: some of it is NaN, or all of it is infinite."""
+    floats = (array for array in arrays_in(value) if array.dtype.kind == "f" and array.size)
+    return any(np.isnan(array).any() or not np.isfinite(array).any() for array in floats)
+
+
+def precision(model: onnx.ModelProto) -> ir.DataType:
+    """The coarsest float type that the model's activations pass through."""
+    graph = model.graph
+    used = {info.type.tensor_type.elem_type for info in (*graph.input, *graph.output)}
+    casts = (node for node in protos.all_nodes(model) if node.op_type == "Cast")
+    used.update(a.i for node in casts for a in node.attribute if a.name == "to")
+    return next((dtype for dtype in SITE_LIMITS if dtype in used), ir.DataType.FLOAT)
+
+
+def nudged(array: Array, rng: np.random.Generator) -> Array:
+    """Each element moved by one unit in the last place, up or down."""
+    step = float(tensors.limits(ir.DataType.from_numpy(array.dtype)).eps) * 0.75
+    signs = rng.integers(0, 2, array.shape, np.int8) * 2 - 1
+    with np.errstate(over="ignore"):
+        moved = (array.astype(np.float64) * (1 + step * signs)).astype(array.dtype)
+    return np.where(np.isfinite(moved), moved, array)
+
+
+def is_float(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and (
+        value.dtype.kind == "f" or value.dtype.name == "bfloat16"
+    )
+
+
+def is_exact(array: Array) -> bool:
+    """Whether these look like a mask, counts or zoom factors, which rounding never touched."""
+    return not np.fmod(np.nan_to_num(array.astype(np.float64)), 0.125).any()
+
+
+def nudged_feeds(feeds: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
+    return {
+        name: nudged(value, rng) if is_float(value) and not is_exact(value.flat[:4096]) else value
+        for name, value in feeds.items()
+    }

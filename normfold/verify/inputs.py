@@ -1,0 +1,138 @@
+"""Find inputs that a model accepts and that exercise it: the user's, or ones made up here."""
+
+import itertools
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import onnx
+
+from normfold.graph.snapshot import Snapshot
+from normfold.graph.tensors import Array
+from normfold.options import Feeds, Settings
+from normfold.verify import compare, data, roles
+from normfold.verify.flow import Flow
+from normfold.verify.process import Crash, RunError
+from normfold.verify.roles import Role, Use
+from normfold.verify.runtime import Session
+from normfold.verify.sizes import Shapes, Sizer, tensor_type
+
+SAMPLES = 4
+MAX_GENERATED_ELEMENTS = 1 << 27
+_WORDS = np.array(["norm", "fold", "mean", "Scale", "shift", "the", "of", "a"], object)
+
+
+@dataclass
+class Sample:
+    feeds: Feeds
+    outputs: Feeds
+
+
+def require_usable(model: Snapshot, settings: Settings) -> Settings:
+    """Find fault with --inputs and --shape before the work starts. Reads the inputs, once."""
+    Sizer(model.proto, settings, {})
+    if settings.inputs is None:
+        return settings
+    return replace(settings, inputs=list(data.batches(settings.inputs, model.proto)))
+
+
+class Generator:
+    def __init__(self, model: Snapshot, settings: Settings) -> None:
+        self._inputs = data.required_inputs(model.proto)
+        flow = Flow(model, (info.name for info in self._inputs))
+        self._uses = {info.name: roles.use_of(info.name, flow) for info in self._inputs}
+        implied = {info.name: roles.implied_sizes(info, flow) for info in self._inputs}
+        self.sizer = Sizer(model.proto, settings, implied)
+        self._seed = settings.seed
+
+    def samples(self, session: Session, count: int = SAMPLES) -> list[Sample]:
+        """Try sizes until the model runs, then values until it gives numbers."""
+        first_error: RunError | None = None
+        for family in self.sizer.guesses():
+            try:
+                found = [self._sample(session, family[0], 0)]
+            except Crash:
+                raise
+            except RunError as error:
+                first_error = first_error or error
+                continue
+            for number, shapes in zip(range(1, count), itertools.cycle([*family[1:], family[0]])):
+                try:
+                    found.append(self._sample(session, shapes, number))
+                except Crash:
+                    raise
+                except RunError:
+                    found.append(self._sample(session, family[0], number))
+            return found
+        raise RunError(f"it accepts none of the inputs that normfold made up ({first_error})")
+
+    def _sample(self, session: Session, shapes: Shapes, number: int) -> Sample:
+        for positive in (False, True):  # Roots and logarithms want positive numbers.
+            feeds = self.feeds(shapes, number, positive=positive)
+            outputs = session.run(feeds)
+            if not compare.has_nan(list(outputs.values())):
+                break
+        return Sample(feeds, outputs)
+
+    def feeds(self, shapes: Shapes, number: int, *, positive: bool = False) -> Feeds:
+        if sum(map(math.prod, shapes.values())) > MAX_GENERATED_ELEMENTS:
+            raise RunError(f"its inputs have over {MAX_GENERATED_ELEMENTS} elements, the limit")
+        maker = _Maker(np.random.default_rng([self._seed, number]), shapes, number, positive)
+        return {
+            info.name: maker.value(info.type, info.name, self._uses[info.name])
+            for info in self._inputs
+        }
+
+
+@dataclass
+class _Maker:
+    rng: np.random.Generator
+    shapes: Shapes
+    number: int
+    positive: bool
+
+    def value(self, kind: onnx.TypeProto, name: str, use: Use) -> Any:
+        if kind.HasField("sequence_type"):
+            return [self.value(kind.sequence_type.elem_type, name, use) for _ in range(2)]
+        if kind.HasField("optional_type"):
+            return self.value(kind.optional_type.elem_type, name, use)
+        element = tensor_type(kind).tensor_type.elem_type
+        if element not in onnx.helper.get_all_tensor_dtypes():
+            raise RunError(f"the input '{name}' is a map or has no type, and cannot be made up")
+        dtype, shape = onnx.helper.tensor_dtype_to_np_dtype(element), self.shapes[name]
+        if dtype.kind == "O":
+            return _WORDS[self.rng.integers(len(_WORDS), size=math.prod(shape))].reshape(shape)
+        return np.asarray(self._numbers(dtype, shape, use)).astype(dtype)
+
+    def _numbers(self, dtype: "np.dtype[Any]", shape: tuple[int, ...], use: Use) -> Any:
+        if use.role is Role.INDICES and dtype.kind != "b":
+            return self.rng.integers(min(use.rows, 2 ** (8 * dtype.itemsize - 1) - 1), size=shape)
+        if use.role is Role.MASK:
+            return self._mask(shape)
+        if dtype.kind not in "iub":
+            if len(shape) < 2 and math.prod(shape) <= 4:  # A speed, a temperature or the like.
+                return self.rng.uniform(0.6, 1.1, shape)
+            noise = self.rng.standard_normal(shape, np.float32).astype(np.float64)
+            return np.abs(noise) / 4 + 0.05 if self.positive else noise
+        if dtype.kind == "b":
+            return self._mask(shape) if shape[1:] else np.full(shape, self.number % 2 == 0)
+        if use.role is Role.POSITIONS:
+            return np.broadcast_to(np.arange(shape[-1]), shape) if shape else self.number + 1
+        if use.role is Role.SIGNAL or (dtype.itemsize == 1 and len(shape) > 2):
+            return self.rng.integers(256 if dtype == np.uint8 else 100, size=shape)
+        return self._mask(shape) if shape[1:] else self._lengths(shape)
+
+    def _mask(self, shape: tuple[int, ...]) -> Array:
+        """Ones, with padding at the end of the last row in every other sample."""
+        mask = np.ones(shape)
+        if shape[1:] and mask.size and self.number % 2:
+            mask[-1, ..., shape[-1] - shape[-1] // 4 :] = 0
+        return mask
+
+    def _lengths(self, shape: tuple[int, ...]) -> Array:
+        rows = [other[1] for other in self.shapes.values() if other[1:] and other[:1] == shape]
+        lengths = np.full(shape, rows[0] if rows else 2 + self.number % 2)
+        if rows and lengths.size > 1 and self.number % 2:
+            lengths[-1] -= rows[0] // 4
+        return lengths

@@ -1,0 +1,61 @@
+"""What callers of a model rely on before any number: its inputs and outputs, and its validity."""
+
+from collections.abc import Iterator, Sequence
+
+import onnx
+
+from normfold.graph import protos
+from normfold.graph.snapshot import Snapshot
+from normfold.verify import data
+from normfold.verify.sizes import tensor_type
+
+
+def differences(reference: onnx.ModelProto, candidate: onnx.ModelProto) -> list[str]:
+    inputs = data.required_inputs(reference), data.required_inputs(candidate)
+    outputs = reference.graph.output, candidate.graph.output
+    return [*_differences("input", *inputs), *_differences("output", *outputs)]
+
+
+def _differences(
+    what: str, old: Sequence[onnx.ValueInfoProto], new: Sequence[onnx.ValueInfoProto]
+) -> Iterator[str]:
+    names = [info.name for info in old], [info.name for info in new]
+    if names[0] != names[1]:
+        yield f"the {what}s are {names[1]}, and should be {names[0]}"
+        return
+    for before, after in zip(old, new):
+        if not _is_compatible(before.type, after.type, exact=what == "input"):
+            types = [onnx.helper.printable_type(info.type) for info in (after, before)]
+            shapes = [data.declared_shape(tensor_type(info.type)) for info in (after, before)]
+            yield (
+                f"the {what} '{before.name}' is {types[0]} {shapes[0]}, "
+                f"and should be {types[1]} {shapes[1]}"
+            )
+
+
+def _is_compatible(old: onnx.TypeProto, new: onnx.TypeProto, *, exact: bool) -> bool:
+    """Tools refine the shapes that outputs declare; running the model checks those."""
+    kinds = old.WhichOneof("value"), new.WhichOneof("value")
+    if None in kinds:
+        return True
+    old, new = tensor_type(old), tensor_type(new)
+    if kinds[0] != kinds[1] or old.tensor_type.elem_type != new.tensor_type.elem_type:
+        return False
+    return not exact or _fixed_sizes(old) == _fixed_sizes(new)
+
+
+def _fixed_sizes(kind: onnx.TypeProto) -> list[int | None] | None:
+    shape = data.declared_shape(kind)
+    return None if shape is None else [dim if isinstance(dim, int) else None for dim in shape]
+
+
+def checker_error(snapshot: Snapshot) -> str | None:
+    """What onnx's full checker has against the model, without reading its large weights."""
+    model = protos.copied(snapshot.proto)
+    for tensor in filter(protos.is_external, protos.all_tensors(model)):
+        protos.point_at(tensor, "#in-memory", 0, 0)  # The checker looks for no file behind a "#".
+    try:
+        onnx.checker.check_model(model, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError) as error:
+        return " ".join(str(error).split())[:400]
+    return None

@@ -1,0 +1,230 @@
+"""Cut two models where they hold the same values, and run each differing segment alone."""
+
+import itertools
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from normfold.graph.snapshot import Snapshot
+from normfold.graph.tensors import Array
+from normfold.options import Feeds
+from normfold.progress import track
+from normfold.records import Comparison, Verdict
+from normfold.verify import compare, probes
+from normfold.verify.flow import Flow
+from normfold.verify.pairing import Pairer, Pairs
+from normfold.verify.process import RunError
+from normfold.verify.runtime import Runtime
+from normfold.verify.whole import Outcome
+
+_ROUNDS = 6
+_MAX_WIDENINGS = 48
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Names are the candidate's, except in `old_end`, `old_starts` and the values of `starts`."""
+
+    end: str
+    old_end: str
+    nodes: tuple[int, ...]
+    old_nodes: tuple[int, ...]
+    starts: tuple[tuple[str, str], ...]
+    old_starts: tuple[str, ...]
+
+
+class _Cuts:
+    """Paired tensors, less those that a segment has had to run through."""
+
+    def __init__(self, names: "set[str] | dict[str, str]", opened: set[str]) -> None:
+        self._names, self._opened = names, opened
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names and name not in self._opened
+
+
+class LayerCheck:
+    def __init__(
+        self,
+        runtime: Runtime,
+        provider: str,
+        reference: Snapshot,
+        candidate: Snapshot,
+        feeds: Feeds,
+    ) -> None:
+        self._runtime, self._provider, self._feeds = runtime, provider, feeds
+        self._old, self._new = Flow(reference, feeds), Flow(candidate, feeds)
+        self._pairer = Pairer(self._old, self._new)
+        self._results: dict[Segment, Comparison] = {}
+        self._failing_inputs: dict[Segment, Feeds] = {}
+        self._real: Feeds = {}
+        # bfloat16 runs as float32, so a segment's own types do not show how coarse it is.
+        coarsest = compare.precision(reference.proto)
+        self._floor = coarsest if coarsest == ir.DataType.BFLOAT16 else None
+        self._files = itertools.count()
+
+    def run(self) -> Outcome:
+        try:
+            return self._run()
+        except RunError as error:
+            detail = f"the layers could not be run one by one: {error}"
+            found = Comparison("model", "the layers", self._provider, Verdict.INCONCLUSIVE)
+            return Outcome([replace(found, detail=detail)])
+
+    def _run(self) -> Outcome:
+        if not self._segments(self._pairer.pairs()):
+            return Outcome()
+        self._runtime.settings.progress("Pairing tensors", 0, 1)
+        self._pairer.use_samples(self._samples(self._old), self._samples(self._new))
+        banned: set[str] = set()
+        suspects: dict[str, str] = {}
+        for _ in range(_ROUNDS):
+            pairs = self._pairer.pairs(banned)
+            segments = self._segments(pairs)
+            self._check([segment for segment in segments if segment not in self._results])
+            failing = [s for s in segments if self._results[s].verdict is not Verdict.AGREE]
+            # A cut at which the value has changed on purpose makes the next segment fail too.
+            starts = {name for segment in failing for name, _ in segment.starts}
+            reaches = {s: self._unchanged_after(s.end, pairs) for s in failing}
+            doubtful = [s for s in failing if starts & reaches[s] and s.end not in banned]
+            if not doubtful:
+                break
+            banned.update(*(reaches[segment] for segment in doubtful))
+            suspects |= {segment.end: segment.old_end for segment in doubtful}
+        comparisons = [self._named(segment, suspects) for segment in segments]
+        return Outcome(comparisons, feeds=self._failing_inputs[failing[0]] if failing else None)
+
+    def _samples(self, flow: Flow) -> Feeds:
+        steps = flow.trace(self._runtime, self._provider, self._feeds, (), sample=True)
+        return {name: sample for _, samples in steps for name, sample in samples.items()}
+
+    def _segments(self, pairs: Pairs) -> list[Segment]:
+        """The differing segments that the outputs depend on, in the order in which they run."""
+        new, old_cuts = self._new, set(pairs.partner.values())
+        segments = []
+        seen: set[str] = set()
+        pending = []
+        for name in new.outputs:
+            if pairs.partner.get(name) == name:
+                pending.append(name)
+            elif name in new.dynamic or not self._pairer.is_same_constant(name):
+                segments.append(self._segment(name, name, pairs, old_cuts))
+                pending += [start for start, _ in segments[-1].starts]
+        while pending:
+            if (name := pending.pop()) in seen or name not in new.position:
+                continue
+            seen.add(name)
+            if name in pairs.guessed:
+                segments.append(self._segment(name, pairs.partner[name], pairs, old_cuts))
+                pending += [start for start, _ in segments[-1].starts]
+            else:
+                pending += [item for item in new.reads[new.position[name]] if item in new.dynamic]
+        return sorted(segments, key=lambda segment: new.position.get(segment.end, -1))
+
+    def _segment(self, end: str, old_end: str, pairs: Pairs, old_cuts: set[str]) -> Segment:
+        """Widen both sides until they start from the same tensors, so that probes mean the same."""
+        new, old = self._new, self._old
+        opened, old_opened = {end}, {old_end}
+        for _ in range(_MAX_WIDENINGS):
+            nodes, starts = new.behind([end], _Cuts(pairs.partner, opened))
+            old_nodes, old_starts = old.behind([old_end], _Cuts(old_cuts, old_opened))
+            partners = {pairs.partner[name] for name in starts}
+            lonely = (partners ^ old_starts) & old.varying - old.inputs
+            if not lonely:
+                break
+            latest = max(lonely, key=old.position.__getitem__)
+            old_opened.add(latest)
+            opened.update(name for name in starts if pairs.partner[name] == latest)
+        paired = tuple((name, pairs.partner[name]) for name in sorted(starts))
+        return Segment(end, old_end, (*nodes,), (*old_nodes,), paired, (*sorted(old_starts),))
+
+    def _unchanged_after(self, name: str, pairs: Pairs) -> set[str]:
+        """A tensor, and all that is made from it by ops that both models share."""
+        found = [name]
+        seen = {name}
+        for current in found:
+            for index in self._new.readers.get(current, ()):
+                outputs = (o for o in self._new.nodes[index].output if o in self._new.varying)
+                new = [
+                    o
+                    for o in outputs
+                    if o in pairs.partner and o not in pairs.guessed and o not in seen
+                ]
+                found += new
+                seen.update(new)
+        return seen
+
+    def _check(self, segments: list[Segment]) -> None:
+        wanted = {name for s in segments for name in (*s.old_starts, *dict(s.starts).values())}
+        missing = wanted - self._real.keys()
+        for values, _ in self._old.trace(
+            self._runtime, self._provider, self._feeds, missing, False
+        ):
+            self._real |= {name: self._stored(value) for name, value in values.items()}
+        stage = f"Comparing layers on {self._provider}"
+        for segment in track(segments, stage, self._runtime.settings.progress):
+            self._results[segment], feeds = self._compare(segment)
+            if self._results[segment].verdict is not Verdict.AGREE:
+                self._failing_inputs[segment] = feeds
+
+    def _stored(self, value: object) -> object:
+        if not isinstance(value, np.ndarray) or value.nbytes < 1 << 16 or value.dtype.kind != "f":
+            return value
+        path = self._runtime.scratch / f"{self._provider}-{next(self._files)}.npy"
+        np.save(path, value)
+        return path
+
+    def _compare(self, segment: Segment) -> tuple[Comparison, Feeds]:
+        starts = dict(segment.starts)
+        real = {name: self._real[name] for name in (*segment.old_starts, *starts.values())}
+        real = {name: np.load(v) if isinstance(v, Path) else v for name, v in real.items()}
+
+        def sides(feeds: Feeds) -> tuple[Feeds, Feeds]:
+            old = {name: feeds[name] for name in segment.old_starts}
+            return old, {name: feeds[partner] for name, partner in starts.items()}
+
+        like = sides(real)
+        pieces = (
+            self._old.piece(segment.old_nodes, like[0], [segment.old_end]),
+            self._new.piece(segment.nodes, like[1], [segment.end]),
+        )
+        varying = [name for name in real if name in self._old.varying]
+        is_aligned = all(
+            name in self._old.inputs or (name in like[0] and name in starts.values())
+            for name in varying
+        )
+        signals = [name for name in varying if compare.is_float(real[name]) and is_aligned]
+        signals = [name for name in signals if not _is_mask(real[name])]
+        subject = Comparison("layer", segment.old_end, self._provider, Verdict.INCONCLUSIVE)
+        seed = self._runtime.settings.seed
+        failure = None
+        for samples in ([real, *probes.probes(real, signals, pieces, seed)], [real]):
+            old, new = zip(*map(sides, samples))
+            try:
+                return probes.compare_pieces(
+                    self._runtime, pieces, ([*old], [*new]), subject, self._floor
+                )
+            except probes.ReferenceFails as error:  # Perhaps it only refuses noise.
+                failure = error
+        return replace(subject, detail=str(failure)), like[0]
+
+    def _named(self, segment: Segment, suspects: dict[str, str]) -> Comparison:
+        """A failure, named after the first thing in its segment that is known to differ."""
+        result = self._results[segment]
+        nodes = [self._new.nodes[index] for index in segment.nodes]
+        nodes = [node for node in nodes if self._new.varying.intersection(node.output)]
+        if result.verdict is Verdict.AGREE or not nodes:
+            return result
+        first = next((node for node in nodes if node.output[0] in suspects), None)
+        name = result.name if first is None else suspects[first.output[0]]
+        blamed = [first] if first else nodes[:3]
+        made = ", ".join(f"{node.op_type} '{node.name or node.output[0]}'" for node in blamed)
+        detail = "; ".join(filter(None, (result.detail, f"in the candidate: {made}")))
+        return replace(result, name=name, detail=detail)
+
+
+def _is_mask(array: Array) -> bool:
+    values = array.reshape(-1)[:: max(1, array.size // 4096)]
+    return bool(np.abs(values).max(initial=0) > 1e4 or (compare.is_exact(values) and values.any()))

@@ -1,0 +1,126 @@
+"""Run one piece of a model alone, old against new, on the same inputs."""
+
+import math
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from normfold.graph import protos, tensors
+from normfold.graph.snapshot import Snapshot
+from normfold.options import Feeds
+from normfold.records import Comparison, Verdict
+from normfold.verify import compare
+from normfold.verify.compare import Gap
+from normfold.verify.process import RunError
+from normfold.verify.runtime import Runtime
+
+_SCALES = (1.0, 1e-2, 1e-3)
+_MAX_WIDENING = 100  # Of the limit, for a piece that is measurably ill-conditioned.
+_FAINTEST_HALF = 2e-4
+
+
+class ReferenceFails(RunError):
+    """The old piece does not run on these inputs."""
+
+
+def probes(
+    like: Feeds, varied: Collection[str], pieces: tuple[Snapshot, Snapshot], seed: int
+) -> list[Feeds]:
+    """Noise in place of some inputs: loud, faint, and near √ε, where a wrong ε shows."""
+    if not varied:
+        return []
+    rng = np.random.default_rng(seed)
+    noise = {name: rng.standard_normal(like[name].shape, np.float32) for name in varied}
+    for name in varied:
+        if like[name].any() and like[name].min() >= 0:  # A rewrite may rely on that.
+            noise[name] = np.abs(noise[name])
+    scales = list(_SCALES)
+    faintest = _FAINTEST_HALF if any(like[name].dtype == np.float16 for name in varied) else 0
+    for epsilon in sorted({e for piece in pieces for e in _epsilons(piece)})[:4]:
+        root = math.sqrt(epsilon)
+        if root > faintest and all(not 1 / 4 < root / scale < 4 for scale in scales):
+            scales.append(root)
+    return [
+        like | {name: np.asarray(noise[name] * scale, like[name].dtype) for name in varied}
+        for scale in scales
+    ]
+
+
+def _epsilons(piece: Snapshot) -> Iterator[float]:
+    found = [a.f for node in piece.proto.graph.node for a in node.attribute if a.name == "epsilon"]
+    for tensor in protos.all_tensors(piece.proto):
+        if tensor.data_type in tensors.FLOAT_TYPES and math.prod(tensor.dims) == 1:
+            found.append(float(piece.tensor(tensor).numpy().item()))
+    return (number for number in found if 1e-30 < number < 1e-2)
+
+
+def compare_pieces(
+    runtime: Runtime,
+    pieces: tuple[Snapshot, Snapshot],
+    samples: tuple[list[Feeds], list[Feeds]],
+    subject: Comparison,
+    dtype: ir.DataType | None = None,
+) -> tuple[Comparison, Feeds]:
+    """Outputs are paired by position. Also returns the old piece's inputs with the widest gap."""
+    old, new = pieces
+    try:
+        expected = runtime.run(old, subject.provider, samples[0])
+    except RunError as error:
+        raise ReferenceFails(str(error)) from None
+    usable = [i for i, outputs in enumerate(expected) if not compare.has_nan([*outputs.values()])]
+    if not usable:
+        detail = "the reference gives NaN or infinity"
+        return replace(subject, verdict=Verdict.INCONCLUSIVE, detail=detail), {}
+    try:
+        actual = runtime.run(new, subject.provider, samples[1])
+    except RunError as error:
+        return replace(subject, verdict=Verdict.DIFFER, detail=str(error)), samples[0][0]
+    dtype = dtype or compare.precision(old.proto)
+    base = compare.SITE_LIMITS[dtype]
+    judged = []
+    for index in usable:
+        gap, limit = _gap(expected[index], actual[index]), base
+        if base < gap.error < base * _MAX_WIDENING and dtype not in tensors.HALF_TYPES:
+            jitter = _jitter(runtime, old, subject.provider, samples[0][index], expected[index])
+            limit = min(max(base, compare.JITTER_FACTOR * jitter), base * _MAX_WIDENING)
+        judged.append((gap, limit, samples[0][index]))
+    gap, limit, feeds = max(judged, key=lambda item: item[0].error / item[1])
+    return judge(subject, gap, limit), feeds
+
+
+def judge(subject: Comparison, gap: Gap, limit: float) -> Comparison:
+    agrees = gap.error <= limit
+    return replace(
+        subject,
+        verdict=Verdict.AGREE if agrees else Verdict.DIFFER,
+        error=gap.error,
+        limit=limit,
+        worst=None if agrees else gap.worst,
+        detail="; ".join(filter(None, (gap.problem, subject.detail))),
+    )
+
+
+def _gap(expected: Feeds, actual: Feeds) -> Gap:
+    return compare.gap(list(expected.values()), list(actual.values()))
+
+
+def _jitter(runtime: Runtime, piece: Snapshot, provider: str, feeds: Feeds, exact: Feeds) -> float:
+    rng = np.random.default_rng(runtime.settings.seed)
+    runs = runtime.run(piece, provider, [compare.nudged_feeds(feeds, rng) for _ in range(3)])
+    return max(_gap(exact, outputs).error for outputs in runs)
+
+
+def piece(like: ir.Model | Snapshot, opset: int | None = None) -> Snapshot:
+    """An empty model with the opsets of another, to be filled with some of its nodes."""
+    model = onnx.ModelProto()
+    model.graph.name = "piece"
+    if isinstance(like, Snapshot):
+        model.opset_import.extend(like.proto.opset_import)
+    else:
+        for domain, version in like.opset_imports.items():
+            model.opset_import.add(domain=domain, version=version if domain else opset or version)
+    model.ir_version = max(4, onnx.helper.find_min_ir_version_for(model.opset_import, True))
+    return Snapshot(model)

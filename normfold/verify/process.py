@@ -1,0 +1,95 @@
+"""Start the worker, talk to it, and notice when it dies. Light enough to import first."""
+
+import atexit
+import pickle
+import re
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from typing import Any
+
+TIME_LIMIT = 600.0  # Seconds for one load or one run.
+_START = "import sys; sys.path[:] = sys.argv[1:]; from normfold.verify.worker import serve; serve()"
+
+
+class RunError(Exception):
+    """onnxruntime refused a model or an input."""
+
+
+class Crash(RunError):
+    """onnxruntime died or hung, so there is no point in trying other inputs."""
+
+
+class Worker:
+    _spare: "Worker | None" = None
+
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+
+    @classmethod
+    def warm_up(cls) -> None:
+        """Have a worker import onnxruntime while this process imports onnx."""
+        cls._spare = cls()
+        cls._spare._started()
+        atexit.register(cls._spare.stop)
+
+    @classmethod
+    def take(cls) -> "Worker":
+        worker, cls._spare = cls._spare or cls(), None
+        return worker
+
+    @property
+    def is_running(self) -> bool:
+        return self._process is not None
+
+    def call(self, method: str, *arguments: Any, patience: float = 0, **options: Any) -> Any:
+        process = self._started()
+        assert process.stdin is not None and process.stdout is not None
+        watchdog = threading.Timer(TIME_LIMIT + patience, process.kill)
+        watchdog.daemon = True
+        watchdog.start()
+        try:
+            pickle.dump((method, arguments, options), process.stdin, pickle.HIGHEST_PROTOCOL)
+            process.stdin.flush()
+            succeeded, reply = pickle.load(process.stdout)
+        except (EOFError, OSError, pickle.UnpicklingError):
+            code = process.wait()
+            self.stop()
+            if not watchdog.is_alive():
+                raise Crash(f"onnxruntime gave no answer in {TIME_LIMIT:.0f} s") from None
+            cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
+            raise Crash(f"onnxruntime crashed ({cause})") from None
+        except BaseException:  # Interrupted: the next reply would belong to this request.
+            self.stop()
+            raise
+        finally:
+            watchdog.cancel()
+        if not succeeded:
+            raise RunError(f"onnxruntime says: {_tidied(reply)}")
+        return reply
+
+    def stop(self) -> None:
+        if (process := self._process) is not None:
+            self._process = None
+            process.kill()
+            with suppress(OSError), process:
+                pass
+
+    def _started(self) -> "subprocess.Popen[bytes]":
+        if self._process is None:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _START, *sys.path],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+            )
+        return self._process
+
+
+def _tidied(message: str) -> str:
+    """Without the status code, and the C++ source lines and signatures."""
+    message = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : ", "", message)
+    message = re.sub(r"\S+\.(?:cc|h|cu):\d+ (?:[^(\n]*\([^\n]*?\)(?: const)? )?", "", message)
+    return " ".join(message.split())[:400]

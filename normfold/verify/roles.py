@@ -1,0 +1,112 @@
+"""What an input is for, told from what the graph does with it, never from its name."""
+
+import math
+from dataclasses import dataclass
+from enum import Enum, auto
+
+import onnx
+
+from normfold.graph import tensors
+from normfold.verify.flow import Flow
+
+_CARRIERS = frozenset(
+    {"Cast", "CastLike", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"}
+    | {"Expand", "Tile", "Slice", "Split", "Gather", "Concat", "Pad", "Clip", "Where"}
+)
+_MAX_VISITS = 200
+
+
+class Role(Enum):
+    INDICES = auto()
+    POSITIONS = auto()
+    MASK = auto()
+    SIGNAL = auto()  # Goes into a linear op.
+    OTHER = auto()
+
+
+@dataclass
+class Use:
+    role: Role
+    rows: int = 0  # Of the smallest table that it indexes.
+
+
+def use_of(name: str, flow: Flow) -> Use:
+    tables: list[int] = []
+    found: set[Role] = set()
+    pending, seen = [(name, 0.0, False)], {name}
+    while pending and len(seen) < _MAX_VISITS:
+        current, offset, multiplied = pending.pop()
+        for node in (flow.nodes[index] for index in flow.readers.get(current, ())):
+            kind, others = node.op_type, [item for item in node.input if item != current]
+            number = _number(others[0], flow) if len(others) == 1 else None
+            if kind in ("Sin", "Cos"):
+                found.add(Role.POSITIONS)
+            elif kind.startswith("Gather") and node.input[0] != current:
+                tables += [rows - int(offset) for rows in _rows(node, flow)]
+            elif kind == "OneHot" and (depth := _number(node.input[1], flow)):
+                tables.append(int(depth))
+            elif kind == "Mul" and number is not None and number < -999:
+                found.add(Role.MASK)
+            elif kind in ("Conv", "Gemm", "MatMul") and multiplied:
+                continue
+            elif (
+                kind in _CARRIERS
+                or kind in ("Conv", "Gemm", "MatMul")
+                or (kind in ("Add", "Sub", "Mul", "Div") and not flow.varying.intersection(others))
+            ):
+                is_linear = kind in ("Conv", "Gemm", "MatMul")
+                found.update([Role.SIGNAL] * is_linear)
+                shifted = offset + (max(number or 0, 0) if kind == "Add" else 0)
+                new = [output for output in node.output if output not in seen]
+                pending += [(output, shifted, multiplied or is_linear) for output in new]
+                seen.update(new)
+    if tables:
+        return Use(Role.INDICES, max(1, min(tables)))
+    return Use(next((role for role in Role if role in found), Role.OTHER))
+
+
+def _stored(name: str, flow: Flow) -> onnx.TensorProto | None:
+    """The tensor behind a name, through ops that keep its shape."""
+    while name in flow.position:
+        node = flow.nodes[flow.position[name]]
+        if node.op_type == "Constant":
+            return next((a.t for a in node.attribute if a.name == "value"), None)
+        if node.op_type not in ("Identity", "Cast", "CastLike", "DequantizeLinear"):
+            return None
+        name = node.input[0]
+    return flow.initializers.get(name)
+
+
+def _number(name: str, flow: Flow) -> float | None:
+    tensor = _stored(name, flow)
+    if tensor is None or math.prod(tensor.dims) != 1 or tensor.data_type == tensor.STRING:
+        return None
+    number = float(tensors.read(flow.snapshot.tensor(tensor)).real.item())
+    return number if math.isfinite(number) else None
+
+
+def _rows(gather: onnx.NodeProto, flow: Flow) -> list[int]:
+    table = _stored(gather.input[0], flow)
+    axis = next((a.i for a in gather.attribute if a.name in ("axis", "gather_axis")), 0)
+    if table is None or not -len(table.dims) <= axis < len(table.dims):
+        return [2] if gather.input[0] in flow.varying else []
+    return [table.dims[axis]]
+
+
+def implied_sizes(info: onnx.ValueInfoProto, flow: Flow) -> dict[int, int]:
+    """Sizes that the first weights dictate, by axis; 0 for an axis that merely exists."""
+    rank = len(info.type.tensor_type.shape.dim) or 2
+    for node in (flow.nodes[index] for index in flow.readers.get(info.name, ())):
+        weight = _stored(node.input[1], flow) if node.input[1:] else None
+        if weight is None or node.input[0] != info.name or not weight.dims:
+            continue
+        attributes = {attribute.name: attribute.i for attribute in node.attribute}
+        if node.op_type == "Conv" and len(weight.dims) > 2:
+            return {len(weight.dims) - 1: 0, 1: weight.dims[1] * attributes.get("group", 1)}
+        if node.op_type in ("MatMul", "Gemm") and len(weight.dims) == 2:
+            return {
+                rank - 1 - attributes.get("transA", 0): weight.dims[attributes.get("transB", 0)]
+            }
+        if node.op_type in ("LayerNormalization", "RMSNormalization"):
+            return {rank - 1: weight.dims[-1]}
+    return {}

@@ -1,0 +1,138 @@
+"""onnxruntime sessions for snapshots, on one provider."""
+
+import itertools
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import ml_dtypes
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from normfold.graph import protos
+from normfold.graph.snapshot import Snapshot
+from normfold.graph.tensors import Tensor
+from normfold.options import Feeds, Settings
+from normfold.verify.process import RunError, Worker
+from normfold.verify.runnable import runnable
+
+_TRIVIAL = """<ir_version: 8, opset_import: ["": 17]>
+    trivial (float[1] x) => (float[1] y) { y = Relu(x) }"""
+
+
+@dataclass
+class Session:
+    worker: Worker
+    key: int
+    load_seconds: float
+    ops_on_cpu: list[str]
+
+    def run(self, feeds: Feeds) -> Feeds:
+        return self.sample(feeds, (), ())[0]
+
+    def sample(
+        self, feeds: Feeds, sampled: Sequence[str], whole: Sequence[str]
+    ) -> tuple[Feeds, Feeds]:
+        widened = {name: _widened(value) for name, value in feeds.items()}
+        result: tuple[Feeds, Feeds] = self.worker.call("run", self.key, widened, sampled, whole)
+        return result
+
+
+def _widened(value: Any) -> Any:
+    is_bfloat16 = isinstance(value, np.ndarray) and value.dtype == ml_dtypes.bfloat16
+    return value.astype(np.float32) if is_bfloat16 else value
+
+
+class Runtime:
+    """Starts its worker when it is first needed. Weights reach it as ranges of files."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self._cleanup = ExitStack()
+        self._keys = itertools.count()
+        self._spilled: dict[int, tuple[Tensor, int]] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._cleanup.close()
+
+    @cached_property
+    def worker(self) -> Worker:
+        worker = Worker.take()
+        self._cleanup.callback(worker.stop)
+        return worker
+
+    @cached_property
+    def scratch(self) -> Path:
+        folder = tempfile.TemporaryDirectory(prefix="normfold-", ignore_cleanup_errors=True)
+        return Path(self._cleanup.enter_context(folder)).resolve()
+
+    def missing_provider(self) -> str | None:
+        """Why a provider that was asked for cannot be had, and how to get it."""
+        if "cuda" not in self.settings.providers:
+            return None
+        trivial = onnx.parser.parse_model(_TRIVIAL).SerializeToString()
+        try:
+            advice: str | None = self.worker.call("why_no_cuda", trivial)
+        except RunError as error:
+            return f"CUDA is not available: {error}; reinstall onnxruntime-gpu"
+        return advice
+
+    @contextmanager
+    def session(self, snapshot: Snapshot, provider: str, **options: Any) -> Iterator[Session]:
+        model = runnable(snapshot, self.settings.seed, widen=not options.get("timed"))
+        folder = self._locate_weights(model, snapshot) if snapshot.weights else ""
+        key = next(self._keys)
+        options |= {"provider": provider, "folder": folder, "custom_ops": self.settings.custom_ops}
+        opened = self.worker.call("open", key, model.SerializeToString(), **options)
+        try:
+            yield Session(self.worker, key, *opened)
+        finally:
+            if self.worker.is_running:
+                self.worker.call("close", key)
+
+    def run(
+        self, snapshot: Snapshot, provider: str, samples: Sequence[Feeds], **options: Any
+    ) -> list[Feeds]:
+        """Outputs from a fresh session, in which random ops start over."""
+        with self.session(snapshot, provider, **options) as session:
+            return [session.run(feeds) for feeds in samples]
+
+    def ops_after_loading(self, snapshot: Snapshot) -> set[str]:
+        """The ops that onnxruntime's own optimizer turns the model into."""
+        dump = self.scratch / "loaded.onnx"
+        with self.session(snapshot, "cpu", dump=str(dump)):
+            loaded = onnx.load(dump, load_external_data=False)
+        return {node.op_type for node in protos.all_nodes(loaded)}
+
+    def _locate_weights(self, model: onnx.ModelProto, snapshot: Snapshot) -> str:
+        external = list(filter(protos.is_external, protos.all_tensors(model)))
+        weights = [snapshot.tensor(tensor) for tensor in external]
+        places = [self._place(weight) for weight in weights]
+        folder = os.path.commonpath([file.parent for file, _ in places] or [Path()])
+        for tensor, weight, (file, offset) in zip(external, weights, places):
+            protos.point_at(tensor, file.relative_to(folder).as_posix(), offset, weight.nbytes)
+        return folder
+
+    def _place(self, weight: Tensor) -> tuple[Path, int]:
+        if isinstance(weight, ir.ExternalTensor) and Path(weight.path).drive == self.scratch.drive:
+            return Path(weight.path), weight.offset or 0
+        path = self.scratch / "weights.spilled"
+        if id(weight) not in self._spilled:
+            try:
+                with path.open("ab") as file:
+                    file.write(bytes(-file.tell() % 64))
+                    offset = file.tell()
+                    weight.tofile(file)  # type: ignore[attr-defined]
+            except OSError as error:
+                raise RunError(f"{error.strerror} in {self.scratch}; set TMPDIR") from None
+            self._spilled[id(weight)] = weight, offset
+        return path, self._spilled[id(weight)][1]

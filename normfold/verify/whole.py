@@ -1,0 +1,246 @@
+"""Compare two whole models, output by output, against the reference's own sensitivity."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import onnx
+
+from normfold.graph import protos, tensors
+from normfold.graph.snapshot import Snapshot
+from normfold.options import Feeds
+from normfold.records import Comparison, Verdict
+from normfold.verify import compare, data, probes
+from normfold.verify.compare import Gap
+from normfold.verify.inputs import Generator, Sample
+from normfold.verify.process import Crash, RunError
+from normfold.verify.runnable import is_random
+from normfold.verify.runtime import Runtime
+
+JITTER_RUNS = 3
+CHAOS = 0.05  # Jitter beyond which no difference would mean anything.
+_MAX_VECTOR = 1 << 16
+
+
+@dataclass
+class Outcome:
+    comparisons: list[Comparison] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    feeds: Feeds | None = None  # Inputs that the reference accepts; those that show a failure.
+    candidate_fails: bool = False  # It does not run, although the reference does.
+
+
+class WholeCheck:
+    def __init__(
+        self, runtime: Runtime, provider: str, reference: Snapshot, candidate: Snapshot
+    ) -> None:
+        self._runtime, self._provider, self._settings = runtime, provider, runtime.settings
+        self._reference, self._candidate = reference, candidate
+        self._rng = np.random.default_rng(self._settings.seed)
+        self._samples: list[Sample] = []
+        self._jitter: dict[str, float] = {}
+        self._jitter_runs = 0
+        self._precision = compare.precision(reference.proto)
+        self._outcome = Outcome()
+
+    def run(self) -> Outcome:
+        outcome, stage = self._outcome, f"Comparing whole models on {self._provider}"
+        self._settings.progress(stage, 0, 3)
+        try:
+            on_cpu = self._run_reference()
+        except RunError as error:
+            hint = "" if isinstance(error, Crash) else "; try --inputs, --shape or --custom-ops"
+            return self._stop(Verdict.INCONCLUSIVE, f"the reference does not run: {error}{hint}")
+        outcome.feeds = self._samples[0].feeds
+        for step, scope in enumerate(("output", "shipped"), start=1):
+            self._settings.progress(stage, step, 3)
+            try:
+                with self._runtime.session(
+                    self._candidate, self._provider, optimized=scope == "shipped"
+                ) as session:
+                    actual = [session.run(sample.feeds) for sample in self._samples]
+            except RunError as error:
+                return self._candidate_fails(scope, error)
+            if scope == "output" and (moved := Counter(session.ops_on_cpu) - Counter(on_cpu)):
+                listed = ", ".join(f"{count} {op}" for op, count in sorted(moved.items()))
+                outcome.notes.append(f"These nodes moved from the GPU to the CPU: {listed}.")
+            found = self._compare(scope, actual)
+            outcome.comparisons += found
+            if any(item.verdict is Verdict.DIFFER for item in found):
+                return outcome
+        if self._is_constant():
+            return self._stop(
+                Verdict.INCONCLUSIVE,
+                "the reference's outputs are constant, so agreement proves nothing; try --inputs",
+            )
+        return outcome
+
+    def _stop(self, verdict: Verdict, detail: str) -> Outcome:
+        found = Comparison("model", "the whole model", self._provider, verdict, detail=detail)
+        self._outcome.comparisons.append(found)
+        return self._outcome
+
+    def _run_reference(self) -> list[str]:
+        given, proto = self._settings.inputs, self._reference.proto
+        fed = None if given is None else list(data.batches(given, proto))
+        generator = Generator(self._reference, self._settings)
+        with self._runtime.session(self._reference, self._provider) as session:
+            if fed is None:
+                self._samples = generator.samples(session)
+            else:
+                self._samples = [Sample(feeds, session.run(feeds)) for feeds in fed]
+        if fed is None and is_random(proto):  # The attempts drew random numbers too.
+            fed = [sample.feeds for sample in self._samples]
+            self._samples = list(map(Sample, fed, self._run(self._reference, fed)))
+        return session.ops_on_cpu
+
+    def _run(self, model: Snapshot, feeds: list[Feeds], optimized: bool = False) -> list[Feeds]:
+        return self._runtime.run(model, self._provider, feeds, optimized=optimized)
+
+    def _reference_as_shipped(self) -> list[Feeds] | None:
+        try:
+            return self._run(self._reference, [s.feeds for s in self._samples], optimized=True)
+        except RunError:
+            return None
+
+    def _candidate_fails(self, scope: str, error: RunError) -> Outcome:
+        level = " at the default optimization level" if scope == "shipped" else ""
+        if scope == "shipped" and self._reference_as_shipped() is None:
+            return self._stop(Verdict.INCONCLUSIVE, f"neither model runs{level}: {error}")
+        self._outcome.candidate_fails = True
+        return self._stop(Verdict.INCONCLUSIVE, f"the candidate does not run{level}: {error}")
+
+    def _gaps(self, name: str, actual: list[Feeds], tolerant: bool = True) -> list[Gap]:
+        tolerance = self._settings.tolerance if tolerant else None
+        pairs = zip(self._samples, actual)
+        return [
+            compare.gap(sample.outputs[name], outputs[name], tolerance) for sample, outputs in pairs
+        ]
+
+    def _compare(self, scope: str, actual: list[Feeds]) -> list[Comparison]:
+        found: list[Comparison] = []
+        own: list[Feeds] | None = None
+        for name in self._samples[0].outputs:
+            gaps = self._gaps(name, actual)
+            gap = compare.widest(*gaps)
+            subject = Comparison(scope, name, self._provider, Verdict.INCONCLUSIVE)
+            result = self._judge(subject, gap)
+            if result.verdict is Verdict.DIFFER and scope == "shipped":
+                own = own or self._reference_as_shipped()
+                result = self._excused(result, actual, own) if own else result
+            if result.verdict is Verdict.DIFFER and all(
+                r.verdict is not Verdict.DIFFER for r in found
+            ):
+                self._outcome.feeds = self._samples[gaps.index(gap)].feeds
+            found.append(result)
+        return found
+
+    def _judge(self, subject: Comparison, gap: Gap) -> Comparison:
+        name = subject.name
+        if any(compare.has_nan(sample.outputs[name]) for sample in self._samples):
+            if gap.problem:
+                return probes.judge(subject, gap, 0)
+            return replace(
+                subject, detail="the reference gives NaN or infinity; try other --inputs"
+            )
+        if self._settings.tolerance is not None:
+            return probes.judge(
+                replace(subject, detail="in units of atol + rtol·|reference|"), gap, 1
+            )
+        # Jitter only grows with more runs, so they can stop as soon as the error is explained.
+        while not self._jitter_runs or (
+            self._jitter_runs < JITTER_RUNS and self._limit(name) < gap.error
+        ):
+            self._measure_jitter()
+        is_nan = gap.problem and gap.worst is not None
+        if self._jitter[name] > CHAOS and not is_nan:
+            detail = (
+                f"the reference moves by {self._jitter[name]:.2g} when its numbers move by one "
+                "rounding step, so its outputs tell nothing; try realistic --inputs"
+            )
+            return replace(subject, detail=detail)
+        return probes.judge(subject, gap, min(self._limit(name), 1))
+
+    def _limit(self, name: str) -> float:
+        epsilon = float(tensors.limits(self._precision).eps)
+        return compare.JITTER_FACTOR * max(self._jitter[name], epsilon)
+
+    def _measure_jitter(self) -> None:
+        self._jitter_runs += 1
+        feeds = [compare.nudged_feeds(sample.feeds, self._rng) for sample in self._samples]
+        try:
+            outputs = self._run_nudged(feeds)
+        except RunError:
+            outputs = []
+        for name in self._samples[0].outputs:
+            jitter = compare.widest(*self._gaps(name, outputs, tolerant=False)).error
+            self._jitter[name] = max(self._jitter.get(name, 0), jitter)
+
+    def _run_nudged(self, feeds: list[Feeds]) -> list[Feeds]:
+        return self._run(_with_nudged_vectors(self._reference, self._rng), feeds)
+
+    def _excused(self, failed: Comparison, actual: list[Feeds], own: list[Feeds]) -> Comparison:
+        """onnxruntime's optimizer may change the reference just as it changes the candidate."""
+        name, limit = failed.name, failed.limit or 0
+        drift = compare.widest(*self._gaps(name, own)).error
+        pairs = zip(own, actual)
+        gap = compare.widest(
+            *(compare.gap(a[name], b[name], self._settings.tolerance) for a, b in pairs)
+        )
+        if drift <= limit or (
+            gap.error > limit and not (failed.error or 0) <= 3 * drift < CHAOS * 10
+        ):
+            return failed
+        self._outcome.notes.append(
+            f"onnxruntime's own optimizer changes the reference's '{name}' by {drift:.2g}; "
+            "the candidate is held to the reference as that optimizer leaves it."
+        )
+        subject = replace(failed, detail="", worst=None)
+        if gap.error <= limit:
+            return probes.judge(subject, gap, limit)
+        return replace(subject, verdict=Verdict.AGREE, limit=3 * drift)
+
+    def _is_constant(self) -> bool:
+        """Whether no output varies, from input to input or, failing that, within itself."""
+        first, *others = self._samples
+        inputs_vary = any(
+            compare.gap([*first.feeds.values()], [*s.feeds.values()]).error for s in others
+        )
+        for name, value in first.outputs.items():
+            arrays = [
+                a for s in self._samples for a in compare.arrays_in(s.outputs[name]) if a.size
+            ]
+            is_flat = all((array == arrays[0].flat[0]).all() for array in arrays)
+            if inputs_vary:
+                if not is_flat and any(compare.gap(value, s.outputs[name]).error for s in others):
+                    return False
+            elif not is_flat or (arrays and arrays[0].size == 1):
+                return False
+        return True
+
+
+def _with_nudged_vectors(model: Snapshot, rng: np.random.Generator) -> Snapshot:
+    proto = protos.copied(model.proto)
+    zooms = {
+        n for node in proto.graph.node if node.op_type in ("Resize", "Upsample") for n in node.input
+    }
+    for name, tensor in _named_tensors(proto.graph):
+        lengths = [length for length in tensor.dims if length != 1]
+        is_vector = len(lengths) == 1 and lengths[0] <= _MAX_VECTOR
+        if is_vector and tensor.data_type in tensors.FLOAT_TYPES and name not in zooms:
+            array = tensors.read(model.tensor(tensor))
+            if array.size > 5 or not compare.is_exact(array):
+                tensor.CopyFrom(
+                    onnx.numpy_helper.from_array(compare.nudged(array, rng), tensor.name)
+                )
+    return Snapshot(proto, model.weights)
+
+
+def _named_tensors(graph: onnx.GraphProto) -> Iterator[tuple[str, onnx.TensorProto]]:
+    yield from ((tensor.name, tensor) for tensor in graph.initializer)
+    for node in graph.node:
+        if node.op_type == "Constant":
+            yield from ((node.output[0], a.t) for a in node.attribute if a.name == "value")
+        for body in protos.subgraphs(node):
+            yield from _named_tensors(body)
