@@ -64,6 +64,12 @@ class Norm:
     def is_mixed(self, axis: Axis) -> bool:
         return not self.reduced.issuperset(axis) and not self.reduced.isdisjoint(axis)
 
+    def affine_factors(self) -> set[layouts.Factor]:
+        """The factors along which the last head's scale or shift may vary."""
+        head = self.heads[-1]
+        atoms = poly.atoms(head.scale) | poly.atoms(head.shift)
+        return {f for a in atoms if isinstance(a, Parameter) for f in layouts.flat(a.layout)}
+
     def batch_channel_axis(self, layout: Layout) -> int | None:
         """The one axis left unreduced, if these are statistics of the whole batch."""
         kept = [index for index, axis in enumerate(layout) if axis and not self.is_reduced(axis)]

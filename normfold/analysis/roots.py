@@ -9,6 +9,8 @@ from normfold.graph import nodes, tensors
 from normfold.graph.facts import Facts
 
 _SEARCHED_NODES = 48
+_MAX_PEELED = 8
+_PEELED = nodes.CASTS | nodes.LAYOUT_OPS | {"Mul", "Div", "Neg", "Expand", "Tile"}
 
 
 def is_root_op(node: ir.Node, facts: Facts) -> bool:
@@ -38,57 +40,102 @@ def _past_cast(value: ir.Value) -> ir.Value:
 
 
 def candidates(anchor: ir.Node, facts: Facts) -> list[ir.Value]:
-    """Candidates for x. What is averaged unsquared comes first, so that no LayerNorm is taken
-    for an RMSNorm of its own centred input.
+    """Tensors that may be x, likeliest first.
+
+    What is centred comes before the result of centring it, so that no LayerNorm is taken for an
+    RMSNorm of its own centred input.
     """
     plain: list[ir.Value] = []
     squared: list[ir.Value] = []
-    pending, seen = deque([anchor]), {anchor}
-    while pending and len(seen) < _SEARCHED_NODES and not (plain and squared):
-        node = pending.popleft()
-        if node.op_type in MEANS | SUMS or node.op_type in nodes.FUSED_NORMS:
-            base, is_squared = _peel_square(nodes.operand(node), facts)
-            if nodes.op(base.producer()) not in MEANS | SUMS:
-                squares = node.op_type in ("ReduceSumSquare", "ReduceL2", "RMSNormalization")
-                (squared if is_squared or squares else plain).append(base)
-                if node.op_type in ("InstanceNormalization", "LayerNormalization"):
-                    break
-        for value in nodes.data_operands(node):
-            source = value.producer()
-            if source is None or source in seen or nodes.op(source) not in TRANSFERS:
-                continue
-            ends_a_norm = source.op_type in nodes.FUSED_NORMS or (
-                is_root_op(source, facts) and (plain or squared)
-            )
-            if facts.is_activation(value) and not ends_a_norm:
-                seen.add(source)
-                pending.append(source)
-    bases = dict.fromkeys([*plain[:2], *squared[:2]])
+    for reduction in _nearest_reductions(anchor, facts):
+        value = nodes.operand(reduction)
+        if reduction.op_type in ("ReduceSumSquare", "ReduceL2", "RMSNormalization"):
+            squared.append(value)
+        elif reduction.op_type in MEANS | SUMS and (base := _base_of_square(value, facts)):
+            squared.append(base)
+        else:
+            plain.append(_unscaled(value, facts))
+    averaged = (_averaged(_upstream_views(value, facts)[0], facts) for value in (*squared, *plain))
+    bases = dict.fromkeys([*filter(None, averaged), *plain[:2], *squared[:2]])
     return list(dict.fromkeys(view for base in bases for view in _upstream_views(base, facts)))
 
 
-def _peel_square(value: ir.Value, facts: Facts) -> tuple[ir.Value, bool]:
-    """The base of a square, seen through casts, views and constant factors."""
-    current = value
-    for _ in range(8):
-        node = current.producer()
-        kind = nodes.op(node)
-        if node is None:
+def _nearest_reductions(anchor: ir.Node, facts: Facts) -> list[ir.Node]:
+    found = []
+    pending, seen = deque([anchor]), {anchor}
+    while pending and len(seen) < _SEARCHED_NODES:
+        node = pending.popleft()
+        inputs = nodes.data_operands(node)
+        if node.op_type in MEANS | SUMS | nodes.FUSED_NORMS and not _continues_reduction(node):
+            found.append(node)
+            continue
+        if node.op_type == "BatchNormalization":
+            inputs = inputs[3:]
+        for value in filter(facts.is_activation, inputs):
+            source = value.producer()
+            if source is not None and source not in seen and nodes.op(source) in TRANSFERS:
+                seen.add(source)
+                pending.append(source)
+    return [node for node in found if node is anchor or node.op_type not in nodes.FUSED_NORMS]
+
+
+def _continues_reduction(node: ir.Node) -> bool:
+    value = nodes.operand(node)
+    follows = nodes.op(value.producer()) in MEANS | SUMS and nodes.sole_reader(value) is node
+    return follows and node.op_type in ("ReduceSum", *MEANS)
+
+
+def _source(value: ir.Value, facts: Facts) -> ir.Node | None:
+    """The node behind a value, past those that only cast, rearrange or rescale one tensor."""
+    for _ in range(_MAX_PEELED):
+        node = value.producer()
+        if node is None or nodes.op(node) not in _PEELED:
             break
-        active = [item for item in nodes.data_operands(node) if facts.is_activation(item)]
-        if (kind == "Pow" and facts.scalar(node.inputs[1]) == 2) or (kind == "Mul" and active[1:]):
-            base = nodes.operand(node)
-            source = base.producer()
-            return (nodes.operand(source) if source and nodes.op(source) == "Abs" else base), True
-        if len(active) != 1 or kind not in nodes.CASTS | nodes.LAYOUT_OPS | {"Mul", "Div"}:
+        active = list(filter(facts.is_activation, nodes.data_operands(node)))
+        if len(active) != 1:
             break
-        current = active[0]
+        value = active[0]
+    return value.producer()
+
+
+def _base_of_square(value: ir.Value, facts: Facts) -> ir.Value | None:
+    node = _source(value, facts)
+    kind = nodes.op(node)
+    if node is None or not (kind == "Mul" or (kind == "Pow" and facts.scalar(node.inputs[1]) == 2)):
+        return None
+    # In c·x or c·c with c computed twice, a centred operand leads to x.
+    inputs = list(filter(facts.is_activation, nodes.operands(node)))
+    centred = next((item for item in inputs if _averaged(item, facts)), None)
+    if not inputs or (centred is None and inputs[0] is not inputs[-1]):
+        return None
+    base = centred or inputs[0]
+    source = base.producer()
+    return nodes.operand(source) if source is not None and nodes.op(source) == "Abs" else base
+
+
+def _averaged(value: ir.Value, facts: Facts) -> ir.Value | None:
+    """If the value is a tensor less some mean, the tensor that is averaged."""
+    node = _source(value, facts)
+    if node is not None and nodes.op(node) == "Where":
+        node = nodes.operand(node, 2).producer()
+    if node is None or nodes.op(node) not in ("Sub", "Add", "Sum"):
+        return None
+    for item in reversed(nodes.operands(node)):
+        mean = _source(item, facts)
+        while mean is not None and nodes.op(mean) in MEANS | SUMS:
+            if not _continues_reduction(mean):
+                return _unscaled(nodes.operand(mean), facts)
+            mean = nodes.operand(mean).producer()
+    return None
+
+
+def _unscaled(value: ir.Value, facts: Facts) -> ir.Value:
+    """The x of Sum(x / N)."""
     node = value.producer()
-    if node is not None and nodes.op(node) in ("Mul", "Div"):  # Sum(x / N), if x has other uses.
-        active = [item for item in nodes.operands(node) if facts.is_activation(item)]
-        if len(active) == 1 and nodes.sole_reader(value) is not None:
-            return active[0], False
-    return value, False
+    if node is None or nodes.op(node) not in ("Mul", "Div") or nodes.sole_reader(value) is None:
+        return value
+    active = list(filter(facts.is_activation, nodes.operands(node)))
+    return active[0] if len(active) == 1 else value
 
 
 def _upstream_views(value: ir.Value, facts: Facts) -> list[ir.Value]:

@@ -14,6 +14,8 @@ def protected_nodes(facts: Facts) -> set[ir.Node]:
         kind = nodes.op(node)
         if kind in ("Erf", "Tanh"):
             protected.update(_gelu(node, facts))
+        elif kind == "Div" and nodes.op(nodes.operand(node, 1).producer()) == "Sqrt":
+            protected.update(_textbook_affine(node, facts))
         elif kind == "MatMul" and all(map(facts.is_activation, nodes.operands(node))):
             protected.update(_attention_scales(node, facts))
     return protected
@@ -24,6 +26,18 @@ def _is_scalar_op(node: ir.Node | None, facts: Facts, *kinds: str, only: float =
         return False
     numbers = [number for number in map(facts.scalar, node.inputs) if number is not None]
     return bool(numbers) and only in (0, numbers[0])
+
+
+def _textbook_affine(division: ir.Node, facts: Facts) -> list[ir.Node]:
+    """The scale and shift of a norm that is left for the runtime to fuse."""
+    found = []
+    node = nodes.sole_reader(division.outputs[0])
+    is_norm = facts.is_activation(nodes.operand(division, 1))
+    for kind in ("Cast", "Mul", "Add") if is_norm else ():
+        if node is not None and nodes.op(node) == kind:
+            found.append(node)
+            node = nodes.sole_reader(node.outputs[0])
+    return found
 
 
 def _gelu(curve: ir.Node, facts: Facts) -> list[ir.Node]:

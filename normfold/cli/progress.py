@@ -22,7 +22,7 @@ def showing_progress(quiet: bool) -> Iterator[Progress]:
 
 
 def _lines() -> Progress:
-    last = time.monotonic()
+    last = time.monotonic() + _SECONDS_BETWEEN_LINES  # Short jobs stay silent.
 
     def progress(stage: str, done: int, total: int) -> None:
         nonlocal last

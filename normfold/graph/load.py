@@ -62,9 +62,10 @@ def _load_proto(given: onnx.ModelProto) -> Snapshot:
             "folder; pass the model's path instead"
         )
     snapshot = Snapshot(protos.copied(given))
-    for proto, source in zip(snapshot.proto.graph.initializer, given.graph.initializer):
+    for proto in snapshot.proto.graph.initializer:
         if data_bytes(proto) >= tensors.LARGE_BYTES:
-            snapshot.refer(proto, ir.serde.deserialize_tensor(protos.copied(source)))
+            stored = snapshot.tensor(proto)
+            snapshot.refer(proto, ir.Tensor(stored.numpy(), stored.dtype))
     snapshot.proto = protos.copied(snapshot.proto)  # Protobuf frees nothing until it is dropped.
     return snapshot
 

@@ -86,7 +86,10 @@ class Snapshot:
         if not isinstance(tensor, ir.ExternalTensor):
             return tensor
         weight = self.weights[str(tensor.location)]
-        weight.name, weight.doc_string = tensor.name, tensor.doc_string
+        if (weight.doc_string or "") != (
+            tensor.doc_string or ""
+        ):  # Some cannot be set, nor need it.
+            weight.doc_string = tensor.doc_string
         weight.metadata_props.update(tensor.metadata_props)
         return weight
 

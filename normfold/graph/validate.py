@@ -6,7 +6,7 @@ This is laxer than onnx's checker on purpose: many models that fail that one run
 import math
 from collections.abc import Iterable, Mapping
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import onnx
 import onnx_ir as ir
@@ -166,6 +166,6 @@ def _signature(op_type: str, opset: int) -> _Signature | None:
         range(schema.min_input, schema.max_input + 1),
         range(schema.min_output, schema.max_output + 1),
         tuple(index for index, formal in formals if formal.option != optional),
-        {name: attribute.type.value for name, attribute in schema.attributes.items()},
+        {name: int(cast(int, found.type)) for name, found in schema.attributes.items()},
         frozenset(name for name, attribute in schema.attributes.items() if attribute.required),
     )

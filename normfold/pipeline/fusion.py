@@ -127,32 +127,33 @@ def _cancel_transposes(driver: Driver, fresh: set[ir.Node]) -> None:
 
 
 def _describe(site: Site, norm: Norm, plan: Plan | None) -> None:
-    seen = [view.layout for view in norm.views] + [head.layout for head in norm.heads]
-    grouped = next((layout for layout in seen if any(map(norm.is_mixed, layout))), None)
-    layout = grouped or norm.views[-1].layout
-    op_type = plan.form.op_type if plan else ""
-    if not norm.centred:
-        site.kind = "RMSNorm"
-    elif norm.batch_channel_axis(layout) is not None:
-        site.kind, site.mode = "BatchNorm", "train"
-    elif (
-        grouped or op_type == "GroupNormalization" or (plan and plan.form.stage != plan.form.layout)
-    ):
-        site.kind = "GroupNorm"
-    else:
-        is_instance = op_type == "InstanceNormalization" or sum(map(norm.is_reduced, layout)) > 1
-        is_instance &= (
-            op_type != "LayerNormalization"
-            or not norm.is_reduced(layout[-1])
-            or bool(plan and plan.leaves_affine)
-        )
-        site.kind = "InstanceNorm" if is_instance else "LayerNorm"
+    site.kind, layout = _kind(norm, plan)
     first = 0 if norm.rank_is_known else -len(layout)
     site.axes = [first + i for i, axis in enumerate(layout) if norm.reduced.intersection(axis)]
     mixed = next(filter(norm.is_mixed, layout), ())
     groups = layouts.size(factor for factor in mixed if factor not in norm.reduced)
     site.groups = groups if site.kind == "GroupNorm" and isinstance(groups, int) else None
+    site.mode = "train" if site.kind == "BatchNorm" else "eval"
     site.epsilon, site.overflow_risk = norm.epsilon, norm.squares_in_float16
+
+
+def _kind(norm: Norm, plan: Plan | None) -> tuple[str, layouts.Layout]:
+    """What its author would call the norm, and the layout in which that name makes sense."""
+    nearest, varying = norm.views[-1].layout, norm.affine_factors()
+    if not norm.centred:
+        return "RMSNorm", nearest
+    if norm.batch_channel_axis(nearest) is not None:
+        return "BatchNorm", nearest
+    for layout in [view.layout for view in norm.views] + [head.layout for head in norm.heads]:
+        channels = [axis for axis in layout[1:] if norm.is_mixed(axis)]
+        if channels and (not varying or varying.issuperset(channels[0])):
+            return "GroupNorm", layout
+    several = sum(map(norm.is_reduced, nearest)) > 1
+    if several and varying & norm.reduced and not varying >= norm.reduced:
+        return "GroupNorm", nearest
+    is_per_instance = bool(varying) and varying.isdisjoint(norm.reduced) and several
+    as_instance = plan is not None and plan.form.op_type == "InstanceNormalization"
+    return "InstanceNorm" if is_per_instance or as_instance else "LayerNorm", nearest
 
 
 def _record_native(driver: Driver, node: ir.Node) -> None:

@@ -14,7 +14,7 @@ from normfold.graph.patch import Operand, Patch, make
 from normfold.remarks import Reason, Refusal
 from normfold.rules import absorb, catalog, cost, weights
 from normfold.rules.backward import Backward
-from normfold.rules.forward import Forward
+from normfold.rules.forward import Forward, max_shift
 from normfold.target import Target
 
 # x·a + b == (x + b/a)·a rounds no worse, as long as b/a stays well inside the type's range.
@@ -115,7 +115,7 @@ class Folder:
 
     def _cheapest(self, chain: Chain) -> Patch:
         affine, dtype = chain.affine, absorb.float_type(chain.input, self._facts)
-        if dtype in tensors.HALF_TYPES and chain.links[1:] and np.abs(affine.shift).max() > 8:
+        if chain.links[1:] and np.abs(affine.shift).max() > max_shift(dtype):
             raise Refusal(Reason.ILL_CONDITIONED, "scaling before centring would lose precision")
         rank = self._facts.rank(chain.input) or 0
         is_faster = self._target is Target.ONNXRUNTIME and dtype == ir.DataType.FLOAT and rank > 2

@@ -84,12 +84,7 @@ def _grouped(norm: Norm, template: Layout) -> Layout | None:
 def _only_group(norm: Norm, template: Layout) -> Axis | None:
     """With one group, nothing but the scale tells which axis holds the channels."""
     reduced = list(filter(norm.is_reduced, template))
-    varying = {
-        factor
-        for powers in (*norm.heads[-1].scale, *norm.heads[-1].shift)
-        for parameter, _ in powers
-        for factor in layouts.flat(parameter.layout)  # type: ignore[attr-defined]
-    }
+    varying = norm.affine_factors()
     scaled = [axis for axis in reduced if varying.intersection(axis)]
     is_group = len(reduced) > 1 and len(scaled) == 1 and not norm.is_reduced(template[0])
     return scaled[0] if is_group else None

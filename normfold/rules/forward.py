@@ -12,9 +12,10 @@ from normfold.remarks import Reason, Refusal
 from normfold.rules import absorb
 from normfold.rules.backward import MAX_HOPS, joining_axis, spans, widened
 
-# A shift that is applied after the weights must cancel there, and takes their precision with it.
-_MAX_SHIFT = 256.0
-_MAX_HALF_SHIFT = 8.0
+
+def max_shift(dtype: ir.DataType | None) -> float:
+    """A shift that is applied after the weights must cancel there, and costs precision."""
+    return 8.0 if dtype in tensors.HALF_TYPES else 256.0
 
 
 class Forward:
@@ -52,7 +53,7 @@ class Forward:
         elif list(places) != [0]:
             raise crossings.blocked_by(node)
         elif kind in absorb.OF_INPUT:
-            self._absorb(node, x, affine, _MAX_HALF_SHIFT if is_half else _MAX_SHIFT)
+            self._absorb(node, x, affine)
         elif kind == "Split":
             self._split(node, x, affine, hops)
         else:
@@ -70,9 +71,9 @@ class Forward:
             elif nodes.is_used(output):
                 self.carry(output, Made(step, index), part, hops)
 
-    def _absorb(self, node: ir.Node, x: Operand, affine: ChannelAffine, max_shift: float) -> None:
+    def _absorb(self, node: ir.Node, x: Operand, affine: ChannelAffine) -> None:
         made, offset = absorb.OF_INPUT[node.op_type](node, x, affine, self._facts)
-        if (largest := np.abs(affine.shift).max()) > max_shift:
+        if (largest := np.abs(affine.shift).max()) > max_shift(self._facts.dtype(node.outputs[0])):
             raise Refusal(
                 Reason.ILL_CONDITIONED,
                 f"its shift of {largest:.3g} would have to cancel inside the {node.op_type}",

@@ -32,10 +32,6 @@ class Plan:
     saving: float
 
     @property
-    def leaves_affine(self) -> bool:
-        return any(step.op_type == "Mul" for step in self.patch.steps())
-
-    @property
     def opset(self) -> int:
         return FIRST_OPSET[self.form.op_type]
 

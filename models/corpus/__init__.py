@@ -1,0 +1,1 @@
+"""Thirty exported or published ONNX models with norms, each with valid inputs."""

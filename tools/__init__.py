@@ -1,0 +1,1 @@
+"""Benchmarks and studies. Run each as `python -m tools.NAME` from the repository root."""
