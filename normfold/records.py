@@ -117,6 +117,8 @@ class Timing:
 
 @dataclass
 class ModelInfo:
+    """`size` is in bytes, with the weights; `sha256` covers the model and its data files."""
+
     path: str | None
     nodes: int
     size: int

@@ -24,6 +24,7 @@ from normfold.remarks import Reason, Refusal
 MAX_DEPTH = 40
 MAX_VALUES = 300
 _MAX_PARAMETER = 1 << 24
+_PRODUCTS = {"Mul": (1, 1), "Div": (1, -1), "Reciprocal": (-1,), "Cast": (1,), "CastLike": (1,)}
 Transfer: TypeAlias = Callable[["Algebra", ir.Node], "Term"]
 
 
@@ -102,9 +103,8 @@ class Algebra:
         if shape is None or 0 in shape:
             raise TooComplex
         layout = layouts.of_shape(shape, free=True, loose=self.facts.is_activation(value))
-        sizes = self.facts.sizes.get(value)
-        if sizes is not None and sizes.size == 1 and (size := sizes.item()) is not None:
-            return Term(count(size), layout)
+        if value in self.facts.sizes and (counted := self._count(value)) is not None:
+            return Term(counted, layout)
         array = self.facts.small(value, _MAX_PARAMETER)
         if array is not None:
             if array.dtype.kind in "OSUc":
@@ -115,6 +115,24 @@ class Algebra:
             if not np.isfinite(array).all():
                 raise TooComplex
         return Term(poly.atom(Parameter(value, layout, array)), layout)
+
+    def _count(self, value: ir.Value, depth: int = 0) -> Polynomial | None:
+        """One number that is a product of dimensions, or a quotient of such products."""
+        sizes, node = self.facts.sizes.get(value), value.producer()
+        if sizes is None or sizes.size != 1 or node is None or depth > 8:
+            number = self.facts.scalar(value)
+            return poly.number(number) if number else None
+        if (size := sizes.item()) is not None:
+            return count(size)
+        exponents = _PRODUCTS.get(node.op_type)
+        if exponents is None or self.facts.dtype(value) not in tensors.FLOAT_TYPES:
+            return None
+        product = poly.number(1)
+        for item, exponent in zip(nodes.operands(node), exponents):
+            if not (factor := self._count(item, depth + 1)):
+                return None
+            product = self.arithmetic.multiply(product, self.arithmetic.power(factor, exponent))
+        return product
 
     def joined(self, *terms: Term) -> Layout:
         layout: Layout | None = terms[0].layout

@@ -93,7 +93,10 @@ def find_norms(facts: Facts) -> Iterator[Norm | LookAlike]:
         if not roots.is_anchor(node, facts):
             continue
         refusal, candidates = None, roots.candidates(node, facts)
+        centred: set[ir.Value] = set()
         for root in candidates:
+            if root in centred:  # Half of a LayerNorm is not worth having.
+                continue
             algebra = _algebra(root, facts)
             norms = _norms(node, root, algebra)
             refusal = refusal or algebra.refusal
@@ -102,6 +105,9 @@ def find_norms(facts: Facts) -> Iterator[Norm | LookAlike]:
                 yield from (norm for norm in norms if norm.heads[0].value not in found)
                 found.update(norm.heads[0].value for norm in norms)
                 break
+            if algebra.terms.get(node.outputs[0]):
+                terms = algebra.terms.items()
+                centred.update(v for v, t in terms if t and t.polynomial == poly.atom(poly.CENTRED))
         else:
             if candidates and (refusal or _is_divisor(node)):
                 look_alikes.append(LookAlike(node, refusal or _no_norm(candidates[0], facts)))

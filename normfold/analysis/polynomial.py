@@ -26,7 +26,7 @@ class Size(NamedTuple):
 
 
 Atom: TypeAlias = Hashable
-Monomial: TypeAlias = frozenset[tuple[Atom, int]]
+Monomial: TypeAlias = frozenset[tuple[Atom, float]]  # Only a Size may have a fractional power.
 Polynomial: TypeAlias = dict[Monomial, float]
 
 ONE: Monomial = frozenset()
@@ -36,7 +36,7 @@ class TooComplex(Exception):
     """The expression has left the small world in which norms live."""
 
 
-def monomial(*powers: tuple[Atom, int]) -> Monomial:
+def monomial(*powers: tuple[Atom, float]) -> Monomial:
     return frozenset(powers)
 
 
@@ -131,10 +131,10 @@ class Arithmetic:
             isinstance(name, Deviation | Size) or not (is_root or isinstance(name, str))
             for name, _ in term
         )
-        whole = all(float(own * exponent).is_integer() for _, own in term)
+        whole = all(isinstance(n, Size) or float(own * exponent).is_integer() for n, own in term)
         if not (allowed and whole) or (is_root and weight < 0) or not 1e-45 < abs(weight) < 1e45:
             raise TooComplex
-        powers = frozenset((name, int(own * exponent)) for name, own in term if exponent)
+        powers = frozenset((name, own * exponent) for name, own in term if exponent)
         return self.multiply({powers: weight**exponent}, number(1))
 
     def mean(self, polynomial: Polynomial) -> Polynomial:
@@ -151,6 +151,10 @@ class Arithmetic:
 
     def _as_single_term(self, polynomial: Polynomial) -> tuple[Monomial, float] | None:
         """k·(v + ε) and k·(v + μ² + ε) are single terms: k times a squared deviation."""
+        sizes = {frozenset(p for p in term if isinstance(p[0], Size)) for term in polynomial}
+        if len(sizes) == 1 and (common := sizes.pop()):
+            rest = self._as_single_term({term - common: w for term, w in polynomial.items()})
+            return None if rest is None else (rest[0] | common, rest[1])
         if (weight := polynomial.get(_V, 0.0)) > 0:
             deviation = Deviation(
                 _MEAN_SQUARED not in polynomial, polynomial.get(ONE, 0.0) / weight

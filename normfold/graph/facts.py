@@ -123,7 +123,7 @@ class Facts:
         if (value := nodes.optional_operand(node, index)) is None:
             return tuple(nodes.attribute(node, name, ()))
         array = self.small(value)
-        return None if array is None else [int(item) for item in array.reshape(-1)]
+        return array.reshape(-1).tolist() if array is not None and array.dtype.kind == "i" else None
 
     def clip_bounds(self, clip: ir.Node) -> list[float | None]:
         """The lower and the upper bound; None for one that is known only at run time."""

@@ -1,5 +1,6 @@
 """Follow the arithmetic that exporters do on shapes, so that a dynamic Reshape can be proved."""
 
+import math
 import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from normfold.graph.facts import Facts
 
 MAX_ENTRIES = 32
+_POINTWISE = nodes.ARITHMETIC | nodes.UNARY_OPS | nodes.CASTS | {"Pow"}
 _WIDE_TYPES = {ir.DataType.INT32, ir.DataType.INT64, ir.DataType.FLOAT, ir.DataType.DOUBLE}
 
 
@@ -32,7 +34,11 @@ def infer(node: ir.Node, facts: "Facts") -> Array | None:
     inputs = [facts.entries(value) for value in nodes.data_operands(node)]
     known = [entries for entries in inputs if entries is not None]
     if len(known) < len(inputs):
-        return None
+        return (
+            None
+            if any(map(facts.is_activation, nodes.data_operands(node)))
+            else _unknown(node, facts)
+        )
     try:
         result = _compute(node, known, facts)
     except (ValueError, IndexError, TypeError, OverflowError):  # Such a node cannot run either.
@@ -67,7 +73,14 @@ def _compute(node: ir.Node, inputs: list[Array], facts: "Facts") -> Array | None
         rows = zip(*(array.flat for array in arrays))
         results = [None if None in row else _ELEMENTWISE[kind](*row) for row in rows]
         return _objects(results).reshape(arrays[0].shape)
-    return None
+    return _unknown(node, facts)
+
+
+def _unknown(node: ir.Node, facts: "Facts") -> Array | None:
+    """Still a function of shapes alone, though not one that a Dim can hold."""
+    shape = dims.static(facts.shape(node.outputs[0]))
+    is_small = shape is not None and math.prod(shape) <= MAX_ENTRIES
+    return np.full(shape or (), None) if is_small and node.op_type in _POINTWISE else None
 
 
 def _objects(items: Any) -> Array:

@@ -19,6 +19,7 @@ _COMPARISONS = frozenset({"Equal", "Less", "Greater", "LessOrEqual", "GreaterOrE
 _SAME_TYPED = nodes.ARITHMETIC | _COMPARISONS | {"Max", "Min", "Sum", "Mean", "And", "Or"}
 _BROADCASTING = _SAME_TYPED | {"Pow", "PRelu", "Where"}
 _SHAPE_KEEPING = nodes.UNARY_OPS | nodes.CASTS | nodes.FUSED_NORMS | {"BatchNormalization"}
+_TYPE_KEEPING = nodes.ARITHMETIC | nodes.UNARY_OPS | nodes.REDUCTIONS | nodes.LAYOUT_OPS | {"Pow"}
 _MAX_RANK = 32
 
 
@@ -232,9 +233,15 @@ def _learn_from_weights(node: ir.Node, facts: "Facts") -> None:
         return
     inputs = nodes.operands(node)
     dtype = next(filter(None, map(facts.dtype, inputs)), None)
-    for value in inputs:
-        if facts.dtype(value) is None:
-            facts.dtypes[value] = dtype
+    untyped = [value for value in inputs if facts.dtype(value) is None] if dtype else []
+    while untyped:
+        facts.dtypes[value := untyped.pop()] = dtype
+        if (source := value.producer()) is not None and nodes.op(source) in _TYPE_KEEPING:
+            untyped += [
+                item
+                for item in nodes.operands(source)[: 2 if source.op_type in _SAME_TYPED else 1]
+                if facts.dtype(item) is None
+            ]
     if kind not in nodes.LINEAR_OPS or not (weight := facts.shape(inputs[1])):
         return
     if facts.shape(inputs[0]) is None and kind != "MatMul":

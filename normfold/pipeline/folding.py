@@ -13,6 +13,8 @@ from normfold.remarks import Refusal
 from normfold.rules import absorb, catalog, eval_mode
 from normfold.rules.fold import Folder
 
+_ABSORBERS = {*absorb.OF_OUTPUT, "HardSigmoid"}
+
 
 class FoldStage:
     def __init__(self, driver: Driver) -> None:
@@ -68,7 +70,7 @@ class FoldStage:
             return False
         removed = driver.workspace.editor.removed[removed_before:]
         gone = [site for node in removed for site in self._sites.pop(node, ())]
-        absorbers = dict.fromkeys(n.op_type for n in added if n.op_type in absorb.OF_OUTPUT)
+        absorbers = dict.fromkeys(n.op_type for n in added if n.op_type in _ABSORBERS)
         rest = [node for node in added if affines.quiet_link(node, self._facts)]
         for site in gone:
             if fold.remainder is None:

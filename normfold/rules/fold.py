@@ -15,6 +15,7 @@ from normfold.remarks import Reason, Refusal
 from normfold.rules import absorb, catalog, cost, weights
 from normfold.rules.backward import Backward
 from normfold.rules.forward import Forward, max_shift
+from normfold.rules.gates import fold_into_gate
 from normfold.target import Target
 
 # x·a + b == (x + b/a)·a rounds no worse, as long as b/a stays well inside the type's range.
@@ -39,6 +40,8 @@ class Folder:
         for whole in (*self._with_casts(chain), chain):
             if patch := self._first_gain(whole, (self._backward, self._forward), refusals):
                 return Fold(patch, None)
+        if self._target is Target.ONNXRUNTIME and (patch := fold_into_gate(chain, self._facts)):
+            return Fold(patch, None)
         reason = next((r for r in refusals if r.reason is not Reason.NO_LINEAR_NEIGHBOUR), None)
         reason = reason or next(iter(refusals), None)
         reason = reason or Refusal(Reason.NO_FASTER_FORM, "folding it would remove no work")
@@ -85,7 +88,21 @@ class Folder:
     def _may_split(self, chain: Chain, reason: Refusal) -> bool:
         if not (chain.affine.scales and chain.affine.shifts):
             return False
+        if self._is_fastest_as_batch_norm(chain):
+            return False
         return not chain.batch_norms or reason.reason is Reason.PADDING
+
+    def _is_fastest_as_batch_norm(self, chain: Chain) -> bool:
+        """onnxruntime runs one faster than Mul and Add, and between Convs even than Add alone."""
+        affine, rank = chain.affine, self._facts.rank(chain.input) or 0
+        return (
+            self._target is Target.ONNXRUNTIME
+            and self._facts.dtype(chain.input) == ir.DataType.FLOAT
+            and rank > 2
+            and affine.axis == 1 - rank
+            and affine.scales
+            and affine.shifts
+        )
 
     def _backward(self, chain: Chain) -> Patch:
         backward = Backward(self._facts, self._barriers)
@@ -118,10 +135,7 @@ class Folder:
         if chain.links[1:] and np.abs(affine.shift).max() > max_shift(dtype):
             raise Refusal(Reason.ILL_CONDITIONED, "scaling before centring would lose precision")
         rank = self._facts.rank(chain.input) or 0
-        is_faster = self._target is Target.ONNXRUNTIME and dtype == ir.DataType.FLOAT and rank > 2
-        if affine.axis == 1 - rank and (
-            chain.batch_norms or (is_faster and affine.scales and affine.shifts)
-        ):
+        if self._is_fastest_as_batch_norm(chain) or (chain.batch_norms and affine.axis == 1 - rank):
             zeros = np.zeros_like(affine.scale)
             # A variance and an epsilon that add up to exactly 1, with an epsilon that cuDNN takes.
             vectors = affine.scale, affine.shift, zeros, zeros + (1 - 2**-8)

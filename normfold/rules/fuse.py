@@ -1,5 +1,6 @@
 """Write a recognised norm in the cheapest form that the target and the opset allow."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -17,7 +18,7 @@ from normfold.graph.patch import Operand, Patch, constant, ints, make, steps_beh
 from normfold.remarks import Reason, Refusal
 from normfold.rules import catalog, cost, weights
 from normfold.rules.forms import Form, forms
-from normfold.rules.parameters import Coefficient, cast, wider
+from normfold.rules.parameters import MAX_STORED_REPEATS, Coefficient, cast, wider
 from normfold.rules.relayout import Inexpressible, relayout
 from normfold.target import FIRST_OPSET, Target, has_cuda_kernel
 
@@ -201,14 +202,17 @@ class Fuser:
             return 2 * _TIE_BREAK
         if form.op_type == "GroupNormalization":
             return 3 * _TIE_BREAK if form.attributes["num_groups"] == 1 else 0
-        # A scale as large as the normalized axes is one more tensor to build and to read.
-        sizes = dims.static(layouts.shape(form.parameters))
-        several = sum(map(bool, form.parameters)) > 1 or form.stage != form.layout
-        if not several:
+        # A scale that only repeats itself is one more large tensor to build and to read.
+        sizes, varying = dims.static(layouts.shape(form.parameters)), self.norm.affine_factors()
+        if varying >= self.norm.reduced:
+            return 0
+        is_grouped = form.stage != form.layout or (
+            varying - self.norm.reduced and varying & self.norm.reduced
+        )
+        if sum(map(bool, form.parameters)) < 2 and not is_grouped:
             return 0.5 if sizes is None else 0
-        spanned = self._of(self.norm.heads[-1])[0].constant
-        is_real = spanned is not None and set(spanned.factors) == self.norm.reduced
-        return 0 if is_real else 2.5
+        is_small = sizes is not None and math.prod(sizes) <= MAX_STORED_REPEATS
+        return 2.5 * (_TIE_BREAK if is_small and not is_grouped else 1)
 
     def _emit(self, view: View, head: Head, form: Form) -> Operand:
         source, result = self._type(view.value), self._type(head.value)

@@ -16,7 +16,7 @@ from normfold.graph.tensors import Array
 from normfold.rules import weights
 from normfold.rules.relayout import Inexpressible, relayout
 
-_MAX_STORED_REPEATS = 1 << 14
+MAX_STORED_REPEATS = 1 << 14
 
 
 class Coefficient:
@@ -63,7 +63,7 @@ class Coefficient:
             return value if same else make("Reshape", value, ints(sizes or ()))
         numbers = self.constant.on(layout) if self.constant else np.zeros(1)
         assert numbers is not None
-        if sizes is None or np.prod(sizes) > max(numbers.size, _MAX_STORED_REPEATS):
+        if sizes is None or np.prod(sizes) > max(numbers.size, MAX_STORED_REPEATS):
             return make("Expand", weights.rounded(numbers, dtype), ints(sizes) if sizes else shape)
         return weights.rounded(np.broadcast_to(numbers, sizes), dtype)
 
@@ -82,7 +82,7 @@ class Coefficient:
             for parameter, exponent in ordered:
                 assert isinstance(parameter, Parameter)
                 factor = self._broadcastable(parameter, layout, dtype)
-                for _ in range(abs(exponent)):
+                for _ in range(round(abs(exponent))):
                     kind = "Mul" if exponent > 0 else "Div"
                     product = factor if product is None else make(kind, product, factor)
             assert product is not None

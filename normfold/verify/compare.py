@@ -14,6 +14,9 @@ from normfold.graph.tensors import Array
 from normfold.records import Worst
 
 JITTER_FACTOR = 10
+GAIN_LIMIT = 1e-6
+_GAIN_POINTS = 2048
+_GAIN_SIGMAS = 8
 SITE_LIMITS = {
     ir.DataType.BFLOAT16: 3.2e-2,
     ir.DataType.FLOAT16: 4e-3,
@@ -83,6 +86,30 @@ def _scale(size: Array, dtype: "np.dtype[Any]") -> float:
     if largest > float(limits.max) / 4:  # Masked entries would hide every other difference.
         largest = float(size.max(where=size <= limits.max / 4, initial=0)) or largest
     return max(largest, float(limits.smallest_normal))
+
+
+def gain_error(reference: Array, candidate: Array, axis: int) -> tuple[int, float]:
+    """The channel whose gain is furthest off, and by how much at least.
+
+    Rounding is uncorrelated with the signal and averages out, while a wrong scale does not. So
+    this sees scale errors that are smaller than the largest rounding error.
+    """
+    old, new = (
+        np.moveaxis(array, axis, 0).reshape(array.shape[axis], -1)[:, :_GAIN_POINTS].astype(float)
+        for array in (reference, candidate)
+    )
+    if (count := old.shape[1]) < 16:
+        return 0, 0.0
+    signal, apart = old - old.mean(1, keepdims=True), new - old
+    with np.errstate(all="ignore"):
+        energy = (signal**2).sum(1)
+        gain = (signal * apart).sum(1) / energy
+        doubt = np.sqrt((apart - gain[:, None] * signal).var(1) / energy)
+        # A signal that moves by only a few rounding steps says nothing about gain.
+        is_resolved = np.sqrt(energy / count) > 1e-2 * np.abs(old).max(1)
+        certain = np.where(is_resolved, np.abs(gain) - _GAIN_SIGMAS * doubt, 0)
+    channel = int(np.nan_to_num(certain).argmax())
+    return channel, float(certain[channel])
 
 
 def _typed(array: Array) -> str:

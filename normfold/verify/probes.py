@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from normfold.graph import protos, tensors
+from normfold.graph import nodes, protos, tensors
 from normfold.graph.snapshot import Snapshot
 from normfold.options import Feeds
 from normfold.records import Comparison, Verdict
@@ -20,6 +20,12 @@ from normfold.verify.runtime import Runtime
 _SCALES = (1.0, 1e-2, 1e-3)
 _MAX_WIDENING = 100  # Of the limit, for a piece that is measurably ill-conditioned.
 _FAINTEST_HALF = 2e-4
+_AROUND_LINEAR = (
+    nodes.ARITHMETIC
+    | nodes.LAYOUT_OPS
+    | nodes.CASTS
+    | {"BatchNormalization", "Constant", "Shape", "Expand"}
+)
 
 
 class ReferenceFails(RunError):
@@ -88,7 +94,28 @@ def compare_pieces(
             limit = min(max(base, compare.JITTER_FACTOR * jitter), base * _MAX_WIDENING)
         judged.append((gap, limit, samples[0][index]))
     gap, limit, feeds = max(judged, key=lambda item: item[0].error / item[1])
+    axis = _channel_axis(old) if dtype == ir.DataType.FLOAT and gap.error <= limit else None
+    for index in usable[:2] if axis is not None and subject.scope == "layer" else ():
+        (reference,), (candidate,) = expected[index].values(), actual[index].values()
+        if axis is not None and np.ndim(reference) > 1 and reference.size:
+            channel, gain = compare.gain_error(reference, candidate, axis)
+            if gain > compare.GAIN_LIMIT:
+                off = Gap(
+                    gain,
+                    compare.gap(reference, candidate).worst,
+                    f"the gain of channel {channel} is off",
+                )
+                return judge(subject, off, compare.GAIN_LIMIT), samples[0][index]
     return judge(subject, gap, limit), feeds
+
+
+def _channel_axis(piece: Snapshot) -> int | None:
+    """Of a piece that is one linear layer with its scales and shifts, and nothing else."""
+    kinds = {node.op_type for node in piece.proto.graph.node}
+    linear = kinds & nodes.LINEAR_OPS
+    if not linear or not kinds - linear <= _AROUND_LINEAR:
+        return None
+    return -1 if linear == {"MatMul"} else 1
 
 
 def judge(subject: Comparison, gap: Gap, limit: float) -> Comparison:

@@ -22,6 +22,7 @@ from normfold.options import Feeds, Settings
 from normfold.verify.process import RunError, Worker
 from normfold.verify.runnable import runnable
 
+_MAX_OPEN_FILES = 16  # onnxruntime holds each data file open.
 _TRIVIAL = """<ir_version: 8, opset_import: ["": 17]>
     trivial (float[1] x) => (float[1] y) { y = Relu(x) }"""
 
@@ -116,22 +117,24 @@ class Runtime:
     def _locate_weights(self, model: onnx.ModelProto, snapshot: Snapshot) -> str:
         external = list(filter(protos.is_external, protos.all_tensors(model)))
         weights = [snapshot.tensor(tensor) for tensor in external]
-        places = [self._place(weight) for weight in weights]
+        files = {weight.path for weight in weights if isinstance(weight, ir.ExternalTensor)}
+        places = [self._place(weight, gather=len(files) > _MAX_OPEN_FILES) for weight in weights]
         folder = os.path.commonpath([file.parent for file, _ in places] or [Path()])
         for tensor, weight, (file, offset) in zip(external, weights, places):
             protos.point_at(tensor, file.relative_to(folder).as_posix(), offset, weight.nbytes)
         return folder
 
-    def _place(self, weight: Tensor) -> tuple[Path, int]:
-        if isinstance(weight, ir.ExternalTensor) and Path(weight.path).drive == self.scratch.drive:
-            return Path(weight.path), weight.offset or 0
+    def _place(self, weight: Tensor, *, gather: bool) -> tuple[Path, int]:
+        if isinstance(weight, ir.ExternalTensor) and not gather:
+            file = Path(weight.path)
+            if file.drive == Path(tempfile.gettempdir()).drive:  # All need one common folder.
+                return file, weight.offset or 0
         path = self.scratch / "weights.spilled"
         if id(weight) not in self._spilled:
             try:
-                with path.open("ab") as file:
-                    file.write(bytes(-file.tell() % 64))
-                    offset = file.tell()
-                    weight.tofile(file)  # type: ignore[attr-defined]
+                with path.open("r+b" if self._spilled else "wb") as spill:
+                    offset = spill.seek(-(-spill.seek(0, os.SEEK_END) // 64) * 64)
+                    weight.tofile(spill)  # type: ignore[attr-defined]
             except OSError as error:
                 raise RunError(f"{error.strerror} in {self.scratch}; set TMPDIR") from None
             self._spilled[id(weight)] = weight, offset

@@ -1,0 +1,62 @@
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+import normfold
+from normfold.cli import progress
+from tests.helpers import DEMO, command
+
+
+def imported_by(*arguments):
+    line = [sys.executable, "-X", "importtime", "-m", "normfold", *map(str, arguments)]
+    done = subprocess.run(line, capture_output=True, text=True, check=True)
+    return {entry.split("|")[-1].strip() for entry in done.stderr.splitlines()}, done.stdout
+
+
+def test_help_has_examples_and_imports_nothing_heavy():
+    modules, output = imported_by("optimize", "--help")
+    assert "normfold optimize model.onnx" in output and not modules & {"numpy", "onnx", "rich"}
+
+
+def test_default_output_lies_beside_the_model_and_torch_is_not_needed(tmp_path):
+    modules, output = imported_by("optimize", shutil.copy(DEMO, tmp_path))
+    assert (tmp_path / "demo.opt.onnx").exists() and "The models agree" in output
+    assert "onnx" in modules and not modules & {"torch", "onnxscript"}
+
+
+def test_version_and_quiet(cli, tmp_path):
+    assert cli("--version") == (0, f"normfold {normfold.__version__}\n")
+    assert cli("optimize", DEMO, "--quiet", tmp_path / "out.onnx") == (0, "")
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--skip all",
+        "--opset 3",
+        "--opset new",
+        "--target tpu",
+        "--strict --no-check",
+        "--seed -1",
+        "--custom-ops none.so",
+        "a b",
+        "--fast",
+    ],
+)
+def test_bad_usage_is_one_line(flags, cli, tmp_path):
+    status, output = cli("optimize", DEMO, "-o", tmp_path / "out.onnx", *flags.split())
+    assert status == 2 and output.startswith("normfold: error: ") and output.count("\n") == 1
+
+
+def test_terminal_that_cannot_show_every_character():
+    done = command("inspect", DEMO, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert done.returncode == 0 and "LayerNorm" in done.stdout
+
+
+def test_long_work_prints_plain_lines_off_a_terminal(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", 0)
+    _, output = cli("optimize", DEMO, tmp_path / "out.onnx", "--no-check")
+    assert "Fusing: 1/3\n" in output and "\x1b" not in output

@@ -1,0 +1,65 @@
+"""Shorthands for building graphs and for judging what normfold makes of them."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+import normfold
+from tests.cases import judge
+from tests.cases.builder import Builder
+from tests.cases.registry import Case, Expect
+
+ROOT = Path(__file__).parent.parent
+DEMO = ROOT / "models" / "demo.onnx"
+TARGETS = ("onnxruntime", "generic")
+PRIMITIVES = {"ReduceMean", "ReduceSum", "ReduceSumSquare", "ReduceL2", "Sqrt", "Pow"}
+
+
+def parse(text, opset=17, ir_version=8):
+    header = f'<ir_version: {ir_version}, opset_import: ["": {opset}, "local": 1]>'
+    return onnx.parser.parse_model(header + text)
+
+
+def case_of(build, name="graph", **options):
+    """A case from a function that fills a Builder and returns the outputs."""
+    g = Builder(name, **options)
+    return Case(name, "", "", g.model(build(g)), g.feeds, Expect())
+
+
+def op_types(model):
+    return [node.op_type for node in judge.walk(model.graph.node) if node.op_type != "Constant"]
+
+
+def reasons(result):
+    return [site.reason for site in result.report.sites if site.reason]
+
+
+def optimized(case, **options):
+    """The result, once it has proved valid, equal to the case, and final."""
+    result = normfold.optimize(case.model, **options)
+    assert judge.validity_errors(result.model) == []
+    assert judge.parity_errors(case, result.model) == []
+    assert not {"check-failed", "check-impossible"} & set(reasons(result))
+    assert normfold.optimize(result.model, **options | {"check": False}).model == result.model
+    return result
+
+
+def rewritten(build, *, opset=17, dtype=np.float32, raise_to="auto", **options):
+    return optimized(case_of(build, opset=opset, dtype=dtype), opset=raise_to, **options)
+
+
+def run(model, **feeds):
+    return judge.run(model, [feeds])[0]
+
+
+def initializer(model, name):
+    return next(tensor for tensor in model.graph.initializer if tensor.name == name)
+
+
+def command(*arguments, **options):
+    """The program, in a process of its own."""
+    line = [sys.executable, "-m", "normfold", *map(str, arguments)]
+    return subprocess.run(line, capture_output=True, text=True, timeout=300, **options)

@@ -1,0 +1,99 @@
+import hashlib
+import json
+from html.parser import HTMLParser
+from pathlib import Path
+from xml.etree import ElementTree
+
+import jsonschema
+import onnx
+import pytest
+from markdown_it import MarkdownIt
+
+import normfold
+from tests.helpers import DEMO, ROOT, case_of
+from tools import report_schema
+
+NAME = "<script>alert(1)</script> [red]| **b** [l](http://x) `c` ]]> \x1b[2J\n# _h_ é"
+SHOWN = NAME.replace("\x1b", "\\x1b").replace("\n", "\\n")
+SCHEMA = json.loads((ROOT / "docs" / "report.schema.json").read_bytes())
+
+
+class Page(HTMLParser):
+    def __init__(self, markup):
+        super().__init__()
+        self.tags, self.attributes, self.text = set(), set(), ""
+        self.feed(markup)
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.add(tag)
+        self.attributes.update(name for name, _ in attrs)
+
+    def handle_data(self, data):
+        self.text += data
+
+
+@pytest.fixture(params=["optimize", "check"])
+def reports(request, tmp_path, cli):
+    for file, op in (("a.onnx", "Tanh"), ("b.onnx", "Sqrt")):
+        model = case_of(lambda g, op=op: g.bn(getattr(g, op)(g.input("N", 4)), 4, out=NAME)).model
+        onnx.save(model, tmp_path / file)
+    paths = {suffix: tmp_path / f"report.{suffix}" for suffix in ("json", "xml", "md", "HTML")}
+    flags = [item for path in paths.values() for item in ("--report", path)]
+    status, output = cli(request.param, tmp_path / "a.onnx", tmp_path / "b.onnx", *flags)
+    assert status == (request.param == "check")
+    return {suffix: path.read_text(encoding="utf-8") for suffix, path in paths.items()} | {
+        "terminal": output,
+        "status": status,
+    }
+
+
+def test_names_stay_text_everywhere(reports):
+    assert "\x1b" not in reports["terminal"] and "[red]| **b**" in reports["terminal"]
+    page = Page(reports["HTML"])
+    assert SHOWN in page.text and "svg" in page.tags
+    assert "script" not in page.tags and not page.attributes & {"src", "href"}
+    rendered = Page(MarkdownIt("commonmark").enable("table").render(reports["md"]))
+    assert SHOWN in rendered.text and not rendered.tags & {"script", "a", "code", "em", "h1"}
+    suite = ElementTree.fromstring(reports["xml"])[0]
+    assert SHOWN in [case.get("name") for case in suite]
+    assert (suite.get("failures") != "0") == bool(reports["status"])
+
+
+def test_json_follows_its_schema_and_reads_back(reports, tmp_path):
+    fields = json.loads(reports["json"], parse_constant=pytest.fail)
+    jsonschema.validate(fields, SCHEMA)
+    for role, file in (("reference", "a.onnx"), ("candidate", "b.onnx")):
+        assert fields[role]["sha256"] == {
+            file: hashlib.sha256((tmp_path / file).read_bytes()).hexdigest()
+        }
+    normfold.write_report(normfold.read_report(tmp_path / "report.json"), tmp_path / "again.json")
+    assert (tmp_path / "again.json").read_text(encoding="utf-8") == reports["json"]
+
+
+def test_published_schema_is_current():
+    assert report_schema.schema() == SCHEMA
+
+
+@pytest.mark.parametrize(
+    "path", sorted(Path(__file__).with_name("released").glob("*.json")), ids=lambda path: path.stem
+)
+def test_report_of_a_released_format_opens_whole(path, tmp_path):
+    """These files are never regenerated: a new format adds a file, and a migration."""
+    normfold.write_report(normfold.read_report(path), tmp_path / "again.json")
+    assert json.loads((tmp_path / "again.json").read_bytes()) == json.loads(path.read_bytes())
+
+
+def test_report_never_takes_the_place_of_a_model(tmp_path, cli):
+    (tmp_path / "m.json").write_bytes(DEMO.read_bytes())
+    for report in ("m.json", "out.json", "report.txt"):
+        assert (
+            cli(
+                "optimize",
+                tmp_path / "m.json",
+                tmp_path / "out.json",
+                "--report",
+                tmp_path / report,
+            )[0]
+            == 2
+        )
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [DEMO.read_bytes()]

@@ -1,0 +1,221 @@
+import numpy as np
+import onnx
+import onnx.inliner
+import pytest
+from onnx.reference import ReferenceEvaluator
+
+import normfold
+from tests.cases import REGISTRY
+from tests.cases.builder import F16, F64, centre, ints, rms_scale, standardize
+from tests.helpers import (
+    PRIMITIVES,
+    TARGETS,
+    case_of,
+    op_types,
+    optimized,
+    parse,
+    reasons,
+    rewritten,
+    run,
+)
+
+LN, RMS, IN = "LayerNormalization", "RMSNormalization", "InstanceNormalization"
+
+
+@pytest.mark.parametrize(
+    ("norm", "op", "answer"),
+    [(standardize, LN, (-1.34, -0.45, 0.45, 1.34)), (rms_scale, RMS, (0.37, 0.73, 1.10, 1.46))],
+)
+def test_known_answer(norm, op, answer):
+    model = rewritten(lambda g: norm(g, g.input(1, 4))).model
+    assert op_types(model) == [op]
+    np.testing.assert_allclose(run(model, x=np.float32([[2, 4, 6, 8]]))[0][0], answer, atol=5e-3)
+
+
+@pytest.mark.parametrize("source", ["Tanh", "square", "mean", "product"])
+def test_layer_norm_is_never_half_fused(source):
+    def build(g):
+        x = g.input("N", "T", 8)
+        makers = {
+            "square": lambda: g.Mul(x, x),
+            "mean": lambda: g.mean(x, (1,)),
+            "product": lambda: g.Mul(x, g.Tanh(x)),
+        }
+        return standardize(g, makers.get(source, lambda: g.Tanh(x))())
+
+    ops = op_types(rewritten(build, opset=23).model)
+    assert ops[-1] == LN and "Sub" not in ops
+
+
+def test_layer_norm_that_another_tool_half_fused_is_completed():
+    model = rewritten(
+        lambda g: g.RMSNormalization(centre(g, g.input("N", 8)), g.gain(8)), opset=23
+    ).model
+    assert op_types(model) == [LN]
+
+
+@pytest.mark.parametrize("distributed", [False, True])
+def test_scale_and_shift_known_only_at_run_time(distributed):
+    def build(g):
+        x, scale, shift = (
+            g.input("N", 4, "W"),
+            g.input("N", 4, 1, name="s"),
+            g.input("N", 4, 1, name="b"),
+        )
+        c = centre(g, x)
+        inverse = g.Reciprocal(g.Sqrt(g.Add(g.mean(g.Mul(c, c)), 1e-5)))
+        y = g.Mul(c, g.Mul(inverse, scale)) if distributed else g.Mul(g.Mul(c, inverse), scale)
+        return g.Add(y, shift)
+
+    assert op_types(rewritten(build).model) == [IN, "Mul", "Add"]
+
+
+def test_weights_that_are_inputs_go_into_the_op():
+    def build(g):
+        y = standardize(g, g.input("N", "T", 8))
+        return g.Add(g.Mul(y, g.input(8, name="scale")), g.input(8, name="bias"))
+
+    (node,) = rewritten(build).model.graph.node
+    assert (node.op_type, list(node.input)) == (LN, ["x", "scale", "bias"])
+
+
+def test_last_axis_of_unknown_length():
+    assert not PRIMITIVES & set(
+        op_types(rewritten(lambda g: standardize(g, g.input("N", "T", "W"))).model)
+    )
+
+
+def test_scale_has_exactly_the_shape_of_the_normalized_axes():
+    model = rewritten(lambda g: g.affine(standardize(g, g.input("N", 2, 3, 4, 5), (3, 4)), 5)).model
+    assert op_types(model) == [LN]
+    assert [list(tensor.dims) for tensor in model.graph.initializer] == [[4, 5], [4, 5]]
+
+
+def test_group_statistics_spread_back_over_the_channels():
+    def build(g):
+        x = g.input(2, 4, 5, 6)
+        view = g.Reshape(x, ints(2, 4, 5, 3, 2))
+
+        def spread(y):
+            return g.Reshape(g.Expand(g.mean(y, (1, 2, 4)), ints(2, 1, 1, 3, 2)), ints(2, 1, 1, 6))
+
+        mean = spread(view)
+        variance = g.Sub(spread(g.Mul(view, view)), g.Mul(mean, mean))
+        return g.affine(g.Div(g.Sub(x, mean), g.Sqrt(g.Add(variance, 1e-5))), 6)
+
+    ops = op_types(rewritten(build, target="generic").model)
+    assert ops == ["Transpose", "GroupNormalization", "Transpose"]
+
+
+def test_reshape_that_mixes_rows_and_columns_is_no_way_back():
+    def build(g):
+        x = g.input(4, 6)
+        c = g.Sub(x, g.Reshape(g.Expand(g.mean(g.Reshape(x, ints(6, 4))), ints(6, 4)), ints(4, 6)))
+        return rms_scale(g, c)
+
+    assert LN not in op_types(rewritten(build).model)
+
+
+@pytest.mark.parametrize(("between", "transposes"), [("Relu", 0), ("Softmax", 2)])
+def test_transposes_cancel_only_across_elementwise_ops(between, transposes):
+    def build(g):
+        x = g.Transpose(g.input("N", 6, "H", "W"), perm=[0, 2, 3, 1])
+        y = g.affine(standardize(g, x, (1, 2)), 6)
+        return g.Transpose(getattr(g, between)(y), perm=[0, 3, 1, 2])
+
+    assert op_types(rewritten(build, target="generic").model).count("Transpose") == transposes
+
+
+def test_instance_norm_is_not_made_where_it_has_no_cuda_kernel():
+    def build(g):
+        return g.affine(standardize(g, g.input("N", 4, "H", "W"), (2, 3)), 4, 1, 1)
+
+    assert op_types(rewritten(build, opset=23, target="generic").model) == [IN]
+    assert not {IN, *PRIMITIVES} & set(op_types(rewritten(build, opset=23).model))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    ("norm", "axes"), [(standardize, (2,)), (rms_scale, (2,)), (standardize, (2, 3))]
+)
+def test_fusion_cures_float16_overflow(norm, axes, target):
+    shape = (2, 3, 8) if axes == (2,) else (2, 3, 4, 5)
+    case = case_of(lambda g: norm(g, g.input(*shape), axes), dtype=F16, opset=18)
+    x = np.random.default_rng(0).normal(0, 500, shape).astype(F16)
+    c = x.astype(F64) - x.astype(F64).mean(axes, keepdims=True) * (norm is standardize)
+    truth = c / np.sqrt((c**2).mean(axes, keepdims=True))
+
+    def error_in_true_float16(model):
+        # Expanded, the fused ops compute in the types that their definitions prescribe.
+        typed = onnx.shape_inference.infer_shapes(model)
+        fused = [("", op) for op in (LN, RMS)]
+        plain = onnx.inliner.inline_selected_functions(typed, fused, inline_schema_functions=True)
+        with np.errstate(all="ignore"):
+            return np.abs(ReferenceEvaluator(plain).run(None, {"x": x})[0] - truth).max()
+
+    assert normfold.inspect(case.model).sites[0].overflow_risk
+    assert not error_in_true_float16(case.model) < 0.5
+    assert error_in_true_float16(optimized(case, target=target).model) < 5e-3
+
+
+def test_statistics_in_float32_are_no_overflow_risk():
+    assert not normfold.inspect(REGISTRY["ln_cast_wrapped"]().model).sites[0].overflow_risk
+
+
+@pytest.mark.parametrize(("epsilon", "ops"), [(2.0**-17, [LN]), (1e-5, None)])
+def test_float64_fuses_only_if_float32_holds_its_epsilon(epsilon, ops):
+    result = rewritten(lambda g: standardize(g, g.input("N", 8), eps=epsilon), dtype=F64)
+    assert op_types(result.model) == ops if ops else reasons(result) == ["epsilon-precision"]
+
+
+BODY = """
+    mean = ReduceMean<axes = [-1]>(row) c = Sub(row, mean) square = Mul(c, c)
+    v = ReduceMean<axes = [-1]>(square) padded = Add(v, eps) deviation = Sqrt(padded)
+    z = Div(c, deviation) out = Mul(z, gain)
+"""
+CONSTANTS = "<float eps = {1e-5}, float[4] gain = {1, -2, 3, 0.5}, int64 trips = {3}>"
+
+
+@pytest.mark.parametrize(
+    "graph",
+    [
+        f"""y = Loop(trips, "", x) <body = b (int64 i, bool go, float[3, 4] row)
+            => (bool on, float[3, 4] out) {{ on = Identity(go) {BODY} }}>""",
+        f"y = Scan(x) <num_scan_inputs = 1, body = b (float[4] row) => (float[4] out) {{ {BODY} }}>",
+    ],
+    ids=["Loop", "Scan"],
+)
+def test_norm_in_a_body(graph):
+    model = parse(f"g (float[3, 4] x) => (float[3, 4] y) {CONSTANTS} {{ {graph} }}")
+    result = normfold.optimize(model)
+    assert result.report and op_types(result.model)[-1] == LN
+    x = np.random.default_rng(0).normal(size=(3, 4)).astype(np.float32)
+    np.testing.assert_allclose(run(result.model, x=x)[0], run(model, x=x)[0], atol=1e-5)
+
+
+def test_norm_after_an_op_that_normfold_does_not_know():
+    model = parse(
+        f"g (float[3, 4] x) => (float[3, 4] out) {CONSTANTS} {{ row = local.Mystery(x) {BODY} }}"
+    )
+    result = normfold.optimize(model)
+    assert op_types(result.model) == ["Mystery", LN]
+    assert [item.verdict for item in result.report.comparisons] == ["agree", "inconclusive"]
+
+
+def test_weight_normalization_is_evaluated_and_then_folded():
+    def build(g):
+        direction = g.const(g.weight(4, 3, 3, 3))
+        weight = g.Mul(g.Div(direction, g.ReduceL2(direction, axes=[1, 2, 3])), g.gain(4, 1, 1, 1))
+        return g.bn(g.Conv(g.input("N", 3, "H", "W"), weight), 4)
+
+    assert op_types(rewritten(build).model) == ["Conv"]
+
+
+def test_weight_standardization_is_evaluated_not_switched_to_eval_mode():
+    def build(g):
+        flat = g.Reshape(g.weight(4, 3, 3, 3), ints(1, 4, -1))
+        standard = g.BatchNormalization(flat, *g.stats(4), training_mode=1, out=3)[0]
+        return g.Conv(g.input("N", 3, "H", "W"), g.Reshape(standard, ints(4, 3, 3, 3)))
+
+    result = rewritten(build)
+    assert op_types(result.model) == ["Conv"] and not result.report.mode_changes

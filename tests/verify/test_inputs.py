@@ -1,0 +1,127 @@
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+
+import normfold
+from normfold.graph.load import load
+from normfold.options import Settings
+from normfold.verify import data
+from normfold.verify.inputs import Generator
+from normfold.verify.runtime import Runtime
+from tests.helpers import parse
+
+DECODER = parse("""
+g (int64[batch, length] a, int64[batch, total] b, int64[batch, length] c, float[batch, 1, past, 2] d, int64[batch] e)
+  => (float[batch, 1, total, 2] y, float[batch, length] angle, bool[batch] long)
+<float[3, 2] table = {1, 2, 3, 4, 5, 6}, int64[1] one = {1}, int64[2] around = {1, 3}> {
+    words = Gather(table, a) heads = Unsqueeze(words, one) cache = Concat<axis = 2>(d, heads)
+    mask = Cast<to = 1>(b) wide = Unsqueeze(mask, around) y = Mul(cache, wide)
+    place = Cast<to = 1>(c) angle = Sin(place) long = Greater(e, one)
+}""")
+PAIR = parse("g (float[N, 2] a, int64[N] b) => (float[N, 2] y) { y = Tanh(a) }")
+A, B = np.float32([[1, 2], [3, 5]]), np.int64([5, 6])
+
+
+def made_up(model, **options):
+    snapshot, settings = load(model), Settings.of(options)
+    with Runtime(settings) as runtime, runtime.session(snapshot, "cpu") as session:
+        return [sample.feeds for sample in Generator(snapshot, settings).samples(session)]
+
+
+def test_inputs_make_sense_whatever_they_are_called():
+    samples = made_up(DECODER)
+    assert len({feeds["a"].shape for feeds in samples}) > 2
+    for a, b, c, d, e in (feeds.values() for feeds in samples):
+        assert min(a.shape) > 1 and b.shape[1] == a.shape[1] + d.shape[2]
+        assert set(a.flat) == {0, 1, 2} and b[:, 0].all() and set(b.flat) <= {0, 1}
+        assert (c == np.arange(a.shape[1])).all() and e.max() == a.shape[1]
+    assert any(not feeds["b"].all() for feeds in samples)
+
+
+def test_shape_and_seed_are_obeyed():
+    first, second = (made_up(DECODER, shape=["a:5,7", "past=3"], seed=seed)[0] for seed in (1, 2))
+    assert first["b"].shape == (5, 10) and (first["d"] != second["d"]).all()
+
+
+@pytest.mark.parametrize("shape", ["z:1,2", "Z=3", "a:1,3", "a:one", "a"])
+def test_wrong_shape_option_is_refused(shape):
+    with pytest.raises(normfold.InputError):
+        normfold.check(PAIR, PAIR, shape=shape)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "g (seq(float[N]) x) => (seq(float[N]) y) { z = ConcatFromSequence<axis = 0>(x) y = SequenceInsert(x, z) }",
+        "g (optional(float[5]) x) => (float[5] y, optional(float[5]) z) { y = OptionalGetElement(x) z = Optional<type = float[5]>() }",
+        "g (string[N] x) => (string[N] y) { y = Identity(x) }",
+        "g (bfloat16[N, 4] x) => (bfloat16[N, 4] y) { y = Mul(x, x) }",
+        "g (float[N, 4] x) => (float[N, 4] y) { y = Log(x) }",
+        "g (float[1, 1, H, W] x) => (float[1, 1024, ?, ?] y) { y = SpaceToDepth<blocksize = 32>(x) }",
+        "g (uint8[N, H, W, 3] x) => (float[N, H, W, 3] y) { y = Cast<to = 1>(x) }",
+    ],
+    ids=["sequence", "optional", "string", "bfloat16", "positive", "multiple of 32", "pixels"],
+)
+def test_unusual_inputs_get_a_verdict(text):
+    report = normfold.check(parse(text), parse(text))
+    assert report, report.explanation
+
+
+def as_npz(folder):
+    np.savez(folder / "batch.NPZ.npz", a=np.asfortranarray(A), b=B.astype(">i8"))
+    return folder / "batch.NPZ.npz"
+
+
+def as_folder(folder):
+    as_npz(folder)
+    (folder / "._batch.npz").write_text("left by macOS")
+    return folder
+
+
+def as_test_data(folder):
+    (folder / "test_data_set_0").mkdir()
+    for index, array in enumerate((A, B)):
+        onnx.save_tensor(
+            numpy_helper.from_array(array), folder / "test_data_set_0" / f"input_{index}.pb"
+        )
+    return folder
+
+
+def as_npy(folder):
+    np.save(folder / "a.npy", A)
+    np.save(folder / "b.npy", B)
+    return [f"{name}:{folder / name}.npy" for name in "ab"]
+
+
+@pytest.mark.parametrize("save", [as_npz, as_folder, as_test_data, as_npy])
+def test_every_form_of_data_gives_the_same_arrays(save, tmp_path):
+    (feeds,) = data.batches(save(tmp_path), PAIR)
+    np.testing.assert_equal(feeds, {"a": A, "b": B})
+    assert normfold.check(PAIR, PAIR, inputs=feeds)
+
+
+@pytest.mark.parametrize(
+    ("arrays", "cause"),
+    [
+        ({"a": A}, "lacks the input 'b'"),
+        ({"a": A, "b": B, "c": B}, "has 'c'"),
+        ({"a": A[:, :1], "b": B}, r"'a' in .* shape \[2, 1\]"),
+        ({"a": A, "b": B.astype(np.int32)}, "'b' in .* is int32"),
+        ({"a": np.array([print], object), "b": B}, "pickled"),
+    ],
+)
+def test_wrong_data_is_named(arrays, cause, tmp_path):
+    np.savez(tmp_path / "batch.npz", **arrays)
+    with pytest.raises(normfold.InputError, match=cause):
+        normfold.check(PAIR, PAIR, inputs=tmp_path / "batch.npz")
+
+
+def test_missing_empty_or_damaged_data_is_refused(tmp_path):
+    for path, cause in ((tmp_path, "no batch"), (tmp_path / "absent.npz", "cannot read")):
+        with pytest.raises(normfold.InputError, match=cause):
+            normfold.check(PAIR, PAIR, inputs=path)
+    path = as_npz(tmp_path)
+    path.write_bytes(path.read_bytes()[:200])
+    with pytest.raises(normfold.InputError, match="damaged"):
+        normfold.check(PAIR, PAIR, inputs=path)

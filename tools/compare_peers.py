@@ -1,0 +1,180 @@
+"""normfold beside other optimizers, on the whole corpus, which is built first if need be."""
+
+import argparse
+import json
+import statistics
+import tempfile
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import onnx
+
+import normfold
+from models.census import norms_left
+from models.corpus.catalog import MODELS, built, inputs_of
+from tools import peers
+from tools.measure import measure, print_table
+
+TOOLS = ("normfold", "normfold generic", "onnxsim", "onnxslim", "onnxscript", "onnxruntime")
+
+
+@dataclass
+class Run:
+    """One tool on one model. A model that it breaks counts as left unoptimized."""
+
+    model: str
+    tool: str
+    left: int
+    problem: str = ""
+    parity: str = ""
+    seconds: float = 0
+    megabytes: float = 0
+    checked_seconds: float = 0
+    speedup: float = 1
+    interval: tuple[float, float] = (1, 1)
+
+
+def is_valid(path: Path) -> bool:
+    try:
+        onnx.checker.check_model(path, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
+        return False
+    return True
+
+
+def attempt(source: Path, tool: str, output: Path, flags: tuple[str, ...], repeats: int) -> Run:
+    command = peers.command(tool.split()[0], source, output, *flags)
+    usage = min((measure(command) for _ in range(repeats)), key=lambda usage: usage.seconds)
+    run = Run(source.stem, tool, norms_left(source), "", "", usage.seconds, usage.megabytes)
+    if usage.status or not output.exists():
+        run.problem = "crashed"
+        return run
+    # The end-to-end rule alone decides here; tools.fault_study covers the layer checks.
+    report = normfold.check(source, output, eval="train" in source.stem, inputs=inputs_of(source))
+    ends = [item for item in report.comparisons if item.scope != "layer"]
+    run.parity = next((item.verdict.value for item in ends if item.verdict != "agree"), "agree")
+    if run.parity == "differ" or "candidate does not run" in report.explanation:
+        run.problem = "wrong"
+    else:
+        run.left = norms_left(output)
+        run.problem = "" if is_valid(output) or not is_valid(source) else "non-standard"
+    return run
+
+
+def best_attempt(source: Path, tool: str, folder: Path, repeats: int) -> tuple[Run, Path]:
+    output = folder / f"{tool}.onnx"
+    flags = ("--no-check",) if tool.startswith("normfold") else ()
+    flags += ("--target", "generic") if tool.endswith("generic") else ()
+    best = attempt(source, tool, output, flags, repeats if tool in TOOLS[:4] else 1)
+    if tool == "normfold":
+        best.checked_seconds = measure(peers.command(tool, source, output)).seconds
+    for opset in peers.ONNXSIM_OPSETS if tool == "onnxsim" else ():
+        tuned, flags = folder / f"{tool}-{opset}.onnx", ("--target-opset", str(opset))
+        if not best.left or measure(peers.command(tool, source, tuned, *flags)).status:
+            continue
+        if (
+            norms_left(tuned) < best.left
+            and not (run := attempt(source, tool, tuned, flags, 1)).problem
+        ):
+            run.seconds, run.megabytes = best.seconds, best.megabytes
+            best, output = run, tuned
+    return best, output
+
+
+def compare(name: str, tools: list[str], seconds: float, repeats: int) -> list[Run]:
+    source = built(name)
+    with tempfile.TemporaryDirectory() as folder:
+        results = [best_attempt(source, tool, Path(folder), repeats) for tool in tools]
+        sound = [(run, path) for run, path in results if run.problem in ("", "non-standard")]
+        paths = [path for _, path in sound]
+        report = normfold.bench(source, *paths, inputs=inputs_of(source), seconds=seconds)
+    for (run, _), timing in zip(sound, report.timings[1:]):
+        run.speedup, run.interval = timing.speedup, (timing.interval[0], timing.interval[1])
+    return [run for run, _ in results]
+
+
+def summary(runs: list[Run], tools: list[str]) -> Iterator[list[str]]:
+    by_tool = {tool: [run for run in runs if run.tool == tool] for tool in tools}
+    rivals = [by_tool[tool] for tool in ("onnxsim", "onnxslim") if tool in tools]
+    fastest = [min(run.seconds for run in pair) for pair in zip(*rivals)]
+
+    def relative(seconds: list[float]) -> str:
+        ratios = [own / rival for own, rival in zip(seconds, fastest)]
+        return f"{statistics.geometric_mean(ratios):.2f}" if ratios and all(ratios) else ""
+
+    lines = {
+        "norms left": lambda own: sum(run.left for run in own),
+        "crashed or wrong": lambda own: sum(run.problem in ("crashed", "wrong") for run in own),
+        "fails onnx's checker": lambda own: sum(run.problem == "non-standard" for run in own),
+        "parity not judged": lambda own: sum(run.parity == "inconclusive" for run in own),
+        "speed-up, geometric mean": lambda own: (
+            f"{statistics.geometric_mean(r.speedup for r in own):.3f}"
+        ),
+        "speed-up, lowest": lambda own: f"{min(run.speedup for run in own):.3f}",
+        "own time, unchecked": lambda own: relative([run.seconds for run in own]),
+        "own time, checked": lambda own: relative([run.checked_seconds for run in own]),
+        "peak memory, MB": lambda own: f"{max(run.megabytes for run in own):.0f}",
+    }
+    for label, figure in lines.items():
+        yield [label, *(str(figure(by_tool[tool])) for tool in tools)]
+
+
+def plot(runs: list[Run], path: Path) -> None:
+    import matplotlib.pyplot as plt
+
+    plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "normfold", "font.size": 9})
+    ours = sorted((run for run in runs if run.tool == "normfold"), key=lambda run: run.speedup)
+    names = [run.model for run in ours]
+    figure, axes = plt.subplots(figsize=(7.5, 7), layout="constrained")
+    axes.barh(names, [run.speedup - 1 for run in ours], left=1, color="#2a7fbf", label="normfold")
+    axes.hlines(names, *zip(*(run.interval for run in ours)), color="black", linewidth=0.8)
+    for tool, marker in zip(TOOLS[2:], "os^D"):
+        own = [run for run in runs if run.tool == tool]
+        axes.scatter(
+            [r.speedup for r in own],
+            [r.model for r in own],
+            12,
+            marker=marker,
+            label=tool,
+            zorder=3,
+            color=f"C{TOOLS.index(tool) - 1}",
+        )
+    axes.axvline(1, color="grey", linewidth=0.8)
+    axes.set(xlabel="speed-up over the original; lines are 95% intervals", ylim=(-1, len(names)))
+    axes.legend(loc="lower right")
+    figure.savefig(
+        path, metadata={"Date": None, "Creator": None} if path.suffix == ".svg" else None
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=list(MODELS), metavar="MODEL")
+    parser.add_argument("--tool", action="append", choices=TOOLS, help="default: all")
+    parser.add_argument("--seconds", type=float, default=10, help="of timing, for each model")
+    parser.add_argument(
+        "--repeats", type=int, default=1, help="of a tool's own time; the least counts"
+    )
+    parser.add_argument("--json", type=Path, help="write every figure here")
+    parser.add_argument("--plot", type=Path, help="draw the speed-ups here")
+    arguments = parser.parse_args()
+    tools, runs = arguments.tool or list(TOOLS), list[Run]()
+
+    def rows() -> Iterator[list[str]]:
+        for name in arguments.names:
+            own = compare(name, tools, arguments.seconds, arguments.repeats)
+            runs.extend(own)
+            if arguments.json:
+                arguments.json.write_text(json.dumps([asdict(run) for run in runs], indent=1))
+            cells = (f"{run.left}, {run.speedup:.2f}× {run.problem}".strip() for run in own)
+            yield [name, str(norms_left(built(name))), *cells]
+
+    print_table(["norms left, speed-up", "original", *tools], rows())
+    print_table(["", *tools], summary(runs, tools))
+    if arguments.plot:
+        plot(runs, arguments.plot)
+
+
+if __name__ == "__main__":
+    main()
