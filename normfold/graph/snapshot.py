@@ -98,6 +98,9 @@ class Snapshot:
         snapshot = cls(onnx.ModelProto(), {}, origin)
         with snapshot._by_reference(_graphs(model), ()):
             ir.serde.serialize_model_into(snapshot.proto, model)
+        for tensor in protos.all_tensors(snapshot.proto):  # onnx-ir writes their metadata twice.
+            if tensor.metadata_props:
+                del tensor.metadata_props[len({entry.key for entry in tensor.metadata_props}) :]
         return snapshot
 
     def serialize_node(self, node: ir.Node) -> onnx.NodeProto:

@@ -164,7 +164,8 @@ def _signature(op_type: str, opset: int) -> _Signature | None:
     formals = enumerate(schema.inputs[: schema.min_input])
     return _Signature(
         range(schema.min_input, schema.max_input + 1),
-        range(schema.min_output, schema.max_output + 1),
+        # torch writes the five outputs of a training BatchNormalization at any opset.
+        range(schema.min_output, 6 if op_type == "BatchNormalization" else schema.max_output + 1),
         tuple(index for index, formal in formals if formal.option != optional),
         {name: int(cast(int, found.type)) for name, found in schema.attributes.items()},
         frozenset(name for name, attribute in schema.attributes.items() if attribute.required),

@@ -95,6 +95,11 @@ class Workspace:
         graph = model.graph
         if model.ir_version < 4:  # Here initializers must be listed as inputs, yet are constants.
             graph.inputs[:] = [value for value in graph.inputs if not value.is_initializer()]
+        for node in nodes.walk(graph):
+            # onnx-ir drops unnamed outputs at the end, but for these ops their number has meaning.
+            if node.op_type in ("BatchNormalization", "Split"):
+                for index, value in enumerate(node.outputs):
+                    value.name = value.name or f"{nodes.place(node)}/unused_{index}"
         described = {item.name for item in source.proto.graph.value_info}
         for name, value in graph.initializers.items():
             if name not in described and not (value.is_graph_input() or value.is_graph_output()):

@@ -84,11 +84,9 @@ class Sizer:
         ladder = _VOLUMES if spatial > 2 else _IMAGES if is_image else _SEQUENCES
         inner = [dim for dim in self._free if dim not in self._batches]
         # The mask of a model with a cache is as long as the past and the present together.
+        addends = [*inner, *self._fixed]
         sums = [
-            {c: (a, b)}
-            for c in inner
-            for a, b in itertools.combinations(inner, 2)
-            if c not in (a, b)
+            {c: pair} for c in inner for pair in itertools.combinations(addends, 2) if c not in pair
         ]
         sums.sort(key=lambda rule: not re.search(r"\+", next(iter(rule))))
         plans: list[tuple[int, int, dict[str, tuple[str, str]]]] = [(*ladder[0], {})]

@@ -15,7 +15,7 @@ from normfold.verify import compare, data, probes
 from normfold.verify.compare import Gap
 from normfold.verify.inputs import Generator, Sample
 from normfold.verify.process import Crash, RunError
-from normfold.verify.runnable import is_random
+from normfold.verify.runnable import is_random, with_exact_sums
 from normfold.verify.runtime import Runtime
 
 JITTER_RUNS = 3
@@ -178,7 +178,8 @@ class WholeCheck:
             self._jitter[name] = max(self._jitter.get(name, 0), jitter)
 
     def _run_nudged(self, feeds: list[Feeds]) -> list[Feeds]:
-        return self._run(_with_nudged_vectors(self._reference, self._rng), feeds)
+        nudged = _with_nudged_vectors(self._reference, self._rng)
+        return self._run(with_exact_sums(nudged) if self._jitter_runs == 2 else nudged, feeds)
 
     def _excused(self, failed: Comparison, actual: list[Feeds], own: list[Feeds]) -> Comparison:
         """onnxruntime's optimizer may change the reference just as it changes the candidate."""

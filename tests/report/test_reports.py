@@ -35,7 +35,9 @@ class Page(HTMLParser):
 @pytest.fixture(params=["optimize", "check"])
 def reports(request, tmp_path, cli):
     for file, op in (("a.onnx", "Tanh"), ("b.onnx", "Sqrt")):
-        model = case_of(lambda g, op=op: g.bn(getattr(g, op)(g.input("N", 4)), 4, out=NAME)).model
+        model = case_of(
+            lambda g, op=op: g.bn(getattr(g, op)(g.input("N", 4), out=NAME + "!"), 4, out=NAME)
+        ).model
         onnx.save(model, tmp_path / file)
     paths = {suffix: tmp_path / f"report.{suffix}" for suffix in ("json", "xml", "md", "HTML")}
     flags = [item for path in paths.values() for item in ("--report", path)]

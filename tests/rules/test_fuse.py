@@ -6,7 +6,7 @@ from onnx.reference import ReferenceEvaluator
 
 import normfold
 from tests.cases import REGISTRY
-from tests.cases.builder import F16, F64, centre, ints, rms_scale, standardize
+from tests.cases.builder import F16, F64, centre, instance_norm_groups, ints, rms_scale, standardize
 from tests.helpers import (
     PRIMITIVES,
     TARGETS,
@@ -148,6 +148,10 @@ def test_fusion_cures_float16_overflow(norm, axes, target):
     def error_in_true_float16(model):
         # Expanded, the fused ops compute in the types that their definitions prescribe.
         typed = onnx.shape_inference.infer_shapes(model)
+        for tensor in typed.graph.initializer:
+            typed.graph.value_info.append(
+                onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
+            )
         fused = [("", op) for op in (LN, RMS)]
         plain = onnx.inliner.inline_selected_functions(typed, fused, inline_schema_functions=True)
         with np.errstate(all="ignore"):
@@ -219,3 +223,25 @@ def test_weight_standardization_is_evaluated_not_switched_to_eval_mode():
 
     result = rewritten(build)
     assert op_types(result.model) == ["Conv"] and not result.report.mode_changes
+
+
+@pytest.mark.parametrize(
+    ("shape", "axes"), [((1, 384, 384, 4), (1, 2)), ((1, 4, 384, 384), (2, 3))]
+)
+def test_rounding_in_a_long_sum_is_no_failure(shape, axes):
+    case = case_of(lambda g: standardize(g, g.Relu(g.input(*shape)), axes))
+    result = normfold.optimize(case.model)
+    assert (
+        result.report and IN in op_types(result.model) and normfold.check(case.model, result.model)
+    )
+
+
+def test_large_group_norm_is_not_failed_for_onnxruntimes_stand_in():
+    def build(g):
+        x = g.Relu(g.input(1, 8, 256, 256))
+        return g.affine(
+            g.Reshape(instance_norm_groups(g, x, np.ones(2), np.zeros(2)), g.Shape(x)), 8, 1, 1
+        )
+
+    result = normfold.optimize(case_of(build).model, target="generic")
+    assert result.report and op_types(result.model) == ["Relu", "GroupNormalization"]
