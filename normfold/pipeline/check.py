@@ -68,7 +68,7 @@ def check_module(module: object, candidate: ModelLike, options: RunOptions) -> R
             report.verdict, report.explanation = Verdict.INCONCLUSIVE, f"{missing}."
         else:
             model = _prepared(source, runtime, report, to_eval=False)
-            describe.note_runtime(report, model, model, runtime)
+            describe.note_runtime(report, model, runtime)
             for provider in settings.providers:
                 report.comparisons += (
                     ModuleCheck(runtime, provider, module, model).run().comparisons
@@ -94,7 +94,7 @@ def _compare(
     reference: Snapshot, candidate: Snapshot, runtime: Runtime, report: Report
 ) -> tuple[Feeds, Feeds] | None:
     """Fills in the report. On a mismatch, returns the model's inputs and the faulty layer's."""
-    describe.note_runtime(report, reference, candidate, runtime)
+    describe.note_runtime(report, reference, runtime)
     report.comparisons = [
         Comparison("model", "the interface", report.providers[0], Verdict.DIFFER, detail=detail)
         for detail in interface.differences(reference.proto, candidate.proto)

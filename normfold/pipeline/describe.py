@@ -60,16 +60,9 @@ def add_hashes(info: ModelInfo, paths: Iterable[Path]) -> None:
             info.sha256[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def note_runtime(
-    report: Report, reference: Snapshot, candidate: Snapshot, runtime: Runtime
-) -> None:
+def note_runtime(report: Report, reference: Snapshot, runtime: Runtime) -> None:
     report.providers = runtime.settings.providers
     report.versions["onnxruntime"] = runtime.worker.call("version")
-    if any(node.op_type == "GroupNormalization" for node in protos.all_nodes(candidate.proto)):
-        report.notes.append(
-            "onnxruntime has no GroupNormalization kernel, and its stand-in is slow and less "
-            "precise; the check ran it with float64 statistics."
-        )
     precision = compare.precision(reference.proto)
     if precision == ir.DataType.BFLOAT16:
         report.notes.append("bfloat16 was computed in float32, so its own rounding is untested.")

@@ -150,7 +150,7 @@ def _rewrite_and_check(
         found += outcome.comparisons
         report.notes += outcome.notes
     report.comparisons += found
-    describe.note_runtime(report, reference, candidate, runtime)
+    describe.note_runtime(report, reference, runtime)
     describe.conclude(report, found)
     return candidate
 

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from normfold.graph import protos, tensors
+from normfold.graph import protos
 from normfold.graph.tensors import Array
 from normfold.records import Worst
 
@@ -139,15 +139,6 @@ def precision(model: onnx.ModelProto) -> ir.DataType:
     return next((dtype for dtype in SITE_LIMITS if dtype in used), ir.DataType.FLOAT)
 
 
-def nudged(array: Array, rng: np.random.Generator) -> Array:
-    """Each element moved by one unit in the last place, up or down."""
-    step = float(tensors.limits(ir.DataType.from_numpy(array.dtype)).eps) * 0.75
-    signs = rng.integers(0, 2, array.shape, np.int8) * 2 - 1
-    with np.errstate(over="ignore"):
-        moved = (array.astype(np.float64) * (1 + step * signs)).astype(array.dtype)
-    return np.where(np.isfinite(moved), moved, array)
-
-
 def is_float(value: Any) -> bool:
     return isinstance(value, np.ndarray) and (
         value.dtype.kind == "f" or value.dtype.name == "bfloat16"
@@ -157,10 +148,3 @@ def is_float(value: Any) -> bool:
 def is_exact(array: Array) -> bool:
     """Whether these look like a mask, counts or zoom factors, which rounding never touched."""
     return not np.fmod(np.nan_to_num(array.astype(np.float64)), 0.125).any()
-
-
-def nudged_feeds(feeds: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
-    return {
-        name: nudged(value, rng) if is_float(value) and not is_exact(value.flat[:4096]) else value
-        for name, value in feeds.items()
-    }

@@ -15,8 +15,8 @@ from normfold.options import Feeds
 from normfold.records import Comparison, Verdict
 from normfold.verify import compare
 from normfold.verify.compare import Gap
+from normfold.verify.jitter import nudged_feeds, with_exact_sums
 from normfold.verify.process import RunError
-from normfold.verify.runnable import with_exact_sums
 from normfold.verify.runtime import Runtime
 
 _SCALES = (1.0, 1e-2, 1e-3)
@@ -138,7 +138,7 @@ def _gap(expected: Feeds, actual: Feeds) -> Gap:
 
 def _jitter(runtime: Runtime, piece: Snapshot, provider: str, feeds: Feeds, exact: Feeds) -> float:
     rng = np.random.default_rng(runtime.settings.seed)
-    runs = runtime.run(piece, provider, [compare.nudged_feeds(feeds, rng) for _ in range(3)])
+    runs = runtime.run(piece, provider, [nudged_feeds(feeds, rng) for _ in range(3)])
     with suppress(RunError):
         runs += runtime.run(with_exact_sums(piece), provider, [feeds])
     return max(_gap(exact, outputs).error for outputs in runs)

@@ -1,12 +1,14 @@
 """Start the worker, talk to it, and notice when it dies. Light enough to import first."""
 
 import atexit
+import math
 import pickle
 import re
 import signal
 import subprocess
 import sys
 import threading
+import time
 from contextlib import suppress
 from typing import Any
 
@@ -27,6 +29,7 @@ class Worker:
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
+        self._deadline = math.inf
 
     @classmethod
     def warm_up(cls) -> None:
@@ -47,9 +50,7 @@ class Worker:
     def call(self, method: str, *arguments: Any, patience: float = 0, **options: Any) -> Any:
         process = self._started()
         assert process.stdin is not None and process.stdout is not None
-        watchdog = threading.Timer(TIME_LIMIT + patience, process.kill)
-        watchdog.daemon = True
-        watchdog.start()
+        self._deadline = time.monotonic() + TIME_LIMIT + patience
         try:
             pickle.dump((method, arguments, options), process.stdin, pickle.HIGHEST_PROTOCOL)
             process.stdin.flush()
@@ -57,7 +58,7 @@ class Worker:
         except (EOFError, OSError, pickle.UnpicklingError):
             code = process.wait()
             self.stop()
-            if not watchdog.is_alive():
+            if time.monotonic() > self._deadline:
                 raise Crash(f"onnxruntime gave no answer in {TIME_LIMIT:.0f} s") from None
             cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
             raise Crash(f"onnxruntime crashed ({cause})") from None
@@ -65,7 +66,7 @@ class Worker:
             self.stop()
             raise
         finally:
-            watchdog.cancel()
+            self._deadline = math.inf
         if not succeeded:
             raise RunError(f"onnxruntime says: {_tidied(reply)}")
         return reply
@@ -85,7 +86,14 @@ class Worker:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
             )
+            threading.Thread(target=self._watch, args=[self._process], daemon=True).start()
         return self._process
+
+    def _watch(self, process: "subprocess.Popen[bytes]") -> None:
+        while self._process is process:
+            time.sleep(1)
+            if time.monotonic() > self._deadline:
+                process.kill()
 
 
 def _tidied(message: str) -> str:

@@ -35,12 +35,6 @@ def runnable(snapshot: Snapshot, seed: int, *, widen: bool = True) -> onnx.Model
             first = node.output[0]
             node.output[:] = [name or f"{first}/unused_{i}" for i, name in enumerate(node.output)]
             overwritten.update(node.input[3:])
-        elif kind == "GroupNormalization" and snapshot.opset >= 21 and widen:
-            # onnxruntime stands in for its missing kernel with E[x²] − E[x]² in one long sum.
-            stash = next((a for a in node.attribute if a.name == "stash_type"), None)
-            (
-                stash or node.attribute.add(name="stash_type", type=onnx.AttributeProto.INT)
-            ).i = TensorProto.DOUBLE
         elif kind == "Cast":
             has_bfloat16 |= any(
                 a.name == "to" and a.i == TensorProto.BFLOAT16 for a in node.attribute
@@ -51,25 +45,6 @@ def runnable(snapshot: Snapshot, seed: int, *, widen: bool = True) -> onnx.Model
     if has_bfloat16 and widen:
         _widen_graph(model.graph, snapshot)
     return model
-
-
-def with_exact_sums(snapshot: Snapshot) -> Snapshot:
-    """Reductions in float64. A long float32 sum has an error that no nudge of its terms shows."""
-    model = protos.copied(snapshot.proto)
-    can_cast_back = snapshot.opset >= 15  # Before that, assume floats, but for sums of integers.
-    sums = {"ReduceMean", "ReduceSumSquare", "ReduceL2", *["ReduceSum"] * can_cast_back}
-    make = onnx.helper.make_node
-    for node in [node for node in model.graph.node if node.op_type in sums]:
-        x, y = node.input[0], node.output[0]
-        node.input[0], node.output[0] = f"{y}/wide_input", f"{y}/wide"
-        back = make("Cast", node.output, [y], to=TensorProto.FLOAT)
-        model.graph.node.extend(  # onnxruntime sorts the nodes.
-            [
-                make("Cast", [x], node.input[:1], to=TensorProto.DOUBLE),
-                make("CastLike", [*node.output, x], [y]) if can_cast_back else back,
-            ]
-        )
-    return Snapshot(model, snapshot.weights)
 
 
 def _seed(node: onnx.NodeProto, seed: int, opset: int) -> None:

@@ -10,7 +10,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-import ml_dtypes
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -19,10 +18,12 @@ from normfold.graph import protos
 from normfold.graph.snapshot import Snapshot
 from normfold.graph.tensors import Tensor
 from normfold.options import Feeds, Settings
+from normfold.verify.compare import is_float
 from normfold.verify.process import RunError, Worker
 from normfold.verify.runnable import runnable
 
 _MAX_OPEN_FILES = 16  # onnxruntime holds each data file open.
+_SMALL = 1 << 20
 _TRIVIAL = """<ir_version: 8, opset_import: ["": 17]>
     trivial (float[1] x) => (float[1] y) { y = Relu(x) }"""
 
@@ -40,14 +41,15 @@ class Session:
     def sample(
         self, feeds: Feeds, sampled: Sequence[str], whole: Sequence[str]
     ) -> tuple[Feeds, Feeds]:
-        widened = {name: _widened(value) for name, value in feeds.items()}
-        result: tuple[Feeds, Feeds] = self.worker.call("run", self.key, widened, sampled, whole)
-        return result
+        outputs, samples = self.worker.call("run", self.key, _widened(feeds), sampled, whole)
+        return outputs, samples
 
 
-def _widened(value: Any) -> Any:
-    is_bfloat16 = isinstance(value, np.ndarray) and value.dtype == ml_dtypes.bfloat16
-    return value.astype(np.float32) if is_bfloat16 else value
+def _widened(feeds: Feeds) -> Feeds:
+    return {
+        name: value.astype(np.float32) if is_float(value) and value.dtype.kind != "f" else value
+        for name, value in feeds.items()
+    }
 
 
 class Runtime:
@@ -89,11 +91,9 @@ class Runtime:
 
     @contextmanager
     def session(self, snapshot: Snapshot, provider: str, **options: Any) -> Iterator[Session]:
-        model = runnable(snapshot, self.settings.seed, widen=not options.get("timed"))
-        folder = self._locate_weights(model, snapshot) if snapshot.weights else ""
+        model, options = self._prepared(snapshot, provider, options)
         key = next(self._keys)
-        options |= {"provider": provider, "folder": folder, "custom_ops": self.settings.custom_ops}
-        opened = self.worker.call("open", key, model.SerializeToString(), **options)
+        opened = self.worker.call("open", key, model, **options)
         try:
             yield Session(self.worker, key, *opened)
         finally:
@@ -104,8 +104,22 @@ class Runtime:
         self, snapshot: Snapshot, provider: str, samples: Sequence[Feeds], **options: Any
     ) -> list[Feeds]:
         """Outputs from a fresh session, in which random ops start over."""
-        with self.session(snapshot, provider, **options) as session:
-            return [session.run(feeds) for feeds in samples]
+        sizes = (np.size(value) for feeds in samples for value in feeds.values() if is_float(value))
+        if not snapshot.weights and sum(sizes) < _SMALL:  # Starting threads would take longer.
+            options["threads"] = 1
+        model, options = self._prepared(snapshot, provider, options)
+        outputs: list[Feeds] = self.worker.call(
+            "run_once", model, [*map(_widened, samples)], **options
+        )
+        return outputs
+
+    def _prepared(
+        self, snapshot: Snapshot, provider: str, options: dict[str, Any]
+    ) -> tuple[bytes, dict[str, Any]]:
+        model = runnable(snapshot, self.settings.seed, widen=not options.get("timed"))
+        folder = self._locate_weights(model, snapshot) if snapshot.weights else ""
+        shared = {"provider": provider, "folder": folder, "custom_ops": self.settings.custom_ops}
+        return model.SerializeToString(), options | shared
 
     def ops_after_loading(self, snapshot: Snapshot) -> set[str]:
         """The ops that onnxruntime's own optimizer turns the model into."""

@@ -10,7 +10,7 @@ import numpy as np
 from normfold.errors import InputError
 from normfold.graph.snapshot import Snapshot
 from normfold.options import Feeds
-from normfold.verify import compare, data
+from normfold.verify import data, jitter
 from normfold.verify.inputs import Sample
 from normfold.verify.runtime import Runtime
 from normfold.verify.whole import WholeCheck
@@ -37,7 +37,7 @@ class ModuleCheck(WholeCheck):
         for parameter in module.parameters():
             if parameter.is_floating_point():
                 parameter.data = _to_torch(
-                    compare.nudged(_to_numpy(parameter, widen=False), self._rng)
+                    jitter.nudged(_to_numpy(parameter, widen=False), self._rng)
                 )
         return [self._call(module, item) for item in feeds]
 

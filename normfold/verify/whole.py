@@ -1,26 +1,24 @@
 """Compare two whole models, output by output, against the reference's own sensitivity."""
 
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-import onnx
 
-from normfold.graph import protos, tensors
+from normfold.graph import tensors
 from normfold.graph.snapshot import Snapshot
 from normfold.options import Feeds
 from normfold.records import Comparison, Verdict
-from normfold.verify import compare, data, probes
+from normfold.verify import compare, data, jitter, probes
 from normfold.verify.compare import Gap
 from normfold.verify.inputs import Generator, Sample
 from normfold.verify.process import Crash, RunError
-from normfold.verify.runnable import is_random, with_exact_sums
+from normfold.verify.runnable import is_random
 from normfold.verify.runtime import Runtime
 
 JITTER_RUNS = 3
+_SHIPPED_SAMPLES = 2
 CHAOS = 0.05  # Jitter beyond which no difference would mean anything.
-_MAX_VECTOR = 1 << 16
 
 
 @dataclass
@@ -59,7 +57,9 @@ class WholeCheck:
                 with self._runtime.session(
                     self._candidate, self._provider, optimized=scope == "shipped"
                 ) as session:
-                    actual = [session.run(sample.feeds) for sample in self._samples]
+                    # Fusions go wrong by shape, not by value, so fewer inputs will do.
+                    count = _SHIPPED_SAMPLES if scope == "shipped" else None
+                    actual = [session.run(sample.feeds) for sample in self._samples[:count]]
             except RunError as error:
                 return self._candidate_fails(scope, error)
             if scope == "output" and (moved := Counter(session.ops_on_cpu) - Counter(on_cpu)):
@@ -150,7 +150,7 @@ class WholeCheck:
             )
         # Jitter only grows with more runs, so they can stop as soon as the error is explained.
         while not self._jitter_runs or (
-            self._jitter_runs < JITTER_RUNS and self._limit(name) < gap.error
+            self._jitter_runs <= JITTER_RUNS and self._limit(name) < gap.error
         ):
             self._measure_jitter()
         is_nan = gap.problem and gap.worst is not None
@@ -168,18 +168,22 @@ class WholeCheck:
 
     def _measure_jitter(self) -> None:
         self._jitter_runs += 1
-        feeds = [compare.nudged_feeds(sample.feeds, self._rng) for sample in self._samples]
+        # One input is enough to show chaos, and mostly to explain the error as well.
+        samples = self._samples[: 1 if self._jitter_runs == 1 else None]
+        feeds = [jitter.nudged_feeds(sample.feeds, self._rng) for sample in samples]
         try:
             outputs = self._run_nudged(feeds)
         except RunError:
             outputs = []
         for name in self._samples[0].outputs:
-            jitter = compare.widest(*self._gaps(name, outputs, tolerant=False)).error
-            self._jitter[name] = max(self._jitter.get(name, 0), jitter)
+            moved = compare.widest(*self._gaps(name, outputs, tolerant=False)).error
+            self._jitter[name] = max(self._jitter.get(name, 0), moved)
 
     def _run_nudged(self, feeds: list[Feeds]) -> list[Feeds]:
-        nudged = _with_nudged_vectors(self._reference, self._rng)
-        return self._run(with_exact_sums(nudged) if self._jitter_runs == 2 else nudged, feeds)
+        nudged = jitter.with_nudged_vectors(self._reference, self._rng)
+        return self._run(
+            jitter.with_exact_sums(nudged) if self._jitter_runs == 3 else nudged, feeds
+        )
 
     def _excused(self, failed: Comparison, actual: list[Feeds], own: list[Feeds]) -> Comparison:
         """onnxruntime's optimizer may change the reference just as it changes the candidate."""
@@ -219,29 +223,3 @@ class WholeCheck:
             elif not is_flat or (arrays and arrays[0].size == 1):
                 return False
         return True
-
-
-def _with_nudged_vectors(model: Snapshot, rng: np.random.Generator) -> Snapshot:
-    proto = protos.copied(model.proto)
-    zooms = {
-        n for node in proto.graph.node if node.op_type in ("Resize", "Upsample") for n in node.input
-    }
-    for name, tensor in _named_tensors(proto.graph):
-        lengths = [length for length in tensor.dims if length != 1]
-        is_vector = len(lengths) == 1 and lengths[0] <= _MAX_VECTOR
-        if is_vector and tensor.data_type in tensors.FLOAT_TYPES and name not in zooms:
-            array = tensors.read(model.tensor(tensor))
-            if array.size > 5 or not compare.is_exact(array):
-                tensor.CopyFrom(
-                    onnx.numpy_helper.from_array(compare.nudged(array, rng), tensor.name)
-                )
-    return Snapshot(proto, model.weights)
-
-
-def _named_tensors(graph: onnx.GraphProto) -> Iterator[tuple[str, onnx.TensorProto]]:
-    yield from ((tensor.name, tensor) for tensor in graph.initializer)
-    for node in graph.node:
-        if node.op_type == "Constant":
-            yield from ((node.output[0], a.t) for a in node.attribute if a.name == "value")
-        for body in protos.subgraphs(node):
-            yield from _named_tensors(body)

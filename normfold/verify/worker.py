@@ -122,6 +122,15 @@ class Server:
                 samples[name] = (array.shape, array.reshape(-1)[places])
         return outputs, samples
 
+    def run_once(
+        self, model: bytes, samples: Sequence[dict[str, Any]], **options: Any
+    ) -> list[dict[str, Any]]:
+        try:
+            self.open(-1, model, **options)
+            return [self.run(-1, feeds)[0] for feeds in samples]
+        finally:
+            self.close(-1)
+
     def time(
         self, keys: Sequence[int], feeds: dict[str, Any], provider: str, seconds: float
     ) -> list[list[float]]:

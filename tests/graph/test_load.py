@@ -135,7 +135,8 @@ def calls(depth, per_level):
     def function(level):
         step = f"local.F{level + 1}" if level + 1 < depth else "Relu"
         body = " ".join(f"v{i + 1} = {step}(v{i})" for i in range(per_level))
-        return f'<domain: "local", opset_import: ["": 17, "local": 1]> F{level} (v0) => (v{per_level}) {{ {body} }}'
+        header = '<domain: "local", opset_import: ["": 17, "local": 1]>'
+        return f"{header} F{level} (v0) => (v{per_level}) {{ {body} }}"
 
     return "g (float[1] x) => (float[1] y) { y = local.F0(x) }" + "".join(
         map(function, range(depth))
@@ -174,7 +175,8 @@ def test_subgraphs_nested_past_the_limit_are_refused():
 
 def test_depth_of_the_graph_needs_no_recursion():
     copies = " ".join(f"p{i + 1} = Identity(p{i}) x{i + 1} = Relu(x{i})" for i in range(3000))
-    text = f"""g (float[1, 2] x0) => (float[1, 2] y) <float[2] p0 = {{1, 2}}, float[2, 2] w = {{1, 2, 3, 4}}>
+    text = f"""g (float[1, 2] x0) => (float[1, 2] y)
+        <float[2] p0 = {{1, 2}}, float[2, 2] w = {{1, 2, 3, 4}}>
         {{ {copies} z = Gemm(x3000, w) y = BatchNormalization(z, p3000, p0, p0, p0) }}"""
     model = normfold.optimize(parse(text), inputs={"x0": np.float32([[1, 3]])}).model
     assert set(op_types(model)) == {"Relu", "Gemm"}

@@ -10,7 +10,7 @@ from tests.cases import judge
 from tests.helpers import op_types, parse
 
 MODEL = """
-g (float[batch, 2] x, int64[unused_length] unused) => (float[batch, 2] second, float[batch, 2] first)
+g (float[batch, 2] x, int64[length] unused) => (float[batch, 2] second, float[batch, 2] first)
 <float[2, 2] w = {1, 2, 3, 4}, float[2] p = {1, 2}, float[1] spare = {7}> {
     [dense] z = Gemm(x, w)
     first = BatchNormalization(z, p, p, p, p)

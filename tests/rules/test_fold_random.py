@@ -10,7 +10,7 @@ from tests.helpers import TARGETS, case_of, op_types, optimized
 
 
 class Grower:
-    """Each step takes a tensor and its shape, and returns a new pair, or None if it does not fit."""
+    """Each step takes a tensor and its shape, and returns a new pair; None if it cannot."""
 
     def __init__(self, g, seed):
         self.g, self.random = g, random.Random(seed)

@@ -185,7 +185,7 @@ CONSTANTS = "<float eps = {1e-5}, float[4] gain = {1, -2, 3, 0.5}, int64 trips =
     [
         f"""y = Loop(trips, "", x) <body = b (int64 i, bool go, float[3, 4] row)
             => (bool on, float[3, 4] out) {{ on = Identity(go) {BODY} }}>""",
-        f"y = Scan(x) <num_scan_inputs = 1, body = b (float[4] row) => (float[4] out) {{ {BODY} }}>",
+        f"y = Scan(x) <num_scan_inputs = 1, body = b (float[4] row) => (float[4] out) {{{BODY}}}>",
     ],
     ids=["Loop", "Scan"],
 )
@@ -236,7 +236,7 @@ def test_rounding_in_a_long_sum_is_no_failure(shape, axes):
     )
 
 
-def test_large_group_norm_is_not_failed_for_onnxruntimes_stand_in():
+def test_rounding_inside_a_large_instance_norm_is_no_failure():
     def build(g):
         x = g.Relu(g.input(1, 8, 256, 256))
         return g.affine(

@@ -177,7 +177,8 @@ def test_training_batch_norm_neither_crashes_nor_overwrites_its_statistics(tmp_p
 
 
 def test_crash_inside_onnxruntime_is_reported_as_one(monkeypatch):
-    crashing = "import os; from normfold.verify import worker as w; w.Server.run = lambda *_: os.abort(); w.serve()"
+    crashing = "import os; from normfold.verify.worker import Server, serve\n"
+    crashing += "Server.run = lambda *_: os.abort(); serve()"
     monkeypatch.setattr(process, "_START", crashing)
     monkeypatch.setattr(process.Worker, "_spare", None)
     report = normfold.check(DEMO, DEMO)
@@ -186,8 +187,9 @@ def test_crash_inside_onnxruntime_is_reported_as_one(monkeypatch):
 
 def test_endless_model_is_given_up_on(monkeypatch):
     monkeypatch.setattr(process, "TIME_LIMIT", 5)
-    model = parse("""g (float[2] x) => (float[2] y) <bool yes = {1}> { y = Loop("", yes, x) <body =
-        b (int64 i, bool go, float[2] a) => (bool on, float[2] b) { on = Identity(go) b = Neg(a) }> }""")
+    model = parse("""g (float[2] x) => (float[2] y) <bool yes = {1}> {
+        y = Loop("", yes, x) <body = b (int64 i, bool go, float[2] a) => (bool on, float[2] b)
+        { on = Identity(go) b = Neg(a) }> }""")
     assert "no answer" in normfold.check(model, model).explanation
 
 

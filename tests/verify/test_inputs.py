@@ -12,7 +12,8 @@ from normfold.verify.runtime import Runtime
 from tests.helpers import parse
 
 DECODER = parse("""
-g (int64[batch, length] a, int64[batch, total] b, int64[batch, length] c, float[batch, 1, past, 2] d, int64[batch] e)
+g (int64[batch, length] a, int64[batch, total] b, int64[batch, length] c,
+   float[batch, 1, past, 2] d, int64[batch] e)
   => (float[batch, 1, total, 2] y, float[batch, length] angle, bool[batch] long)
 <float[3, 2] table = {1, 2, 3, 4, 5, 6}, int64[1] one = {1}, int64[2] around = {1, 3}> {
     words = Gather(table, a) heads = Unsqueeze(words, one) cache = Concat<axis = 2>(d, heads)
@@ -53,12 +54,15 @@ def test_wrong_shape_option_is_refused(shape):
 @pytest.mark.parametrize(
     "text",
     [
-        "g (seq(float[N]) x) => (seq(float[N]) y) { z = ConcatFromSequence<axis = 0>(x) y = SequenceInsert(x, z) }",
-        "g (optional(float[5]) x) => (float[5] y, optional(float[5]) z) { y = OptionalGetElement(x) z = Optional<type = float[5]>() }",
+        "g (seq(float[N]) x) => (seq(float[N]) y)"
+        "{ z = ConcatFromSequence<axis = 0>(x) y = SequenceInsert(x, z) }",
+        "g (optional(float[5]) x) => (float[5] y, optional(float[5]) z)"
+        "{ y = OptionalGetElement(x) z = Optional<type = float[5]>() }",
         "g (string[N] x) => (string[N] y) { y = Identity(x) }",
         "g (bfloat16[N, 4] x) => (bfloat16[N, 4] y) { y = Mul(x, x) }",
         "g (float[N, 4] x) => (float[N, 4] y) { y = Log(x) }",
-        "g (float[1, 1, H, W] x) => (float[1, 1024, ?, ?] y) { y = SpaceToDepth<blocksize = 32>(x) }",
+        "g (float[1, 1, H, W] x) => (float[1, 1024, ?, ?] y)"
+        "{ y = SpaceToDepth<blocksize = 32>(x) }",
         "g (uint8[N, H, W, 3] x) => (float[N, H, W, 3] y) { y = Cast<to = 1>(x) }",
     ],
     ids=["sequence", "optional", "string", "bfloat16", "positive", "multiple of 32", "pixels"],
