@@ -1,0 +1,118 @@
+"""Variants of a model and its inputs that differ from the original by rounding alone."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx import TensorProto
+
+from normfold.graph import protos, tensors
+from normfold.graph.snapshot import Snapshot
+from normfold.graph.tensors import Array
+from normfold.options import Feeds
+from normfold.verify import compare
+
+_MAX_VECTOR = 1 << 16
+
+
+def nudged(array: Array, rng: np.random.Generator) -> Array:
+    """Each element moved by one unit in the last place, up or down."""
+    step = float(tensors.limits(ir.DataType.from_numpy(array.dtype)).eps) * 0.75
+    signs = rng.integers(0, 2, array.shape, np.int8) * 2 - 1
+    with np.errstate(over="ignore"):
+        moved = (array.astype(np.float64) * (1 + step * signs)).astype(array.dtype)
+    return np.where(np.isfinite(moved), moved, array)
+
+
+def nudged_feeds(feeds: Feeds, rng: np.random.Generator) -> Feeds:
+    return {
+        name: nudged(value, rng)
+        if compare.is_float(value) and not compare.is_exact(value.flat[:4096])
+        else value
+        for name, value in feeds.items()
+    }
+
+
+def with_nudged_vectors(model: Snapshot, rng: np.random.Generator) -> Snapshot:
+    proto = protos.copied(model.proto)
+    zooms = {
+        n for node in proto.graph.node if node.op_type in ("Resize", "Upsample") for n in node.input
+    }
+    for name, tensor in _named_tensors(proto.graph):
+        lengths = [length for length in tensor.dims if length != 1]
+        is_vector = len(lengths) == 1 and lengths[0] <= _MAX_VECTOR
+        if is_vector and tensor.data_type in tensors.FLOAT_TYPES and name not in zooms:
+            array = tensors.read(model.tensor(tensor))
+            if array.size > 5 or not compare.is_exact(array):
+                tensor.CopyFrom(onnx.numpy_helper.from_array(nudged(array, rng), tensor.name))
+    return Snapshot(proto, model.weights)
+
+
+def _named_tensors(graph: onnx.GraphProto) -> Iterator[tuple[str, onnx.TensorProto]]:
+    yield from ((tensor.name, tensor) for tensor in graph.initializer)
+    for node in graph.node:
+        if node.op_type == "Constant":
+            yield from ((node.output[0], a.t) for a in node.attribute if a.name == "value")
+        for body in protos.subgraphs(node):
+            yield from _named_tensors(body)
+
+
+def with_exact_sums(snapshot: Snapshot) -> Snapshot:
+    """Reductions in float64. A long float32 sum has an error that no nudge of its terms shows."""
+    model = protos.copied(snapshot.proto)
+    writer = _Writer(model.graph, snapshot.opset)
+    # Without CastLike the type is taken to be float32, which a ReduceSum's often is not.
+    sums = {"ReduceMean", "ReduceSumSquare", "ReduceL2", *["ReduceSum"] * (snapshot.opset >= 15)}
+    for node in [node for node in model.graph.node if node.domain in protos.STANDARD_DOMAINS]:
+        if node.op_type in sums:
+            x, y = node.input[0], node.output[0]
+            node.input[0], node.output[0] = (
+                writer.add("Cast", x, to=TensorProto.DOUBLE),
+                f"{y}/wide",
+            )
+            writer.narrow(node.output[0], x)
+            model.graph.node[-1].output[0] = y
+        elif node.op_type == "InstanceNormalization":
+            epsilon = next((a.f for a in node.attribute if a.name == "epsilon"), 1e-5)
+            node.input[:] = writer.instance_norm(*node.input[:3], epsilon=epsilon)
+            node.op_type = "Reshape"
+            node.ClearField("attribute")
+    return Snapshot(model, snapshot.weights)
+
+
+class _Writer:
+    """Appends nodes in any order, since onnxruntime sorts them."""
+
+    def __init__(self, graph: onnx.GraphProto, opset: int) -> None:
+        self._graph, self._opset = graph, opset
+
+    def add(self, op_type: str, *inputs: str, **attributes: Any) -> str:
+        name = f"normfold/exact_{len(self._graph.node)}"
+        self._graph.node.append(onnx.helper.make_node(op_type, inputs, [name], **attributes))
+        return name
+
+    def narrow(self, value: str, like: str) -> str:
+        if self._opset >= 15:
+            return self.add("CastLike", value, like)
+        return self.add("Cast", value, to=TensorProto.FLOAT)
+
+    def instance_norm(self, x: str, *affine: str, epsilon: float) -> tuple[str, str]:
+        """The result with one axis for all positions, and the shape that it should have."""
+        add = self.add
+        rows = add("Cast", add("Reshape", x, self._constant([0, 0, -1])), to=TensorProto.DOUBLE)
+        centred = add("Sub", rows, self._mean(rows))
+        variance = add("Add", self._mean(add("Mul", centred, centred)), self._constant(epsilon))
+        result = self.narrow(add("Div", centred, add("Sqrt", variance)), x)
+        for op_type, vector in zip(("Mul", "Add"), affine):
+            result = add(op_type, result, add("Reshape", vector, self._constant([-1, 1])))
+        return result, add("Shape", x)
+
+    def _constant(self, values: list[int] | float) -> str:
+        return self.add("Constant", value=onnx.numpy_helper.from_array(np.array(values)))
+
+    def _mean(self, rows: str) -> str:
+        if self._opset < 18:
+            return self.add("ReduceMean", rows, axes=[2])
+        return self.add("ReduceMean", rows, self._constant([2]))
