@@ -144,13 +144,15 @@ def _kind(norm: Norm, plan: Plan | None) -> tuple[str, layouts.Layout]:
         return "RMSNorm", nearest
     if norm.batch_channel_axis(nearest) is not None:
         return "BatchNorm", nearest
-    for layout in [view.layout for view in norm.views] + [head.layout for head in norm.heads]:
+    seen = [view.layout for view in norm.views] + [head.layout for head in norm.heads]
+    for layout in seen:
         channels = [axis for axis in layout[1:] if norm.is_mixed(axis)]
         if channels and (not varying or varying.issuperset(channels[0])):
             return "GroupNorm", layout
+    for layout in seen if varying & norm.reduced and not varying >= norm.reduced else ():
+        if sum(map(norm.is_reduced, layout)) > 1:
+            return "GroupNorm", layout  # With one group.
     several = sum(map(norm.is_reduced, nearest)) > 1
-    if several and varying & norm.reduced and not varying >= norm.reduced:
-        return "GroupNorm", nearest
     is_per_instance = bool(varying) and varying.isdisjoint(norm.reduced) and several
     as_instance = plan is not None and plan.form.op_type == "InstanceNormalization"
     return "InstanceNorm" if is_per_instance or as_instance else "LayerNorm", nearest

@@ -149,7 +149,7 @@ def sites(report: Report) -> Table:
         axes = "" if site.axes is None else ",".join(map(str, site.axes))
         return (
             site.kind,
-            axes + (f" in {site.groups} groups" if site.groups else ""),
+            axes + (f" in {counted(site.groups, 'group')}" if site.groups else ""),
             "" if site.epsilon is None else f"{site.epsilon:.3g}",
             (site.dtype or "") + (" (may overflow)" if site.overflow_risk else ""),
             site.mode,

@@ -201,7 +201,7 @@ class Fuser:
                 return 10 if is_new else 0
             return 2 * _TIE_BREAK
         if form.op_type == "GroupNormalization":
-            return 3 * _TIE_BREAK if form.attributes["num_groups"] == 1 else 0
+            return 2.25 * _TIE_BREAK if form.attributes["num_groups"] == 1 else 0
         # A scale that only repeats itself is one more large tensor to build and to read.
         sizes, varying = dims.static(layouts.shape(form.parameters)), self.norm.affine_factors()
         if varying >= self.norm.reduced:

@@ -204,7 +204,7 @@ class LayerCheck:
             old, new = zip(*map(sides, samples))
             try:
                 return probes.compare_pieces(
-                    self._runtime, pieces, ([*old], [*new]), subject, self._floor
+                    self._runtime, pieces, ([*old], [*new]), subject, self._floor, noise_at=1
                 )
             except probes.ReferenceFails as error:  # Perhaps it only refuses noise.
                 failure = error

@@ -71,8 +71,13 @@ def compare_pieces(
     samples: tuple[list[Feeds], list[Feeds]],
     subject: Comparison,
     dtype: ir.DataType | None = None,
+    noise_at: int | None = None,
 ) -> tuple[Comparison, Feeds]:
-    """Outputs are paired by position. Also returns the old piece's inputs with the widest gap."""
+    """Outputs are paired by position. Also returns the old piece's inputs with the widest gap.
+
+    The sample `noise_at` also tests each channel's gain. Real activations cannot: they vary in so
+    few directions that the rounding of the weights looks like a gain.
+    """
     old, new = pieces
     try:
         expected = runtime.run(old, subject.provider, samples[0])
@@ -96,19 +101,21 @@ def compare_pieces(
             limit = min(max(base, compare.JITTER_FACTOR * jitter), base * _MAX_WIDENING)
         judged.append((gap, limit, samples[0][index]))
     gap, limit, feeds = max(judged, key=lambda item: item[0].error / item[1])
-    axis = _channel_axis(old) if dtype == ir.DataType.FLOAT and gap.error <= limit else None
-    for index in usable[:2] if axis is not None and subject.scope == "layer" else ():
-        (reference,), (candidate,) = expected[index].values(), actual[index].values()
-        if axis is not None and np.ndim(reference) > 1 and reference.size:
-            channel, gain = compare.gain_error(reference, candidate, axis)
-            if gain > compare.GAIN_LIMIT:
-                off = Gap(
-                    gain,
-                    compare.gap(reference, candidate).worst,
-                    f"the gain of channel {channel} is off",
-                )
-                return judge(subject, off, compare.GAIN_LIMIT), samples[0][index]
+    is_judged = noise_at in usable and dtype == ir.DataType.FLOAT and gap.error <= limit
+    if noise_at is not None and is_judged:
+        off = _gain_gap(old, expected[noise_at], actual[noise_at])
+        if off.error > compare.GAIN_LIMIT:
+            return judge(subject, off, compare.GAIN_LIMIT), samples[0][noise_at]
     return judge(subject, gap, limit), feeds
+
+
+def _gain_gap(piece: Snapshot, expected: Feeds, actual: Feeds) -> Gap:
+    (reference,), (candidate,) = expected.values(), actual.values()
+    if (axis := _channel_axis(piece)) is None or np.ndim(reference) < 2 or not reference.size:
+        return Gap()
+    channel, gain = compare.gain_error(reference, candidate, axis)
+    worst = compare.gap(reference, candidate).worst
+    return Gap(gain, worst, f"the gain of channel {channel} is off")
 
 
 def _channel_axis(piece: Snapshot) -> int | None:
