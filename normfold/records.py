@@ -47,9 +47,10 @@ class Comparison:
         if self.error is not None and self.limit is not None:
             facts.insert(0, f"error {self.error:.2g}, limit {self.limit:.2g}")
         if worst := self.worst:
+            digits = 7 if f"{worst.candidate:.7g}" != f"{worst.reference:.7g}" else 16
             facts.append(
-                f"worst element {worst.index} is {worst.candidate:.7g}, "
-                f"should be {worst.reference:.7g}"
+                f"worst element {worst.index} is {worst.candidate:.{digits}g}, "
+                f"should be {worst.reference:.{digits}g}"
             )
         return "; ".join(facts)
 

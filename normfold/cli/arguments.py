@@ -1,6 +1,7 @@
 """The flags and their help. Imports nothing heavy, so that --help is instant."""
 
 import argparse
+import os
 from typing import Any, NoReturn
 
 from normfold import __version__
@@ -109,13 +110,17 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
 
     arguments, extra = parser.parse_known_args(argv)
     # argparse cannot place an optional positional that comes after a flag.
-    is_late_output = arguments.command == "optimize" and not arguments.destination
+    is_late_output = arguments.command == "optimize" and arguments.destination is None
     if is_late_output and len(extra) == 1 and not extra[0].startswith("-"):
         arguments.destination = extra.pop()
     if extra:
         commands.choices[arguments.command].error(f"unrecognized arguments: {' '.join(extra)}")
-    if arguments.command == "optimize" and arguments.destination and arguments.output:
-        optimize.error("give OUTPUT or -o, not both")
+    if arguments.command == "optimize":
+        outputs = [path for path in (arguments.destination, arguments.output) if path is not None]
+        if len(outputs) > 1:
+            optimize.error("give OUTPUT or -o, not both")
+        if any(not path or path.endswith(("/", os.sep)) for path in outputs):
+            optimize.error(f"the output {outputs[0]!r} names no file")
     return arguments
 
 

@@ -95,17 +95,25 @@ def _execute(given: argparse.Namespace, progress: Progress) -> Report:
 
 
 def _show(report: Report, given: argparse.Namespace, failed: bool) -> None:
+    try:
+        _print(report, given)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        pass  # The reader has seen enough, as `head` does.
+    except OSError as error:
+        raise InputError(f"cannot print the result: {error.strerror}; send it elsewhere") from None
+    if failed and given.command == "optimize":
+        print("No model was written.", file=sys.stderr)
+
+
+def _print(report: Report, given: argparse.Namespace) -> None:
     if getattr(given, "json", False):
         from normfold.report import json
 
         sys.stdout.write(json.render(report))
     elif not given.quiet:
-        from rich.console import Console
-
         from normfold.report import terminal
 
-        terminal.show(report, Console(width=None if sys.stdout.isatty() else 160))
+        terminal.show(report)
     elif report.verdict in _STATUS:
         print(printable(report.explanation), file=sys.stderr)
-    if failed and given.command == "optimize":
-        print("No model was written.", file=sys.stderr)

@@ -160,10 +160,11 @@ def _save_with_data_file(snapshot: Snapshot, path: Path, stage: _Stage) -> Path:
 def _data_path(path: Path, origin: Origin) -> Path:
     """A name that is free, or that holds the data of nothing but the model being replaced."""
     in_place, replaced = is_origin(path, origin), _data_names(path)
+    stem = path.name.encode(errors="replace").decode().replace("?", "_")  # It is stored as text.
     suffixes = itertools.chain([".data"], (f".{number}.data" for number in itertools.count(1)))
     return next(
         data
-        for data in (path.with_name(path.name + suffix) for suffix in suffixes)
+        for data in (path.with_name(stem + suffix) for suffix in suffixes)
         if not os.path.lexists(data)
         or (data.name in replaced and (in_place or data.resolve() not in origin.stamps))
     )

@@ -16,7 +16,7 @@ from normfold.pipeline import describe
 from normfold.progress import track
 from normfold.records import Report, Timing, Verdict
 from normfold.report.files import write_report
-from normfold.verify import data
+from normfold.verify import data, interface
 from normfold.verify.inputs import Generator, require_usable
 from normfold.verify.process import RunError
 from normfold.verify.runtime import Runtime
@@ -44,6 +44,9 @@ def bench(
     settings = Settings.of(options)
     sources = [load(model) for model in models]
     describe.require_writable_reports(settings, *sources)
+    names = [interface.input_names(source.proto) for source in sources]
+    if other := next((item for item in names if item != names[0]), None):
+        raise InputError(f"one model takes {names[0]} and another {other}; bench them one by one")
     report = describe.new_report("bench", sources[0], settings)
     report.providers = settings.providers
     runs = [(provider, count) for provider in settings.providers for count in counts]

@@ -2,6 +2,7 @@
 
 import io
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Unpack
 
@@ -16,7 +17,8 @@ from normfold.pipeline import describe, modes
 from normfold.pipeline.driver import Driver
 from normfold.records import Comparison, Report, Verdict
 from normfold.report.files import write_report
-from normfold.verify import interface
+from normfold.verify import compare, interface
+from normfold.verify.edges import EdgeCheck
 from normfold.verify.inputs import require_usable
 from normfold.verify.layers import LayerCheck
 from normfold.verify.runnable import is_training
@@ -40,8 +42,9 @@ def check(
     settings = Settings.of(options)
     sources = load(reference), load(candidate)
     describe.require_writable_reports(settings, *sources)
-    if save_inputs is not None:
-        describe.require_free(Path(save_inputs), *sources)
+    for path in _input_files(Path(save_inputs)) if save_inputs is not None else ():
+        describe.require_free(path, *sources)
+        describe.require_not_data(path, settings.inputs, settings.custom_ops)
     report = describe.new_report("check", sources[0], settings)
     report.candidate = describe.model_info(sources[1])
     for info, source in zip((report.reference, report.candidate), sources):
@@ -101,28 +104,45 @@ def _compare(
     ]
     failure = None
     for provider in () if report.comparisons else report.providers:
-        whole, layers = WholeCheck(runtime, provider, reference, candidate).run(), Outcome()
+        pair = runtime, provider, reference, candidate
+        usual = WholeCheck(*pair)
+        whole, layers = usual.run(), Outcome()
         runs = whole.feeds is not None and any(item.scope == "output" for item in whole.comparisons)
         if runs and whole.feeds is not None and runtime.settings.tolerance is None:
-            layers = LayerCheck(runtime, provider, reference, candidate, whole.feeds).run()
+            layers = LayerCheck(*pair, whole.feeds).run()
         found = [*layers.comparisons, *whole.comparisons]
+        if usual.generator and runs and not describe.first(found, Verdict.DIFFER):
+            edges = EdgeCheck(*pair, usual.generator).run()
+            found += edges.comparisons
+            whole.feeds = edges.feeds
         if failure is None and describe.first(found, Verdict.DIFFER):
             failure = whole.feeds or {}, layers.feeds or {}
         report.comparisons += found
         report.notes += whole.notes
     describe.conclude(report, report.comparisons)
-    if (
-        not report
-        and not report.mode_changes
-        and is_training(reference.proto) != is_training(candidate.proto)
-    ):
-        report.notes.append("One model is in training mode; --eval compares their eval modes.")
+    if not report:
+        report.notes += _hints(reference, candidate, report)
     return failure
 
 
+def _hints(reference: Snapshot, candidate: Snapshot, report: Report) -> Iterator[str]:
+    """Differences that may be meant."""
+    if not report.mode_changes and is_training(reference.proto) != is_training(candidate.proto):
+        yield "One model is in training mode; --eval compares their eval modes."
+    old, new = (compare.precision(model.proto).numpy() for model in (reference, candidate))
+    if old != new:
+        yield (
+            f"The reference computes in {old} and the candidate in {new}; "
+            "--rtol and --atol say how much loss you accept."
+        )
+
+
+def _input_files(path: Path) -> tuple[Path, Path]:
+    return path, path.parent / f"{path.stem}.layer{path.suffix}"
+
+
 def _save_inputs(model: Feeds, layer: Feeds, path: Path, report: Report) -> None:
-    layer_path = path.with_name(f"{path.stem}.layer{path.suffix}")
-    for feeds, file, what in ((model, path, "model's"), (layer, layer_path, "faulty layer's")):
+    for feeds, file, what in zip((model, layer), _input_files(path), ("model's", "faulty layer's")):
         if arrays := {k: v for k, v in feeds.items() if isinstance(v, np.ndarray)}:
             content = io.BytesIO()
             with zipfile.ZipFile(content, "w") as archive:  # np.savez reserves some names.

@@ -10,13 +10,14 @@ import onnx
 import onnx_ir as ir
 
 import normfold
+from normfold.errors import InputError
 from normfold.graph import protos, save
 from normfold.graph.snapshot import Snapshot
-from normfold.options import Settings
+from normfold.options import Data, Settings
 from normfold.records import Comparison, ModelInfo, Report, Verdict
 from normfold.report import files
 from normfold.target import oldest_onnxruntime
-from normfold.verify import compare
+from normfold.verify import compare, data
 from normfold.verify.runtime import Runtime
 
 
@@ -52,6 +53,11 @@ def require_free(path: Path, *sources: Snapshot) -> None:
     save.require_writable(path)
     for source in sources:
         save.require_not_source(path, source.origin)
+
+
+def require_not_data(path: Path, *given: Data | None) -> None:
+    if any(data.holds(item, path) for item in given):
+        raise InputError(f"cannot write {path}: this command reads it; choose another name")
 
 
 def add_hashes(info: ModelInfo, paths: Iterable[Path]) -> None:

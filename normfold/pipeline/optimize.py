@@ -67,7 +67,8 @@ class Output:
     path: Path
     external_data: bool = False
 
-    def require_usable(self, source: Snapshot, settings: Settings) -> None:
+    def require_usable(self, source: Snapshot, settings: Settings, recipe: Recipe) -> None:
+        describe.require_not_data(self.path, settings.inputs, settings.custom_ops, recipe.calibrate)
         save.require_writable(self.path)
         save.require_not_source(self.path, source.origin, may_replace_model=True)
         if self.path.resolve() in (report.resolve() for report in settings.reports):
@@ -107,7 +108,7 @@ def optimize_to(
     source = load(model)
     describe.require_writable_reports(settings, source)
     if output is not None:
-        output.require_usable(source, settings)
+        output.require_usable(source, settings, recipe)
     report = describe.new_report("optimize", source, settings)
     describe.add_hashes(report.reference, source.origin.stamps if settings.reports else ())
     try:

@@ -1,5 +1,7 @@
 """The summary that a person reads after a command."""
 
+import sys
+
 from rich import box
 from rich.console import Console
 from rich.panel import Panel
@@ -17,7 +19,13 @@ def _text(words: str, style: str = "") -> Text:
     return Text(content.printable(words), style, overflow="fold")
 
 
-def show(report: Report, console: Console) -> None:
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        raise BrokenPipeError  # rich would exit with 1, which means that the models differ.
+
+
+def show(report: Report) -> None:
+    console = _Console(width=None if sys.stdout.isatty() else 160)
     console.print(_text(content.title(report), "bold"), soft_wrap=True)
     if warning := content.mode_warning(report):
         console.print(Panel(_text(warning), title="Eval mode", border_style="yellow", expand=False))

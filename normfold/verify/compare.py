@@ -15,6 +15,8 @@ from normfold.records import Worst
 
 JITTER_FACTOR = 10
 GAIN_LIMIT = 1e-6
+MASKED = 9e3  # Masks are filled with -1e4 and beyond.
+_MASK_GAP = 30
 _GAIN_POINTS = 2048
 _GAIN_SIGMAS = 8
 SITE_LIMITS = {
@@ -69,23 +71,26 @@ def _numeric_gap(a: Array, b: Array, tolerance: tuple[float, float] | None) -> G
             size = np.where(np.isfinite(x), size, 0)
         if tolerance is not None:
             apart = np.where(apart > 0, apart / (tolerance[1] + tolerance[0] * size), 0)
-            scale = 1.0
-        else:
-            scale = _scale(size, a.dtype)
+        elif a.dtype.kind == "f":
+            apart = apart / _scale(size, a.dtype)
+        else:  # float64 cannot tell all large integers apart.
+            apart = np.maximum(apart, a != b)
     index = np.unravel_index(apart.argmax(), apart.shape)
     worst = Worst([int(i) for i in index[: a.ndim]], float(x[index]), float(y[index]))
     if math.isfinite(worst.reference) and not math.isfinite(worst.candidate):
         return Gap(math.inf, worst, "the candidate has NaN or infinity where the reference has not")
-    return Gap(float(apart[index]) / scale, worst)
+    return Gap(float(apart[index]), worst)
 
 
-def _scale(size: Array, dtype: "np.dtype[Any]") -> float:
-    if dtype.kind != "f":
-        return 1.0
-    largest, limits = float(size.max()), np.finfo(dtype)
-    if largest > float(limits.max) / 4:  # Masked entries would hide every other difference.
-        largest = float(size.max(where=size <= limits.max / 4, initial=0)) or largest
-    return max(largest, float(limits.smallest_normal))
+def _scale(size: Array, dtype: "np.dtype[Any]") -> Array | float:
+    """The largest entry, apart from masked ones, which would hide every other difference."""
+    largest = float(size.max())
+    if largest >= MASKED:
+        is_masked = size >= max(MASKED, largest / 1e3)
+        rest = float(size.max(where=~is_masked, initial=0))
+        if 0 < rest * _MASK_GAP < size.min(where=is_masked, initial=largest):
+            return np.where(is_masked, size, rest)
+    return max(largest, float(np.finfo(dtype).smallest_normal))
 
 
 def gain_error(reference: Array, candidate: Array, axis: int) -> tuple[int, float]:

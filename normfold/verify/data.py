@@ -37,6 +37,23 @@ def declared_shape(kind: onnx.TypeProto) -> list[int | str] | None:
     ]
 
 
+def described(feeds: Feeds) -> str:
+    shapes = [f"{k} {list(v.shape)}" for k, v in feeds.items() if isinstance(v, np.ndarray)]
+    return ", ".join([*shapes[:3], *["…"] * (len(shapes) > 3)]) or "no tensors"
+
+
+def holds(data: Data | None, path: Path) -> bool:
+    """Whether the file is one that the data is read from."""
+    items = data if isinstance(data, list | tuple) else [data]
+    for text in (os.fspath(item) for item in items if isinstance(item, str | os.PathLike)):
+        tails = [text, *(text[at + 1 :] for at, letter in enumerate(text) if letter == ":")]
+        is_inside = path.suffix.lower() in (".npz", ".pb") and path.is_file()
+        places = [path.resolve(), *(path.absolute().parents[:2] if is_inside else ())]
+        if {Path(tail).resolve() for tail in tails} & {place.resolve() for place in places}:
+            return True
+    return False
+
+
 def batches(data: Data, model: onnx.ModelProto, *, split: bool = False) -> Iterator[Feeds]:
     """Files with more rows than a fixed batch are cut into batches; with `split`, all long ones."""
     found = False
@@ -44,7 +61,7 @@ def batches(data: Data, model: onnx.ModelProto, *, split: bool = False) -> Itera
         found = True
         yield _checked(feeds, model, label)
     if not found:
-        raise InputError(f"the data holds no batch; {_FORMS}")
+        raise InputError(f"the data holds no batch (a folder's .npy files are not read); {_FORMS}")
 
 
 class _Stream:
@@ -83,6 +100,8 @@ class _Reader:
                 raise InputError(f"batch {number} is no dict of arrays by input name; make it one")
             elif (path := Path(item)).is_dir():
                 yield from self._folder(path)
+            elif path.suffix.lower() == ".pb":
+                raise InputError(f"{path} is a single tensor; give the folder that it is in")
             elif path.suffix.lower() == ".npy":
                 named.update([self._named(str(item))])
             else:
@@ -170,7 +189,7 @@ def _checked(feeds: Feeds, model: onnx.ModelProto, label: str) -> Feeds:
         problems = [f"has '{name}', which is no input of the model" for name in unknown[:1]]
         problems += [f"lacks the input '{name}'" for name in missing[:1]]
         names = ", ".join(f"'{info.name}'" for info in needed)
-        raise InputError(f"{label} {', and '.join(problems)}; name the arrays {names}")
+        raise InputError(f"{label} {', and '.join(problems)}; save exactly the arrays {names}")
     return {
         name: _checked_array(value, declared[name], f"'{name}' in {label}")
         if declared[name].HasField("tensor_type")
@@ -180,7 +199,8 @@ def _checked(feeds: Feeds, model: onnx.ModelProto, label: str) -> Feeds:
 
 
 def _checked_array(value: Any, kind: onnx.TypeProto, label: str) -> Any:
-    array, shape = np.asarray(value), declared_shape(kind)
+    is_torch = hasattr(value, "detach")
+    array, shape = np.asarray(value.detach().cpu() if is_torch else value), declared_shape(kind)
     dtype = onnx.helper.tensor_dtype_to_np_dtype(kind.tensor_type.elem_type or 1)
     if dtype.name == "bfloat16" and array.dtype.str == "|V2":  # What np.save makes of it.
         array = array.view(dtype)
@@ -192,7 +212,11 @@ def _checked_array(value: Any, kind: onnx.TypeProto, label: str) -> Any:
             f"{label} is {array.dtype}, and the model takes {dtype}; convert it with .astype()"
         )
     if shape is not None and not fits(array.shape, shape):
-        raise InputError(f"{label} has the shape {list(array.shape)}; the model takes {shape}")
+        only_rows = array.ndim == len(shape) and fits(array.shape[1:], shape[1:])
+        advice = f", so give a multiple of {shape[0]} rows" if only_rows else ""
+        raise InputError(
+            f"{label} has the shape {list(array.shape)}; the model takes {shape}{advice}"
+        )
     return array.astype(dtype, copy=False)
 
 

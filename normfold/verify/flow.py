@@ -42,6 +42,17 @@ class Flow:
             if is_random or self.varying.intersection(reads[:data]):
                 self.varying.update(outputs)
 
+    def stored(self, name: str) -> onnx.TensorProto | None:
+        """The tensor behind a name, through ops that keep its shape."""
+        while name in self.position:
+            node = self.nodes[self.position[name]]
+            if node.op_type == "Constant":
+                return next((a.t for a in node.attribute if a.name == "value"), None)
+            if node.op_type not in ("Identity", "Cast", "CastLike", "DequantizeLinear"):
+                return None
+            name = node.input[0]
+        return self.initializers.get(name)
+
     def behind(self, outputs: Iterable[str], stops: Container[str]) -> tuple[list[int], set[str]]:
         """The nodes that compute the outputs, and the stops or inputs from which they start."""
         indices: set[int] = set()
@@ -110,4 +121,7 @@ def _info(name: str, value: Any) -> onnx.ValueInfoProto:
     dtype = onnx.helper.np_dtype_to_tensor_dtype(first.dtype)
     if isinstance(value, list):
         return onnx.helper.make_tensor_sequence_value_info(name, dtype, None)
-    return onnx.helper.make_tensor_value_info(name, dtype, None)
+    # Without ranks, onnxruntime infers wrong lengths for lists of sizes, and refuses a Resize.
+    is_list = first.dtype.kind == "i" and first.ndim == 1
+    shape = first.shape if is_list else [None] * first.ndim
+    return onnx.helper.make_tensor_value_info(name, dtype, shape)

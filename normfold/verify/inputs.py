@@ -1,7 +1,7 @@
 """Find inputs that a model accepts and that exercise it: the user's, or ones made up here."""
 
-import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,13 +10,14 @@ import onnx
 
 from normfold.graph.snapshot import Snapshot
 from normfold.graph.tensors import Array
+from normfold.graph.workspace import Workspace
 from normfold.options import Feeds, Settings
 from normfold.verify import compare, data, roles
 from normfold.verify.flow import Flow
 from normfold.verify.process import Crash, RunError
 from normfold.verify.roles import Role, Use
 from normfold.verify.runtime import Session
-from normfold.verify.sizes import Shapes, Sizer, tensor_type
+from normfold.verify.sizes import Family, Shapes, Sizer, tensor_type
 
 SAMPLES = 4
 MAX_GENERATED_ELEMENTS = 1 << 27
@@ -42,30 +43,52 @@ class Generator:
         self._inputs = data.required_inputs(model.proto)
         flow = Flow(model, (info.name for info in self._inputs))
         self._uses = {info.name: roles.use_of(info.name, flow) for info in self._inputs}
-        implied = {info.name: roles.implied_sizes(info, flow) for info in self._inputs}
-        self.sizer = Sizer(model.proto, settings, implied)
-        self._seed = settings.seed
+        self._implied = {info.name: roles.implied_sizes(info, flow) for info in self._inputs}
+        self._model, self._settings = model, settings
+        self._accepted = Family([], [])
 
     def samples(self, session: Session, count: int = SAMPLES) -> list[Sample]:
         """Try sizes until the model runs, then values until it gives numbers."""
         first_error: RunError | None = None
-        for family in self.sizer.guesses():
-            try:
-                found = [self._sample(session, family[0], 0)]
-            except Crash:
-                raise
-            except RunError as error:
-                first_error = first_error or error
-                continue
-            for number, shapes in zip(range(1, count), itertools.cycle([*family[1:], family[0]])):
+        for family in self._guesses():
+            found: list[Sample] = []
+            for number, shapes in enumerate(family.usual[:count]):
                 try:
                     found.append(self._sample(session, shapes, number))
                 except Crash:
                     raise
-                except RunError:
-                    found.append(self._sample(session, family[0], number))
-            return found
+                except RunError as error:
+                    first_error = first_error or error
+                    if not found:
+                        break
+                    found.append(self._sample(session, family.usual[0], number))
+            if found:
+                self._accepted = family
+                return found
         raise RunError(f"it accepts none of the inputs that normfold made up ({first_error})")
+
+    def edges(self) -> list[list[Feeds]]:
+        """After `samples`: for each edge case, inputs that the model may or may not accept."""
+        found = [
+            [self.feeds(shapes, 1) for shapes in choices if _is_within_limit(shapes)]
+            for choices in self._accepted.edges
+        ]
+        absent = {info.name: None for info in self._inputs if info.type.HasField("optional_type")}
+        found += [[self.feeds(shapes, 1) | absent] for shapes in self._accepted.usual[:1] if absent]
+        return list(filter(None, found))
+
+    def _guesses(self) -> Iterator[Family]:
+        """First with the sizes that constants anywhere in the graph imply, which may be wrong."""
+        implied = {name: dict(sizes) for name, sizes in self._implied.items()}
+        declared = (data.declared_shape(info.type) or () for info in self._inputs)
+        if any(isinstance(dim, str) for shape in declared for dim in shape):
+            facts = Workspace(self._model).facts
+            for value in facts.model.graph.inputs:
+                for axis, dim in enumerate(facts.shape(value) or ()):
+                    if value.name in implied and dim in facts.implied:
+                        implied[value.name].setdefault(axis, facts.implied[dim])
+        for sizes in (implied, self._implied)[implied == self._implied :]:
+            yield from Sizer(self._model.proto, self._settings, sizes).guesses()
 
     def _sample(self, session: Session, shapes: Shapes, number: int) -> Sample:
         for positive in (False, True):  # Roots and logarithms want positive numbers.
@@ -76,13 +99,19 @@ class Generator:
         return Sample(feeds, outputs)
 
     def feeds(self, shapes: Shapes, number: int, *, positive: bool = False) -> Feeds:
-        if sum(map(math.prod, shapes.values())) > MAX_GENERATED_ELEMENTS:
+        if not _is_within_limit(shapes):
             raise RunError(f"its inputs have over {MAX_GENERATED_ELEMENTS} elements, the limit")
-        maker = _Maker(np.random.default_rng([self._seed, number]), shapes, number, positive)
+        maker = _Maker(
+            np.random.default_rng([self._settings.seed, number]), shapes, number, positive
+        )
         return {
             info.name: maker.value(info.type, info.name, self._uses[info.name])
             for info in self._inputs
         }
+
+
+def _is_within_limit(shapes: Shapes) -> bool:
+    return sum(map(math.prod, shapes.values())) <= MAX_GENERATED_ELEMENTS
 
 
 @dataclass
@@ -107,7 +136,7 @@ class _Maker:
 
     def _numbers(self, dtype: "np.dtype[Any]", shape: tuple[int, ...], use: Use) -> Any:
         if use.role is Role.INDICES and dtype.kind != "b":
-            return self.rng.integers(min(use.rows, 2 ** (8 * dtype.itemsize - 1) - 1), size=shape)
+            return self._indices(min(use.rows, 2 ** (8 * dtype.itemsize - 1) - 1), shape)
         if use.role is Role.MASK:
             return self._mask(shape)
         if dtype.kind not in "iub":
@@ -123,16 +152,24 @@ class _Maker:
             return self.rng.integers(256 if dtype == np.uint8 else 100, size=shape)
         return self._mask(shape) if shape[1:] else self._lengths(shape)
 
+    def _indices(self, rows: int, shape: tuple[int, ...]) -> Array:
+        """The first ids, which stand for padding and the like, end the last row of one sample."""
+        indices = self.rng.integers(rows, size=shape)
+        if self.number == 2 and indices.size > 8 and shape[-1] > 4:
+            indices.flat[-3:] = np.array([2, 1, 0]) % rows
+        return indices
+
     def _mask(self, shape: tuple[int, ...]) -> Array:
         """Ones, with padding at the end of the last row in every other sample."""
         mask = np.ones(shape)
-        if shape[1:] and mask.size and self.number % 2:
+        if shape[1:] and mask.size and not self.number % 2:
             mask[-1, ..., shape[-1] - shape[-1] // 4 :] = 0
         return mask
 
     def _lengths(self, shape: tuple[int, ...]) -> Array:
         rows = [other[1] for other in self.shapes.values() if other[1:] and other[:1] == shape]
+        rows += [other[0] for other in self.shapes.values() if other[1:2] == shape]  # Time first.
         lengths = np.full(shape, rows[0] if rows else 2 + self.number % 2)
-        if rows and lengths.size > 1 and self.number % 2:
+        if rows and lengths.size > 1 and not self.number % 2:
             lengths[-1] -= rows[0] // 4
         return lengths

@@ -16,6 +16,10 @@ def differences(reference: onnx.ModelProto, candidate: onnx.ModelProto) -> list[
     return [*_differences("input", *inputs), *_differences("output", *outputs)]
 
 
+def input_names(model: onnx.ModelProto) -> list[str]:
+    return sorted(info.name for info in data.required_inputs(model))
+
+
 def _differences(
     what: str, old: Sequence[onnx.ValueInfoProto], new: Sequence[onnx.ValueInfoProto]
 ) -> Iterator[str]:
@@ -25,12 +29,16 @@ def _differences(
         return
     for before, after in zip(old, new):
         if not _is_compatible(before.type, after.type, exact=what == "input"):
-            types = [onnx.helper.printable_type(info.type) for info in (after, before)]
-            shapes = [data.declared_shape(tensor_type(info.type)) for info in (after, before)]
             yield (
-                f"the {what} '{before.name}' is {types[0]} {shapes[0]}, "
-                f"and should be {types[1]} {shapes[1]}"
+                f"the {what} '{before.name}' is {_described(after.type)}, "
+                f"and should be {_described(before.type)}"
             )
+
+
+def _described(kind: onnx.TypeProto) -> str:
+    inner, outer = tensor_type(kind), str(kind.WhichOneof("value")).removesuffix("_type")
+    element = onnx.TensorProto.DataType.Name(inner.tensor_type.elem_type).lower()
+    return f"a {element} {outer} {data.declared_shape(inner) or ''}".strip()
 
 
 def _is_compatible(old: onnx.TypeProto, new: onnx.TypeProto, *, exact: bool) -> bool:

@@ -15,6 +15,8 @@ from normfold.options import Feeds
 from normfold.verify import compare
 
 _MAX_VECTOR = 1 << 16
+_SHORT_SUM = 1024
+_ERROR_PER_STEP = 2.0**-24 / 4  # The roundings of N additions make a random walk of √N steps.
 
 
 def nudged(array: Array, rng: np.random.Generator) -> Array:
@@ -82,6 +84,22 @@ def with_exact_sums(snapshot: Snapshot) -> Snapshot:
     return Snapshot(model, snapshot.weights)
 
 
+def with_shaken_sums(snapshot: Snapshot) -> Snapshot:
+    """Long means and sums, each moved by the error that adding term after term typically makes.
+
+    Another model, or another kernel, may add in that order even if the reference does not.
+    """
+    model = protos.copied(snapshot.proto)
+    writer = _Writer(model.graph, snapshot.opset)
+    sums = {"GlobalAveragePool", "ReduceMean", *["ReduceSum"] * (snapshot.opset >= 15)}
+    for node in [node for node in model.graph.node if node.domain in protos.STANDARD_DOMAINS]:
+        if node.op_type in sums:
+            y, node.output[0] = node.output[0], f"{node.output[0]}/plain"
+            writer.narrow(writer.shaken(node.input[0], node.output[0]), node.output[0])
+            model.graph.node[-1].output[0] = y
+    return Snapshot(model, snapshot.weights)
+
+
 class _Writer:
     """Appends nodes in any order, since onnxruntime sorts them."""
 
@@ -108,6 +126,15 @@ class _Writer:
         for op_type, vector in zip(("Mul", "Add"), affine):
             result = add(op_type, result, add("Reshape", vector, self._constant([-1, 1])))
         return result, add("Shape", x)
+
+    def shaken(self, terms: str, total: str) -> str:
+        add, double = self.add, TensorProto.DOUBLE
+        count = add("Div", *(add("Cast", add("Size", v), to=double) for v in (terms, total)))
+        steps = add("Relu", add("Sub", add("Sqrt", count), self._constant(_SHORT_SUM**0.5)))
+        wide = add("Cast", total, to=double)
+        chance = add("Sin", add("Mul", wide, self._constant(1e9)))
+        error = add("Mul", add("Mul", steps, self._constant(_ERROR_PER_STEP)), chance)
+        return add("Add", wide, add("Mul", wide, error))
 
     def _constant(self, values: list[int] | float) -> str:
         return self.add("Constant", value=onnx.numpy_helper.from_array(np.array(values)))

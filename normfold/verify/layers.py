@@ -12,7 +12,7 @@ from normfold.graph.tensors import Array
 from normfold.options import Feeds
 from normfold.progress import track
 from normfold.records import Comparison, Verdict
-from normfold.verify import compare, probes
+from normfold.verify import compare, probes, tables
 from normfold.verify.flow import Flow
 from normfold.verify.pairing import Pairer, Pairs
 from normfold.verify.process import RunError
@@ -21,6 +21,8 @@ from normfold.verify.whole import Outcome
 
 _ROUNDS = 6
 _MAX_WIDENINGS = 48
+_MAX_MASKED = 1000
+_SATURATING = ("Softmax", "Attention", "Exp", "Sigmoid")
 
 
 @dataclass(frozen=True)
@@ -89,9 +91,10 @@ class LayerCheck:
             starts = {name for segment in failing for name, _ in segment.starts}
             reaches = {s: self._unchanged_after(s.end, pairs) for s in failing}
             doubtful = [s for s in failing if starts & reaches[s] and s.end not in banned]
-            if not doubtful:
+            masks = {name for s in failing for name in self._masked_scores(s)} - banned
+            if not doubtful and not masks:
                 break
-            banned.update(*(reaches[segment] for segment in doubtful))
+            banned.update(masks, *(reaches[segment] for segment in doubtful))
             suspects |= {segment.end: segment.old_end for segment in doubtful}
         comparisons = [self._named(segment, suspects) for segment in segments]
         return Outcome(comparisons, feeds=self._failing_inputs[failing[0]] if failing else None)
@@ -156,6 +159,20 @@ class LayerCheck:
                 seen.update(new)
         return seen
 
+    def _masked_scores(self, segment: Segment) -> set[str]:
+        """How far below zero a mask is filled does not matter, if only a Softmax reads it."""
+        worst, flow = self._results[segment].worst, self._new
+        if worst is None or not max(worst.reference, worst.candidate) < -compare.MASKED:
+            return set()
+        found = [segment.end]
+        for name in found:
+            readers = (flow.nodes[index] for index in flow.readers.get(name, ()))
+            made = (o for node in readers if node.op_type not in _SATURATING for o in node.output)
+            found += [o for o in dict.fromkeys(made) if o in flow.varying and o not in found]
+            if name in flow.outputs or len(found) > _MAX_MASKED:
+                return set()
+        return set(found)
+
     def _check(self, segments: list[Segment]) -> None:
         wanted = {name for s in segments for name in (*s.old_starts, *dict(s.starts).values())}
         missing = wanted - self._real.keys()
@@ -196,17 +213,29 @@ class LayerCheck:
             for name in varying
         )
         signals = [name for name in varying if compare.is_float(real[name]) and is_aligned]
-        signals = [name for name in signals if not _is_mask(real[name])]
+        fills = any(n < -compare.MASKED for piece in pieces for n in probes.scalars(piece))
+        signals = [name for name in signals if not _is_mask(real[name], fills)]
         subject = Comparison("layer", segment.old_end, self._provider, Verdict.INCONCLUSIVE)
-        seed = self._runtime.settings.seed
+        old_tables = tables.read_by(self._old, segment.old_nodes)
+        for pair in zip(old_tables, tables.read_by(self._new, segment.nodes)):
+            gap, limit = tables.changed_rows(*pair)
+            if gap.error > limit:
+                return probes.judge(subject, gap, limit), {}
+        probed = [real, *probes.probes(real, signals, pieces, self._runtime.settings.seed)]
+        flipped = [
+            sample | {name: np.asarray(~real[name])}
+            for name in sorted(_conditions(pieces[0]).intersection(starts.values()))
+            for sample in probed
+        ]
+        noise_at = 1 if signals else None
         failure = None
-        for samples in ([real, *probes.probes(real, signals, pieces, seed)], [real]):
+        for samples in ([*probed, *flipped], probed, [real])[not flipped :]:
             old, new = zip(*map(sides, samples))
             try:
                 return probes.compare_pieces(
-                    self._runtime, pieces, ([*old], [*new]), subject, self._floor, noise_at=1
+                    self._runtime, pieces, ([*old], [*new]), subject, self._floor, noise_at
                 )
-            except probes.ReferenceFails as error:  # Perhaps it only refuses noise.
+            except probes.ReferenceFails as error:  # Perhaps it refuses only what was made up.
                 failure = error
         return replace(subject, detail=str(failure)), like[0]
 
@@ -225,6 +254,15 @@ class LayerCheck:
         return replace(result, name=name, detail=detail)
 
 
-def _is_mask(array: Array) -> bool:
+def _conditions(piece: Snapshot) -> set[str]:
+    """Flipping these runs the branches that the real inputs do not take."""
+    return {node.input[0] for node in piece.proto.graph.node if node.op_type == "If"}
+
+
+def _is_mask(array: Array, is_near_a_fill: bool) -> bool:
     values = array.reshape(-1)[:: max(1, array.size // 4096)]
-    return bool(np.abs(values).max(initial=0) > 1e4 or (compare.is_exact(values) and values.any()))
+    if not array.any():
+        return is_near_a_fill
+    return bool(
+        np.abs(values).max() > compare.MASKED or (compare.is_exact(values) and values.any())
+    )

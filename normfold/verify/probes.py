@@ -20,6 +20,7 @@ from normfold.verify.process import RunError
 from normfold.verify.runtime import Runtime
 
 _SCALES = (1.0, 1e-2, 1e-3)
+_LOUD = 30.0  # Reaches the upper bound of a Clip.
 _MAX_WIDENING = 100  # Of the limit, for a piece that is measurably ill-conditioned.
 _FAINTEST_HALF = 2e-4
 _AROUND_LINEAR = (
@@ -51,6 +52,8 @@ def probes(
         root = math.sqrt(epsilon)
         if root > faintest and all(not 1 / 4 < root / scale < 4 for scale in scales):
             scales.append(root)
+    if any(node.op_type in ("Clip", "Min") for p in pieces for node in p.proto.graph.node):
+        scales.append(_LOUD)
     return [
         like | {name: np.asarray(noise[name] * scale, like[name].dtype) for name in varied}
         for scale in scales
@@ -58,11 +61,15 @@ def probes(
 
 
 def _epsilons(piece: Snapshot) -> Iterator[float]:
-    found = [a.f for node in piece.proto.graph.node for a in node.attribute if a.name == "epsilon"]
+    inner = protos.all_nodes(piece.proto)
+    found = [a.f for node in inner for a in node.attribute if a.name == "epsilon"]
+    return (number for number in (*found, *scalars(piece)) if 1e-30 < number < 1e-2)
+
+
+def scalars(piece: Snapshot) -> Iterator[float]:
     for tensor in protos.all_tensors(piece.proto):
         if tensor.data_type in tensors.FLOAT_TYPES and math.prod(tensor.dims) == 1:
-            found.append(float(piece.tensor(tensor).numpy().item()))
-    return (number for number in found if 1e-30 < number < 1e-2)
+            yield float(piece.tensor(tensor).numpy().item())
 
 
 def compare_pieces(

@@ -100,4 +100,4 @@ def _tidied(message: str) -> str:
     """Without the status code, and the C++ source lines and signatures."""
     message = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : ", "", message)
     message = re.sub(r"\S+\.(?:cc|h|cu):\d+ (?:[^(\n]*\([^\n]*?\)(?: const)? )?", "", message)
-    return " ".join(message.split())[:400]
+    return " ".join(message.split())[:400].rstrip(".")

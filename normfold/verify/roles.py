@@ -65,20 +65,8 @@ def use_of(name: str, flow: Flow) -> Use:
     return Use(next((role for role in Role if role in found), Role.OTHER))
 
 
-def _stored(name: str, flow: Flow) -> onnx.TensorProto | None:
-    """The tensor behind a name, through ops that keep its shape."""
-    while name in flow.position:
-        node = flow.nodes[flow.position[name]]
-        if node.op_type == "Constant":
-            return next((a.t for a in node.attribute if a.name == "value"), None)
-        if node.op_type not in ("Identity", "Cast", "CastLike", "DequantizeLinear"):
-            return None
-        name = node.input[0]
-    return flow.initializers.get(name)
-
-
 def _number(name: str, flow: Flow) -> float | None:
-    tensor = _stored(name, flow)
+    tensor = flow.stored(name)
     if tensor is None or math.prod(tensor.dims) != 1 or tensor.data_type == tensor.STRING:
         return None
     number = float(tensors.read(flow.snapshot.tensor(tensor)).real.item())
@@ -86,7 +74,7 @@ def _number(name: str, flow: Flow) -> float | None:
 
 
 def _rows(gather: onnx.NodeProto, flow: Flow) -> list[int]:
-    table = _stored(gather.input[0], flow)
+    table = flow.stored(gather.input[0])
     axis = next((a.i for a in gather.attribute if a.name in ("axis", "gather_axis")), 0)
     if table is None or not -len(table.dims) <= axis < len(table.dims):
         return [2] if gather.input[0] in flow.varying else []
@@ -97,7 +85,7 @@ def implied_sizes(info: onnx.ValueInfoProto, flow: Flow) -> dict[int, int]:
     """Sizes that the first weights dictate, by axis; 0 for an axis that merely exists."""
     rank = len(info.type.tensor_type.shape.dim) or 2
     for node in (flow.nodes[index] for index in flow.readers.get(info.name, ())):
-        weight = _stored(node.input[1], flow) if node.input[1:] else None
+        weight = flow.stored(node.input[1]) if node.input[1:] else None
         if weight is None or node.input[0] != info.name or not weight.dims:
             continue
         attributes = {attribute.name: attribute.i for attribute in node.attribute}

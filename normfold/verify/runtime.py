@@ -14,6 +14,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from normfold.errors import InputError
 from normfold.graph import protos
 from normfold.graph.snapshot import Snapshot
 from normfold.graph.tensors import Tensor
@@ -24,8 +25,11 @@ from normfold.verify.runnable import runnable
 
 _MAX_OPEN_FILES = 16  # onnxruntime holds each data file open.
 _SMALL = 1 << 20
-_TRIVIAL = """<ir_version: 8, opset_import: ["": 17]>
-    trivial (float[1] x) => (float[1] y) { y = Relu(x) }"""
+
+
+def _trivial() -> bytes:
+    text = '<ir_version: 8, opset_import: ["": 17]> g (float[1] x) => (float[1] y) { y = Relu(x) }'
+    return bytes(onnx.parser.parse_model(text).SerializeToString())
 
 
 @dataclass
@@ -62,6 +66,12 @@ class Runtime:
         self._spilled: dict[int, tuple[Tensor, int]] = {}
 
     def __enter__(self) -> Self:
+        for library in self.settings.custom_ops:
+            try:
+                self.worker.call("run_once", _trivial(), [], custom_ops=[library])
+            except RunError as error:
+                self._cleanup.close()
+                raise InputError(f"cannot load {library}: {error}; check --custom-ops") from None
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -82,9 +92,8 @@ class Runtime:
         """Why a provider that was asked for cannot be had, and how to get it."""
         if "cuda" not in self.settings.providers:
             return None
-        trivial = onnx.parser.parse_model(_TRIVIAL).SerializeToString()
         try:
-            advice: str | None = self.worker.call("why_no_cuda", trivial)
+            advice: str | None = self.worker.call("why_no_cuda", _trivial())
         except RunError as error:
             return f"CUDA is not available: {error}; reinstall onnxruntime-gpu"
         return advice
@@ -141,7 +150,8 @@ class Runtime:
     def _place(self, weight: Tensor, *, gather: bool) -> tuple[Path, int]:
         if isinstance(weight, ir.ExternalTensor) and not gather:
             file = Path(weight.path)
-            if file.drive == Path(tempfile.gettempdir()).drive:  # All need one common folder.
+            # All need one common folder, and a name that protobuf takes as text.
+            if file.drive == Path(tempfile.gettempdir()).drive and str(file).isprintable():
                 return file, weight.offset or 0
         path = self.scratch / "weights.spilled"
         if id(weight) not in self._spilled:

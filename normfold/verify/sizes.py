@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections.abc import Iterator
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import onnx
 
@@ -17,7 +17,15 @@ Shapes: TypeAlias = dict[str, tuple[int, ...]]
 _SEQUENCES = ((8, 4), (16, 0), (64, 32), (128, 0), (512, 0), (4000, 0), (16000, 0))
 _IMAGES = ((64, 32), (32, 0), (48, 0), (128, 0), (224, 0), (256, 0), (512, 0), (8, 0))
 _VOLUMES = ((8, 8), (16, 0), (32, 0), (64, 0))
+_LONG = (160, 70)
 _MAX_SUMS = 24
+
+
+class Family(NamedTuple):
+    """Sizes for the usual samples; and for each edge case, sizes to try until one is accepted."""
+
+    usual: list[Shapes]
+    edges: list[list[Shapes]]
 
 
 def tensor_type(kind: onnx.TypeProto) -> onnx.TypeProto:
@@ -73,7 +81,7 @@ class Sizer:
                 choices = ", ".join(f"'{name}'" for name in sorted(known)) or "none"
                 raise InputError(f"the model has no {what} '{unknown[0]}'; it has {choices}")
 
-    def guesses(self) -> Iterator[list[Shapes]]:
+    def guesses(self) -> Iterator[Family]:
         """Families of sizes. If the model takes a family's first, it probably takes the others."""
         spatial = max(
             (sum(isinstance(d, str) for d in s[2:]) for s in self._declared.values()), default=0
@@ -93,14 +101,15 @@ class Sizer:
         plans += [(*ladder[0], rule) for rule in sums[:_MAX_SUMS]]
         plans += [(base, step, {}) for base, step in (*ladder[1:], (3, 0), (1, 0))]
         seen = []
-        for batches, (base, step, rule) in itertools.product(((2, 3, 2), (1, 1, 1)), plans):
-            family = [
-                self._shapes(batch, base + growth, step, rule)
-                for batch, growth in zip(batches, (0, 0, base // 2 if base > 1 else 0))
-            ]
-            if family[0] not in seen:
-                seen.append(family[0])
-                yield family
+        for batches, (base, step, rule) in itertools.product(((2, 3, 2, 2), (1,) * 4), plans):
+            bases = (base, base, base + base // 2, base + 1)
+            usual = [self._shapes(batch, size, step, rule) for batch, size in zip(batches, bases)]
+            small = [self._shapes(1, size, 0, rule) for size in (1, base)]
+            long = [self._shapes(1, size, 0, rule) for size in _LONG if size > 2 * base]
+            if usual[0] not in seen:
+                seen.append(usual[0])
+                edges = (small, long) if ladder is _SEQUENCES else (small[1:],)
+                yield Family(usual, [[s for s in edge if s not in usual] for edge in edges])
 
     def _shapes(self, batch: int, base: int, step: int, sums: dict[str, tuple[str, str]]) -> Shapes:
         inner = (dim for dim in self._free if dim not in self._batches)

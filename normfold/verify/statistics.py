@@ -1,6 +1,7 @@
 """Measure the statistics of tensors over a data set, running each node only once per batch."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -57,6 +58,7 @@ class Sweep:
         self._done: set[ir.Node] = set()
         self._batches = 0
         inputs = {value.name: value for value in facts.model.graph.inputs}
+        seen: dict[str, set[object]] = defaultdict(set)
         for feeds in batches:
             for name, array in feeds.items():
                 if compare.is_float(array) and not np.isfinite(array).all():
@@ -65,7 +67,11 @@ class Sweep:
                         "calibration data; remove that batch"
                     )
                 self._store(inputs[name], self._batches, array)
+                if len(seen[name]) < 2 and array.size:
+                    seen[name] |= {array.min(), array.max()}
             self._batches += 1
+        if all(len(values) < 2 for values in seen.values()):
+            raise InputError("the calibration data is one number throughout; give real samples")
 
     def measure(self, value: ir.Value, axis: int) -> Moments:
         order, sources = excerpts.behind([value], self._files.__contains__)

@@ -12,6 +12,7 @@ from normfold.graph.snapshot import Snapshot
 from normfold.options import Feeds
 from normfold.verify import data, jitter
 from normfold.verify.inputs import Sample
+from normfold.verify.process import RunError
 from normfold.verify.runtime import Runtime
 from normfold.verify.whole import WholeCheck
 
@@ -21,7 +22,7 @@ class ModuleCheck(WholeCheck):
 
     def __init__(self, runtime: Runtime, provider: str, module: Any, candidate: Snapshot) -> None:
         super().__init__(runtime, provider, candidate, candidate)
-        self._module = copy.deepcopy(module).cpu().eval()
+        self._module = _copied(module).cpu().eval()
 
     def _run_reference(self) -> list[str]:
         on_cpu = super()._run_reference()
@@ -31,24 +32,30 @@ class ModuleCheck(WholeCheck):
     def _reference_as_shipped(self) -> list[Feeds]:
         return [sample.outputs for sample in self._samples]
 
-    def _run_nudged(self, feeds: list[Feeds]) -> list[Feeds]:
+    def _plain_and_nudged(self, feeds: list[Feeds]) -> tuple[list[Feeds], list[Feeds]]:
+        if self._jitter_runs > 2:  # Only the graph can be made to add in other ways.
+            return self._run(self._reference, feeds), super()._plain_and_nudged(feeds)[1]
         # Two libraries round differently inside every product, so all weights are moved.
-        module = copy.deepcopy(self._module)
+        module = _copied(self._module)
         for parameter in module.parameters():
             if parameter.is_floating_point():
                 parameter.data = _to_torch(
                     jitter.nudged(_to_numpy(parameter, widen=False), self._rng)
                 )
-        return [self._call(module, item) for item in feeds]
+        return self._reference_as_shipped(), [self._call(module, item) for item in feeds]
 
     def _call(self, module: Any, feeds: Feeds) -> Feeds:
         import torch
 
         names = [info.name for info in data.required_inputs(self._candidate.proto)]
         given = {name: _to_torch(feeds[name]) for name in names}
-        by_name = given.keys() <= inspect.signature(module.forward).parameters.keys()
-        with torch.no_grad():
-            result = module(**given) if by_name else module(*given.values())
+        is_script = isinstance(module, torch.jit.ScriptModule)  # It has no signature.
+        by_name = not is_script and given.keys() <= {*inspect.signature(module.forward).parameters}
+        try:
+            with torch.no_grad():
+                result = module(**given) if by_name else module(*given.values())
+        except Exception as error:  # The user's own code.
+            raise RunError(f"the module raises {type(error).__name__}: {error}") from error
         arrays = [_to_numpy(tensor) for tensor in _flattened(result)]
         outputs = [info.name for info in self._candidate.proto.graph.output]
         if len(arrays) != len(outputs):
@@ -57,6 +64,13 @@ class ModuleCheck(WholeCheck):
                 "outputs; pass the module that was exported"
             )
         return dict(zip(outputs, arrays))
+
+
+def _copied(module: Any) -> Any:
+    # torch refuses to copy a tensor that was computed from others, as weight_norm's weight is.
+    held = (value for part in module.modules() for value in vars(part).values())
+    computed = (value for value in held if getattr(value, "is_leaf", None) is False)
+    return copy.deepcopy(module, {id(value): value.detach().clone() for value in computed})
 
 
 def _flattened(result: Any) -> Iterator[Any]:

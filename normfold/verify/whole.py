@@ -30,6 +30,8 @@ class Outcome:
 
 
 class WholeCheck:
+    _SCOPES: tuple[str, ...] = ("output", "shipped")
+
     def __init__(
         self, runtime: Runtime, provider: str, reference: Snapshot, candidate: Snapshot
     ) -> None:
@@ -41,6 +43,7 @@ class WholeCheck:
         self._jitter_runs = 0
         self._precision = compare.precision(reference.proto)
         self._outcome = Outcome()
+        self.generator: Generator | None = None  # Unless the user gave the inputs.
 
     def run(self) -> Outcome:
         outcome, stage = self._outcome, f"Comparing whole models on {self._provider}"
@@ -51,7 +54,7 @@ class WholeCheck:
             hint = "" if isinstance(error, Crash) else "; try --inputs, --shape or --custom-ops"
             return self._stop(Verdict.INCONCLUSIVE, f"the reference does not run: {error}{hint}")
         outcome.feeds = self._samples[0].feeds
-        for step, scope in enumerate(("output", "shipped"), start=1):
+        for step, scope in enumerate(self._SCOPES, start=1):
             self._settings.progress(stage, step, 3)
             try:
                 with self._runtime.session(
@@ -69,6 +72,12 @@ class WholeCheck:
             outcome.comparisons += found
             if any(item.verdict is Verdict.DIFFER for item in found):
                 return outcome
+        loosest = max(item.limit or 0 for item in outcome.comparisons)
+        if self.generator and not self._settings.tolerance and loosest > 2 * CHAOS:
+            outcome.notes.append(
+                f"The reference is so sensitive on made-up inputs that the outputs' limit is "
+                f"{loosest:.2g}; realistic --inputs may give a tighter one."
+            )
         if self._is_constant():
             return self._stop(
                 Verdict.INCONCLUSIVE,
@@ -84,10 +93,10 @@ class WholeCheck:
     def _run_reference(self) -> list[str]:
         given, proto = self._settings.inputs, self._reference.proto
         fed = None if given is None else list(data.batches(given, proto))
-        generator = Generator(self._reference, self._settings)
         with self._runtime.session(self._reference, self._provider) as session:
             if fed is None:
-                self._samples = generator.samples(session)
+                self.generator = Generator(self._reference, self._settings)
+                self._samples = self.generator.samples(session)
             else:
                 self._samples = [Sample(feeds, session.run(feeds)) for feeds in fed]
         if fed is None and is_random(proto):  # The attempts drew random numbers too.
@@ -111,8 +120,8 @@ class WholeCheck:
         self._outcome.candidate_fails = True
         return self._stop(Verdict.INCONCLUSIVE, f"the candidate does not run{level}: {error}")
 
-    def _gaps(self, name: str, actual: list[Feeds], tolerant: bool = True) -> list[Gap]:
-        tolerance = self._settings.tolerance if tolerant else None
+    def _gaps(self, name: str, actual: list[Feeds]) -> list[Gap]:
+        tolerance = self._settings.tolerance
         pairs = zip(self._samples, actual)
         return [
             compare.gap(sample.outputs[name], outputs[name], tolerance) for sample, outputs in pairs
@@ -133,6 +142,8 @@ class WholeCheck:
                 r.verdict is not Verdict.DIFFER for r in found
             ):
                 self._outcome.feeds = self._samples[gaps.index(gap)].feeds
+                shown = f"with {data.described(self._outcome.feeds)}"
+                result.detail = "; ".join(filter(None, (result.detail, shown)))
             found.append(result)
         return found
 
@@ -172,18 +183,18 @@ class WholeCheck:
         samples = self._samples[: 1 if self._jitter_runs == 1 else None]
         feeds = [jitter.nudged_feeds(sample.feeds, self._rng) for sample in samples]
         try:
-            outputs = self._run_nudged(feeds)
+            pairs = list(zip(*self._plain_and_nudged(feeds)))
         except RunError:
-            outputs = []
+            pairs = []
         for name in self._samples[0].outputs:
-            moved = compare.widest(*self._gaps(name, outputs, tolerant=False)).error
+            moved = compare.widest(*(compare.gap(a[name], b[name]) for a, b in pairs)).error
             self._jitter[name] = max(self._jitter.get(name, 0), moved)
 
-    def _run_nudged(self, feeds: list[Feeds]) -> list[Feeds]:
+    def _plain_and_nudged(self, feeds: list[Feeds]) -> tuple[list[Feeds], list[Feeds]]:
         nudged = jitter.with_nudged_vectors(self._reference, self._rng)
-        return self._run(
-            jitter.with_exact_sums(nudged) if self._jitter_runs == 3 else nudged, feeds
-        )
+        summing = {3: jitter.with_exact_sums, 4: jitter.with_shaken_sums}.get(self._jitter_runs)
+        outputs = self._run(summing(nudged) if summing else nudged, feeds)
+        return [sample.outputs for sample in self._samples], outputs
 
     def _excused(self, failed: Comparison, actual: list[Feeds], own: list[Feeds]) -> Comparison:
         """onnxruntime's optimizer may change the reference just as it changes the candidate."""

@@ -3,6 +3,7 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import normfold
@@ -42,6 +43,7 @@ def test_version_and_quiet(cli, tmp_path):
         "--strict --no-check",
         "--seed -1",
         "--custom-ops none.so",
+        f"--custom-ops {DEMO}",
         "a b",
         "--fast",
     ],
@@ -49,6 +51,47 @@ def test_version_and_quiet(cli, tmp_path):
 def test_bad_usage_is_one_line(flags, cli, tmp_path):
     status, output = cli("optimize", DEMO, "-o", tmp_path / "out.onnx", *flags.split())
     assert status == 2 and output.startswith("normfold: error: ") and output.count("\n") == 1
+
+
+@pytest.mark.parametrize("output", ["", "folder/"])
+def test_output_must_name_a_file(output, cli):
+    assert cli("optimize", DEMO, output)[0] == 2
+
+
+def test_closed_pipe_does_not_change_the_verdict():
+    reader, writer = os.pipe()
+    os.close(reader)
+    done = subprocess.run([sys.executable, "-m", "normfold", "check", DEMO, DEMO], stdout=writer)
+    os.close(writer)
+    assert done.returncode == 0
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "optimize m.onnx data/a.npz --inputs data/a.npz",
+        "optimize m.onnx data/a.npz --calibrate data",
+        "optimize m.onnx data/a.npy --inputs image:data/a.npy",
+        "check m.onnx m.onnx --inputs data --save-inputs data/a.npz",
+    ],
+)
+def test_data_that_is_read_is_never_written_over(line, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(DEMO, "m.onnx")
+    (tmp_path / "data").mkdir()
+    image = np.random.default_rng(0).standard_normal((16, 3, 64, 64), np.float32)
+    np.savez("data/a.npz", image=image)
+    np.save("data/a.npy", image)
+    status, output = cli(*line.split())
+    assert status == 2 and "this command reads it" in output
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems allow no such names")
+def test_file_names_that_are_not_utf8(cli, tmp_path):
+    source, output = (tmp_path / os.fsdecode(name) for name in (b"\xe9.onnx", b"\xe8.onnx"))
+    shutil.copy(DEMO, source)
+    assert cli("optimize", source, output, "--external-data")[0] == 0
+    assert cli("check", source, output)[0] == 0
 
 
 def test_terminal_that_cannot_show_every_character():

@@ -9,7 +9,7 @@ from normfold.options import Settings
 from normfold.verify import data
 from normfold.verify.inputs import Generator
 from normfold.verify.runtime import Runtime
-from tests.helpers import parse
+from tests.helpers import case_of, parse
 
 DECODER = parse("""
 g (int64[batch, length] a, int64[batch, total] b, int64[batch, length] c,
@@ -70,6 +70,26 @@ def test_wrong_shape_option_is_refused(shape):
 def test_unusual_inputs_get_a_verdict(text):
     report = normfold.check(parse(text), parse(text))
     assert report, report.explanation
+
+
+def test_lengths_fit_a_sequence_whose_time_axis_comes_first():
+    model = case_of(
+        lambda g: g.LSTM(
+            g.input("T", "N", 3),
+            g.weight(1, 8, 3),
+            g.weight(1, 8, 2),
+            "",
+            g.input("N", name="n", values=[np.int32([1, 1]), np.int32([1, 1, 1])]),
+            hidden_size=2,
+        )
+    ).model
+    assert normfold.check(model, model)
+
+
+def test_size_that_a_constant_implies_is_used():
+    model = parse("""g (float[N, D] x) => (float[N, D] y) <float[5] w = {1, 2, 3, 4, 5}>
+        { z = Tanh(x) y = Mul(z, w) }""")
+    assert {feeds["x"].shape[1] for feeds in made_up(model)} == {5}
 
 
 def as_npz(folder):
