@@ -13,6 +13,9 @@ from normfold.remarks import Reason, Refusal
 
 _MAX_CHANNELS = 1 << 22
 _MAX_CHAIN = 256
+_CANDIDATES = nodes.ARITHMETIC | {"Neg", "BatchNormalization"}
+_FILLS = ("Expand", "ConstantOfShape")
+_ROUNDING_SHIFT = 1000.0
 
 
 @dataclass(frozen=True)
@@ -54,13 +57,29 @@ class ChannelAffine:
     def part(self, start: int, stop: int) -> "ChannelAffine":
         return ChannelAffine.of(self.scale[start:stop], self.shift[start:stop], self.axis)
 
+    def picked(self, channels: Array) -> "ChannelAffine":
+        return ChannelAffine.of(self.scale[channels], self.shift[channels], self.axis)
+
+    def unpicked(self, channels: Array, length: int) -> "ChannelAffine | None":
+        """An affine of `length` channels from which `picked` gives this one, if there is any."""
+        if channels.shape != self.scale.shape:
+            return None
+        scale, shift = np.ones(length), np.zeros(length)
+        scale[channels], shift[channels] = self.scale, self.shift
+        agrees = (scale[channels] == self.scale).all() and (shift[channels] == self.shift).all()
+        return ChannelAffine.of(scale, shift, self.axis) if agrees else None
+
     def then(self, later: "ChannelAffine") -> "ChannelAffine | None":
         if None not in (self.axis, later.axis) and self.axis != later.axis:
             return None
         with np.errstate(all="ignore"):
             scale, shift = self.scale * later.scale, self.shift * later.scale + later.shift
         finite = np.isfinite(scale).all() and np.isfinite(shift).all()
-        return ChannelAffine.of(scale, shift, self.axis or later.axis) if finite else None
+        # Adding a huge number and taking it off again is an idiom for rounding.
+        rounds = np.abs(later.shift) > _ROUNDING_SHIFT * (np.abs(scale) + np.abs(shift))
+        if not finite or (rounds & (scale != 0)).any():
+            return None
+        return ChannelAffine.of(scale, shift, self.axis or later.axis)
 
     def broadcastable(self, vector: Array) -> Array:
         """One of the two vectors, shaped to broadcast over the tensor."""
@@ -98,7 +117,7 @@ class Chain:
 
 
 def is_candidate(node: ir.Node) -> bool:
-    return nodes.op(node) in nodes.ARITHMETIC or nodes.op(node) == "BatchNormalization"
+    return nodes.op(node) in _CANDIDATES
 
 
 def link(node: ir.Node | None, facts: Facts) -> Link | None:
@@ -107,17 +126,28 @@ def link(node: ir.Node | None, facts: Facts) -> Link | None:
         return None
     if node.op_type == "BatchNormalization":
         return None if nodes.is_training(node) else _batch_norm(node, facts)
-    side = 0 if facts.is_constant(node.inputs[0]) else 1
+    if node.op_type == "Neg":
+        is_float = facts.dtype(node.outputs[0]) in tensors.FLOAT_TYPES
+        return (
+            Link(node, nodes.operand(node), ChannelAffine.of(-1.0, 0.0, None)) if is_float else None
+        )
+    first = nodes.operand(node)
+    side = 0 if facts.is_constant(first) or nodes.op(first.producer()) in _FILLS else 1
     x, other = nodes.operand(node, 1 - side), nodes.operand(node, side)
-    if not facts.is_constant(other) or facts.dtype(x) not in tensors.FLOAT_TYPES:
+    if facts.dtype(x) not in tensors.FLOAT_TYPES or not facts.is_activation(x):
         return None
-    own, shape = dims.static(facts.shape(other)), facts.shape(x)
+    shape, array = facts.shape(x), None
+    if facts.is_constant(other):
+        own = dims.static(facts.shape(other))
+    else:  # A constant that is expanded to a run-time shape counts, if x has that shape already.
+        array = facts.unexpanded(other) if shape == facts.shape(node.outputs[0]) else None
+        own = None if array is None or shape is None else array.shape
     if own is None or 0 in own or len(own) > (1 if shape is None else len(shape)):
         return None
     axes = [index - len(own) for index, size in enumerate(own) if size != 1]
     if axes and (axes[1:] or shape is None or shape[axes[0]] != own[axes[0]]):
         return None
-    if (array := facts.small(other, _MAX_CHANNELS)) is None:
+    if (array := facts.unexpanded(other, _MAX_CHANNELS)) is None:
         return None
     vector = array.astype(np.float64).reshape(-1)
     if not np.isfinite(vector).all() or (node.op_type == "Div" and not (side and vector.all())):

@@ -60,10 +60,13 @@ class Algebra:
         self, root: ir.Value, shape: Shape, facts: Facts, transfers: Mapping[str, Transfer]
     ) -> None:
         self.facts = facts
-        self._transfers = transfers
+        self._root, self._sizes, self._transfers = root, set(shape), transfers
+        layout = layouts.of_shape(shape)
+        for factor in layout[0] if layout[1:] else ():
+            factor.is_batch = True
         precision = tensors.limits(facts.dtype(root) or ir.DataType.FLOAT)
         self.arithmetic = poly.Arithmetic(max(2 * float(precision.eps), 1e-14))
-        self.terms: dict[ir.Value, Term | None] = {root: Term(poly.INPUT, layouts.of_shape(shape))}
+        self.terms: dict[ir.Value, Term | None] = {root: Term(poly.INPUT, layout)}
         self.reduced: Axis = ()
         self.assumed: dict[Dim, int] = {}
         self.refusal: Refusal | None = None
@@ -73,6 +76,8 @@ class Algebra:
         """The value in terms of x; None if it is opaque or has nothing to do with x."""
         if value in self.terms or value in self._independent:
             return self.terms.get(value)
+        if nodes.are_twins(value, self._root):
+            return self.terms.setdefault(value, self.terms[self._root])
         node = value.producer()
         transfer = self._transfers.get(nodes.op(node))
         exhausted = depth > MAX_DEPTH or len(self.terms) + len(self._independent) > MAX_VALUES
@@ -102,10 +107,13 @@ class Algebra:
         shape = self.facts.shape(value)
         if shape is None or 0 in shape:
             raise TooComplex
-        layout = layouts.of_shape(shape, free=True, loose=self.facts.is_activation(value))
+        # A constant that is expanded to sizes other than those of x may enlarge the result.
+        is_plain = all(isinstance(dim, int) or dim in self._sizes for dim in shape)
+        array = self.facts.unexpanded(value, _MAX_PARAMETER) if is_plain else None
+        is_loose = array is None and self.facts.is_activation(value)
+        own = layout = layouts.of_shape(shape, free=True, loose=is_loose)
         if value in self.facts.sizes and (counted := self._count(value)) is not None:
             return Term(counted, layout)
-        array = self.facts.small(value, _MAX_PARAMETER)
         if array is not None:
             if array.dtype.kind in "OSUc":
                 raise TooComplex
@@ -114,7 +122,9 @@ class Algebra:
                 return Term(poly.number(float(array.flat[0])), layout)
             if not np.isfinite(array).all():
                 raise TooComplex
-        return Term(poly.atom(Parameter(value, layout, array)), layout)
+            axes = zip(array.shape, layout[-array.ndim :])
+            own = tuple(() if length == 1 else axis for length, axis in axes)
+        return Term(poly.atom(Parameter(value, own, array)), layout)
 
     def _count(self, value: ir.Value, depth: int = 0) -> Polynomial | None:
         """One number that is a product of dimensions, or a quotient of such products."""

@@ -10,18 +10,35 @@ from normfold.analysis import layout as layouts
 from normfold.analysis.affines import ChannelAffine
 from normfold.graph import dims, nodes, shapes, tensors
 from normfold.graph.facts import Facts
+from normfold.graph.tensors import Array
 from normfold.remarks import Reason, Refusal
 
 Crossing: TypeAlias = Callable[[ir.Node, ChannelAffine, Facts, bool], ChannelAffine | None]
+_MAX_RUN = 4
 _QUANTIZERS = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
 
 
-def cross(node: ir.Node, affine: ChannelAffine, facts: Facts, *, forward: bool) -> ChannelAffine:
-    """The affine as it is on the other side of the node's first input and only output."""
-    crossing = _CROSSINGS.get(nodes.op(node)) if len(node.outputs) == 1 else None
-    if crossing is None or (moved := crossing(node, affine, facts, forward)) is None:
+def cross(
+    node: ir.Node, affine: ChannelAffine, facts: Facts, *, forward: bool
+) -> tuple[list[ir.Node], ChannelAffine]:
+    """The affine as it is on the other side of the node, and all that it crossed, in order.
+
+    In a channel shuffle it is per channel again only some layout ops later.
+    """
+    run, moved = [node], None
+    if nodes.op(node) in nodes.LAYOUT_OPS:
+        while (moved := _rearranged(run, affine, facts, forward)) is None and len(run) < _MAX_RUN:
+            between = run[-1].outputs[0] if forward else nodes.operand(run[0])
+            reader = nodes.sole_reader(between)
+            other = reader if forward or reader is None else between.producer()
+            if other is None or nodes.op(other) not in nodes.LAYOUT_OPS:
+                break
+            run = [*run, other] if forward else [other, *run]
+    elif len(node.outputs) == 1 and (crossing := _CROSSINGS.get(nodes.op(node))):
+        moved = crossing(node, affine, facts, forward)
+    if moved is None:
         raise blocked_by(node)
-    return moved
+    return run, moved
 
 
 def blocked_by(node: ir.Node | None) -> Refusal:
@@ -41,17 +58,19 @@ def is_padded(node: ir.Node) -> bool:
 
 
 def _rearranged(
-    node: ir.Node, affine: ChannelAffine, facts: Facts, forward: bool
+    run: list[ir.Node], affine: ChannelAffine, facts: Facts, forward: bool
 ) -> ChannelAffine | None:
     if affine.axis is None:
         return affine
-    if (shape := facts.shape(nodes.operand(node))) is None or 0 in shape:
+    if (shape := facts.shape(nodes.operand(run[0]))) is None or 0 in shape:
         return None
     if forward:
         shape = (*shape[: affine.axis], affine.scale.size, *shape[affine.axis :][1:])
-    before = layouts.of_shape(shape)
-    if (after := layouts.after(node, before, facts)) is None:
-        return None
+    after = before = layouts.of_shape(shape)
+    for node in run:
+        if (changed := layouts.after(node, after, facts)) is None:
+            return None
+        after = changed
     source, target = (before, after) if forward else (after, before)
     if len(source) < -affine.axis or layouts.size(source[affine.axis]) != affine.scale.size:
         return None
@@ -133,12 +152,76 @@ def _pad(node: ir.Node, affine: ChannelAffine, facts: Facts, forward: bool) -> C
     return affine if value == 0 and not affine.shifts else None
 
 
-def _slice(
+def picked_channels(node: ir.Node, axis: int, facts: Facts) -> Array | None:
+    """For an op that only copies elements: the input's channel behind each of the output's."""
+    shape, kind = facts.shape(nodes.operand(node)) or (), nodes.op(node)
+    if len(shape) < -axis or not isinstance(length := shape[axis], int):
+        return None
+    channels, rank = np.arange(length), len(shape)
+    if kind == "Slice":
+        starts, ends = facts.ints(node, "starts", 1), facts.ints(node, "ends", 2)
+        axes, steps = facts.ints(node, "axes", 3), facts.ints(node, "steps", 4)
+        if axes is None or not (axes or starts):
+            return None
+        sliced = [item % rank - rank for item in axes or range(len(starts or ()))]
+        if axis not in sliced:
+            return channels
+        if not starts or not ends or steps is None or 0 in steps:
+            return None
+        at = sliced.index(axis)
+        channels = channels[starts[at] : ends[at] : steps[at] if steps else 1]
+    elif kind == "Gather" and nodes.attribute(node, "axis", 0) % rank - rank == axis:
+        indices = facts.small(node.inputs[1])
+        if indices is None or indices.ndim != 1 or (np.abs(indices + 0.5) > length).any():
+            return None
+        channels = channels[indices]
+    elif kind == "SpaceToDepth" and axis == -3 and nodes.attribute(node, "mode", "DCR") == "DCR":
+        channels = np.tile(channels, nodes.attribute(node, "blocksize") ** 2)
+    elif kind in ("Tile", "Expand") and (output := facts.shape(node.outputs[0])):
+        repeats = output[axis] if len(output) >= rank else None
+        channels = np.resize(channels, repeats if isinstance(repeats, int) else 0)
+    else:
+        return None
+    return channels if channels.size else None
+
+
+def _copy(
     node: ir.Node, affine: ChannelAffine, facts: Facts, forward: bool
 ) -> ChannelAffine | None:
-    steps = facts.ints(node, "steps", 4)
-    in_order = steps is not None and min(steps, default=1) > 0
-    return affine if in_order and _keeps_length(node, affine, facts) else None
+    if affine.axis is None:
+        return affine
+    if (channels := picked_channels(node, affine.axis, facts)) is None:
+        return None
+    length = (facts.shape(nodes.operand(node)) or ())[affine.axis]
+    assert isinstance(length, int)
+    return affine.picked(channels) if forward else affine.unpicked(channels, length)
+
+
+def _gather(
+    node: ir.Node, affine: ChannelAffine, facts: Facts, forward: bool
+) -> ChannelAffine | None:
+    rank, added = facts.rank(nodes.operand(node)), facts.rank(nodes.operand(node, 1))
+    if facts.is_constant(node.inputs[0]) or not rank or added is None:
+        return None
+    behind = rank - 1 - nodes.attribute(node, "axis", 0) % rank  # Axes after the gathered one.
+    if affine.axis is None or -affine.axis <= behind:
+        return affine
+    if -affine.axis > behind + (1 if forward else added):
+        axis = affine.axis + (1 - added if forward else added - 1)
+        return ChannelAffine(affine.scale, affine.shift, axis)
+    return _copy(node, affine, facts, forward) if added == 1 else None
+
+
+def _depth_to_space(
+    node: ir.Node, affine: ChannelAffine, facts: Facts, forward: bool
+) -> ChannelAffine | None:
+    if affine.axis != -3:
+        return affine if affine.axis is None else None
+    block = nodes.attribute(node, "blocksize") ** 2 or 1
+    spread = np.tile if nodes.attribute(node, "mode", "DCR") == "DCR" else np.repeat
+    length = affine.scale.size // block if forward else affine.scale.size
+    targets = spread(np.arange(length), block)
+    return affine.unpicked(targets, length) if forward else affine.picked(targets)
 
 
 def _keeps_length(node: ir.Node, affine: ChannelAffine, facts: Facts) -> bool:
@@ -154,12 +237,13 @@ def _is_half(node: ir.Node, facts: Facts) -> bool:
 
 
 _CROSSINGS: dict[str, Crossing] = {
-    **dict.fromkeys(nodes.LAYOUT_OPS, _rearranged),
     **dict.fromkeys(nodes.CASTS, _cast),
     **dict.fromkeys(("MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool"), _pool),
     **dict.fromkeys(("ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin"), _reduce),
     **dict.fromkeys(("Relu", "LeakyRelu", "PRelu"), _rectifier),
     **dict.fromkeys(("Resize", "Upsample"), _resize),
     "Pad": _pad,
-    "Slice": _slice,
+    **dict.fromkeys(("Slice", "Tile", "Expand", "SpaceToDepth"), _copy),
+    "Gather": _gather,
+    "DepthToSpace": _depth_to_space,
 }

@@ -25,6 +25,7 @@ class Factor:
     free: bool = False
     parts: tuple["Factor", ...] = ()  # Filled in when it is split or tied.
     loose: bool = False  # Of a run-time parameter, which any rewrite broadcasts just as before.
+    is_batch: bool = False  # Its size is the caller's to choose, whatever a constant suggests.
 
 
 Axis: TypeAlias = tuple[Factor, ...]
@@ -142,7 +143,8 @@ def _tie(first: Axis, second: Axis, assumed: dict[Dim, int]) -> bool:
         if len(a) == 1 and mine.loose and not isinstance(mine.size, int) and mine not in b:
             mine.parts = tuple(b)
             return True
-        if len(a) == len(b) == 1 and isinstance(mine.size, int) and not isinstance(unknown, int):
+        is_open = not isinstance(unknown, int) and not b[0].is_batch
+        if len(a) == len(b) == 1 and isinstance(mine.size, int) and is_open:
             assumed[unknown] = b[0].size = mine.size  # The model only makes sense if they match.
         partners = _take(b, mine.size, 0)
         if partners is None and (pieces := _take(a, b[0].size, 0)) and len(pieces) == 1:

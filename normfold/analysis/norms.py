@@ -219,7 +219,8 @@ def _chain(first: Head, deviation: Deviation, root: ir.Value, algebra: Algebra) 
 
 def _could_be_weight(value: ir.Value, facts: Facts) -> bool:
     shape = dims.static(facts.shape(value))
-    return shape is not None and sum(size != 1 for size in shape) == 1
+    is_vector = shape is not None and sum(size != 1 for size in shape) == 1
+    return is_vector or facts.unexpanded(value) is not None
 
 
 def _is_whole(term: Term, root: ir.Value, algebra: Algebra) -> bool:

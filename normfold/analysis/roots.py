@@ -10,7 +10,7 @@ from normfold.graph.facts import Facts
 
 _SEARCHED_NODES = 48
 _MAX_PEELED = 8
-_PEELED = nodes.CASTS | nodes.LAYOUT_OPS | {"Mul", "Div", "Neg", "Expand", "Tile"}
+_PEELED = nodes.CASTS | nodes.LAYOUT_OPS | {"Add", "Mul", "Div", "Neg", "Expand", "Tile"}
 
 
 def is_root_op(node: ir.Node, facts: Facts) -> bool:
@@ -56,7 +56,8 @@ def candidates(anchor: ir.Node, facts: Facts) -> list[ir.Value]:
         else:
             plain.append(_unscaled(value, facts))
     averaged = (_averaged(_upstream_views(value, facts)[0], facts) for value in (*squared, *plain))
-    bases = dict.fromkeys([*filter(None, averaged), *plain[:2], *squared[:2]])
+    unscaled = (_unscaled(value, facts) for value in squared[:1])
+    bases = dict.fromkeys([*filter(None, averaged), *plain[:2], *squared[:2], *unscaled])
     return list(dict.fromkeys(view for base in bases for view in _upstream_views(base, facts)))
 
 
@@ -86,7 +87,7 @@ def _continues_reduction(node: ir.Node) -> bool:
 
 
 def _source(value: ir.Value, facts: Facts) -> ir.Node | None:
-    """The node behind a value, past those that only cast, rearrange or rescale one tensor."""
+    """The node behind a value, past those that only cast, rearrange, scale or shift one tensor."""
     for _ in range(_MAX_PEELED):
         node = value.producer()
         if node is None or nodes.op(node) not in _PEELED:
@@ -106,7 +107,8 @@ def _base_of_square(value: ir.Value, facts: Facts) -> ir.Value | None:
     # In c·x or c·c with c computed twice, a centred operand leads to x.
     inputs = list(filter(facts.is_activation, nodes.operands(node)))
     centred = next((item for item in inputs if _averaged(item, facts)), None)
-    if not inputs or (centred is None and inputs[0] is not inputs[-1]):
+    ends = [_upstream_views(item, facts)[0] for item in inputs]
+    if not inputs or (centred is None and not nodes.are_twins(ends[0], ends[-1])):
         return None
     base = centred or inputs[0]
     source = base.producer()

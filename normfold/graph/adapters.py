@@ -192,6 +192,13 @@ def _group_norm(node: ir.Node, facts: Facts, entered: range) -> Results | None:
     return outputs_of(copy_of(node, inputs))
 
 
+@_adapts("MeanVarianceNormalization")
+def _mean_variance(node: ir.Node, facts: Facts, entered: range) -> Results | None:
+    # From opset 18, onnx's checker does not fill in this default.
+    is_default = 18 in entered and "axes" not in node.attributes
+    return outputs_of(copy_of(node, axes=[0, 2, 3])) if is_default else None
+
+
 @_adapts("Scatter")
 def _scatter(node: ir.Node, facts: Facts, entered: range) -> Results | None:
     step = copy_of(node)

@@ -111,6 +111,16 @@ class Facts:
         except Refusal:
             return None
 
+    def unexpanded(self, value: ir.Value, limit: int = _CACHED_ELEMENTS) -> Array | None:
+        """`small`, or the numbers that a constant of a run-time shape repeats."""
+        node = value.producer()
+        if node is None or value in self.constants:
+            return self.small(value, limit)
+        if nodes.op(node) == "ConstantOfShape":
+            fill = nodes.attribute(node, "value")
+            return np.zeros(()) if fill is None else tensors.read(fill).reshape(())
+        return self.small(node.inputs[0], limit) if nodes.op(node) == "Expand" else None
+
     def scalar(self, value: ir.Value | None) -> float | None:
         array = self.small(value, 1)
         return float(array.item()) if array is not None and array.size else None

@@ -33,6 +33,7 @@ UNARY_OPS = frozenset(
     | {"Relu", "LeakyRelu", "Elu", "Selu", "Celu", "Sigmoid", "HardSigmoid", "HardSwish", "Tanh"}
     | {"Gelu", "Mish", "Swish", "Softplus", "Softsign", "Clip", "Identity"}
 )
+_REPEATABLE = LAYOUT_OPS | CASTS | ARITHMETIC | UNARY_OPS
 
 
 def op(node: ir.Node | None) -> str:
@@ -113,6 +114,23 @@ def walk(graph: ir.Graph) -> Iterator[ir.Node]:
             for body in bodies(node):
                 yield from walk(body)
         yield node
+
+
+def are_twins(first: ir.Value, second: ir.Value, depth: int = 3) -> bool:
+    """Whether two values are one and the same, or one cheap expression written out twice."""
+    a, b = first.producer(), second.producer()
+    if first is second or a is None or b is None or not depth:
+        return first is second
+    alike = op(a) == op(b) and op(a) in _REPEATABLE and len(a.inputs) == len(b.inputs)
+    return (
+        alike
+        and a.attributes.keys() == b.attributes.keys()
+        and all(attribute(a, name) == attribute(b, name) for name in a.attributes)
+        and all(
+            x is y or (x is not None and y is not None and are_twins(x, y, depth - 1))
+            for x, y in zip(a.inputs, b.inputs)
+        )
+    )
 
 
 def permutation(transpose: ir.Node, rank: int) -> list[int]:

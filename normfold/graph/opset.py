@@ -1,6 +1,7 @@
 """Raise a model's opset without changing what it computes."""
 
 import onnx
+from onnx_ir.passes.common import RemoveUnusedFunctionsPass
 
 from normfold.graph import adapters, nodes
 from normfold.graph.editor import Editor
@@ -29,6 +30,8 @@ def plan(facts: Facts, opset: int) -> list[Patch]:
 def enter(facts: Facts, editor: Editor, opset: int, patches: list[Patch]) -> None:
     model = facts.model
     model.opset_imports[""] = opset
+    if model.functions:  # No adapter has seen those that nothing calls.
+        RemoveUnusedFunctionsPass()(model)  # type: ignore[no-untyped-call]
     for function in model.functions.values():
         if "" in function.opset_imports:
             function.opset_imports[""] = opset

@@ -195,6 +195,13 @@ def _expand(node: ir.Node, facts: "Facts") -> Shape | None:
     return broadcast([_first(node, facts), _given_shape(node.inputs[1], facts)], facts)
 
 
+def _tile(node: ir.Node, facts: "Facts") -> Shape | None:
+    shape, repeats = _first(node, facts), _given_shape(nodes.optional_operand(node, 1), facts)
+    if shape is None or repeats is None or len(shape) != len(repeats):
+        return None if shape is None else dims.fresh_shape(len(shape))
+    return tuple(map(dims.product, zip(shape, repeats)))
+
+
 _RULES: dict[str, Callable[[ir.Node, "Facts"], Shape | None]] = {
     **dict.fromkeys(_SHAPE_KEEPING, _first),
     **dict.fromkeys(
@@ -207,6 +214,7 @@ _RULES: dict[str, Callable[[ir.Node, "Facts"], Shape | None]] = {
     "Slice": _slice,
     "Resize": _resize,
     "Expand": _expand,
+    "Tile": _tile,
     "ConstantOfShape": lambda node, facts: _given_shape(node.inputs[0], facts),
     "Shape": lambda node, facts: (dims.fresh(),),
 }
@@ -254,7 +262,9 @@ def _learn_from_weights(node: ir.Node, facts: "Facts") -> None:
         facts.imply(shape[1], weight[0])
     else:
         depth = weight[-1 if nodes.attribute(node, "transB") else max(-2, -len(weight))]
-        facts.imply(shape[0 if nodes.attribute(node, "transA") else -1], depth)
+        width = shape[0 if nodes.attribute(node, "transA") else -1]
+        facts.imply(width, depth)
+        facts.imply(depth, width)
 
 
 def _either(first: ir.Value, second: ir.Value, facts: "Facts") -> Typed:

@@ -107,17 +107,25 @@ class Workspace:
         return model
 
     def _drop_stale_shapes(self) -> None:
-        for value, derived in self.facts.shapes.items():
+        shapes = self.facts.shapes
+        free = {dim for value in self.model.graph.inputs for dim in shapes.get(value) or ()}
+        free -= self.facts.implied.keys()
+        unproved, was_made_dynamic = [], False
+        for value, derived in shapes.items():
             declared = value.shape
             if declared is None or derived is None or value.is_graph_output():
                 continue
             if value.is_graph_input() or declared.dims == derived:
                 continue
-            sizes = zip(declared, derived)
-            if len(declared) != len(derived) or any(
-                isinstance(a, int) and isinstance(b, int) and a != b for a, b in sizes
-            ):
+            others = [b for a, b in zip(declared, derived) if isinstance(a, int) and a != b]
+            if len(declared) != len(derived) or any(isinstance(dim, int) for dim in others):
                 value.shape = None
+            elif others:
+                unproved.append(value)
+                was_made_dynamic |= not free.isdisjoint(others)
+        # onnxruntime would bake these sizes into a Shape node that a rewrite has added.
+        for value in unproved if was_made_dynamic else ():
+            value.shape = None
 
 
 def _sort(graph: ir.Graph) -> None:

@@ -1,5 +1,7 @@
 """The stage that folds BatchNorm and other constant scales and shifts."""
 
+from contextlib import suppress
+
 import onnx_ir as ir
 
 from normfold.analysis import affines, runtime_fusions
@@ -27,7 +29,12 @@ class FoldStage:
         """One fold can open the way for another. Each removes work, so this ends."""
         for node in self._driver.nodes():
             if modes.is_batch_norm(self._driver, node) and not nodes.is_training(node):
-                self._sites[node] = [modes.batch_norm_site(self._driver, node)]
+                site = modes.batch_norm_site(self._driver, node)
+                if patch := eval_mode.untiled(node, self._facts):
+                    with suppress(Refusal):  # The sweep then says why the node stays.
+                        (node,) = self._driver.apply(patch)
+                        settle(site, "respelled", node.op_type)
+                self._sites[node] = [site]
         while self._sweep():
             pass
 

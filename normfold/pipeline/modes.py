@@ -1,8 +1,10 @@
 """The stage that turns a training graph into an inference graph."""
 
+from collections import Counter
+
 import onnx_ir as ir
 
-from normfold.graph import nodes
+from normfold.graph import nodes, protos
 from normfold.graph.patch import Patch
 from normfold.pipeline.driver import Driver, leave, settle
 from normfold.records import Site
@@ -16,6 +18,10 @@ def remove_dropouts(driver: Driver) -> None:
             _remove_dropout(driver, node)
         elif node.graph is not None and nodes.op(node) in random_masks.SOURCES:
             _remove_mask(driver, node)
+    left = Counter(nodes.op(node) for node in driver.nodes())
+    if random := sorted(left.keys() & protos.RANDOM_OPS - {"Dropout"}):
+        listed = ", ".join(f"{left[kind]} {kind}" for kind in random)
+        driver.notes.append(f"The model stays random: it has {listed}.")
 
 
 def freeze_batch_norms(driver: Driver) -> None:

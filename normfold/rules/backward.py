@@ -14,6 +14,7 @@ from normfold.remarks import Reason, Refusal
 from normfold.rules import absorb, weights
 
 MAX_HOPS = 16
+_JOINS = ("Add", "Sub", "Sum", "Mul", "Mean", "Max", "Min")
 
 
 class Backward:
@@ -29,16 +30,20 @@ class Backward:
         if (array := facts.small(value)) is not None:
             scale, shift = affine.broadcastable(affine.scale), affine.broadcastable(affine.shift)
             return weights.rounded(array * scale + shift, absorb.float_type(value, facts))
-        if node is None or node in self._barriers or hops > MAX_HOPS:
-            raise crossings.blocked_by(None)
-        kind, reader = nodes.op(node), nodes.sole_reader(value)
-        if reader is None or reader.inputs.count(value) > 1:
-            if kind not in absorb.OF_OUTPUT:
+        if node is not None and nodes.sole_reader(value) is None:
+            if nodes.op(node) not in absorb.OF_OUTPUT:
                 raise crossings.blocked_by(node)
             raise Refusal(
                 Reason.ACTIVATION_SHARED,
-                f"the output of the {kind} before it is also needed as it is",
+                f"the output of the {node.op_type} before it is also needed as it is",
             )
+        return self._into_producer(value, affine, hops)
+
+    def _into_producer(self, value: ir.Value, affine: ChannelAffine, hops: int) -> Operand:
+        facts, node = self._facts, value.producer()
+        if node is None or node in self._barriers or hops > MAX_HOPS:
+            raise crossings.blocked_by(None)
+        kind = nodes.op(node)
         if kind in absorb.OF_OUTPUT:
             return absorb.OF_OUTPUT[kind](node, affine, facts)
         if link := affines.quiet_link(node, facts):
@@ -49,13 +54,33 @@ class Backward:
             return self._concat(node, affine, hops + 1)
         if kind == "Split":
             return self._split(node, value, affine, hops + 1)
-        if kind in ("Add", "Sub", "Sum", "Mul") and facts.dtype(value) not in tensors.HALF_TYPES:
+        if kind in _JOINS and facts.dtype(value) not in tensors.HALF_TYPES:
             return self._branches(node, affine, hops + 1)
-        moved = crossings.cross(node, affine, facts, forward=False)
-        return Made(copy_of(node, {0: self.carry(nodes.operand(node), moved, hops + 1)}))
+        run, moved = crossings.cross(node, affine, facts, forward=False)
+        x = nodes.operand(run[0])
+        if others := self._other_slices(node, moved):
+            changed = self._into_producer(x, moved, hops + 1)
+            self.side_results |= {other.outputs[0]: copies([other], changed) for other in others}
+            return copies(run, changed)
+        return copies(run, self.carry(x, moved, hops + 1))
+
+    def _other_slices(self, node: ir.Node, affine: ChannelAffine) -> list[ir.Node]:
+        """The other readers of a Slice's input, if none takes a channel that the affine changes."""
+        x = nodes.operand(node)
+        if nodes.op(node) != "Slice" or affine.axis is None or x.is_graph_output():
+            return []
+        others = [reader for reader in nodes.readers(x) if reader is not node]
+        for other in others:
+            is_slice = nodes.op(other) == "Slice" and other.graph is node.graph
+            taken = crossings.picked_channels(other, affine.axis, self._facts) if is_slice else None
+            if taken is None or not affine.picked(taken).is_identity:
+                return []
+        if any(output in self.side_results for n in (node, *others) for output in n.outputs):
+            return []
+        return others
 
     def _concat(self, node: ir.Node, affine: ChannelAffine, hops: int) -> Operand:
-        inputs = nodes.operands(node)
+        inputs = _distinct_operands(node)
         parts = [affine] * len(inputs)
         if affine.axis is not None and affine.axis == joining_axis(node, self._facts):
             parts = [affine.part(*span) for span in spans(inputs, affine.axis, self._facts)]
@@ -73,10 +98,16 @@ class Backward:
 
     def _branches(self, node: ir.Node, affine: ChannelAffine, hops: int) -> Operand:
         """A sum needs the scale in every branch and the shift in one; a product, one scale."""
-        inputs, is_product = nodes.operands(node), node.op_type == "Mul"
-        if (is_product and affine.shifts) or not all_span(inputs, affine, self._facts):
-            raise crossings.blocked_by(node)
+        inputs, is_product = _distinct_operands(node), node.op_type == "Mul"
         refusal = crossings.blocked_by(node)
+        if (is_product and affine.shifts) or not all_span(inputs, affine, self._facts):
+            raise refusal
+        if node.op_type in ("Mean", "Max", "Min"):  # These need all of it in every branch.
+            if node.op_type != "Mean" and not (affine.scale > 0).all():
+                raise refusal
+            return Made(
+                copy_of(node, {i: self.carry(v, affine, hops) for i, v in enumerate(inputs)})
+            )
         # With a scale in every branch, trying each for the shift would take exponential time.
         for chosen in range(len(inputs) if is_product or not affine.scales else 1):
             parts = [IDENTITY if is_product else affine.scale_only()] * len(inputs)
@@ -89,6 +120,20 @@ class Backward:
             except Refusal:
                 self.side_results = before
         raise refusal
+
+
+def _distinct_operands(node: ir.Node) -> list[ir.Value]:
+    inputs = nodes.operands(node)
+    if len(set(inputs)) < len(inputs):  # Its producer would have to be copied.
+        raise crossings.blocked_by(node)
+    return inputs
+
+
+def copies(run: list[ir.Node], x: Operand) -> Operand:
+    """Nodes in a row, on another input."""
+    for node in run:
+        x = Made(copy_of(node, {0: x}))
+    return x
 
 
 def joining_axis(node: ir.Node, facts: Facts) -> int:

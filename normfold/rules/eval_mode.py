@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from normfold.graph import nodes, tensors
 from normfold.graph.facts import Facts
-from normfold.graph.patch import Made, Operand, Patch, copy_of, make
+from normfold.graph.patch import Constant, Made, Operand, Patch, copy_of, make
 from normfold.remarks import Reason, Refusal
 from normfold.rules import catalog
 
@@ -27,6 +27,35 @@ def is_instance_norm(batch_norm: ir.Node, facts: Facts) -> bool:
     shape = facts.shape(x) or ()
     viewed = nodes.op(x.producer()) == "Reshape" and nodes.op(reader) == "Reshape"
     return viewed and len(shape) > 2 and shape[0] == 1
+
+
+def untiled(batch_norm: ir.Node, facts: Facts) -> Patch | None:
+    """Parameters repeated for each instance of [1, N·C, …] are one BatchNorm of [N, C, …]."""
+    if not is_instance_norm(batch_norm, facts):
+        return None
+    view, back = nodes.operand(batch_norm), nodes.sole_reader(batch_norm.outputs[0])
+    flatten = view.producer()
+    assert back is not None and flatten is not None
+    x = nodes.operand(flatten)
+    shape = facts.shape(x) or ()
+    is_undone = shape == facts.shape(back.outputs[0]) and shape[2:] == (facts.shape(view) or ())[2:]
+    if not is_undone or not isinstance(shape[1], int) or not shape[1]:
+        return None
+    vectors = [_period(nodes.operand(batch_norm, index), shape[1], facts) for index in range(1, 5)]
+    if any(vector is None for vector in vectors):
+        return None
+    result = make("BatchNormalization", x, *vectors, epsilon=nodes.epsilon(batch_norm))
+    return Patch(catalog.FOLD, {back.outputs[0]: result})
+
+
+def _period(vector: ir.Value, length: int, facts: Facts) -> Operand | None:
+    if (array := facts.small(vector, 1 << 24)) is not None:
+        repeats = array.ndim == 1 and array.size and not array.size % length
+        is_periodic = repeats and (array.reshape(-1, length) == array[:length]).all()
+        return Constant(ir.Tensor(array[:length].copy())) if is_periodic else None
+    if (tile := vector.producer()) is None or nodes.op(tile) != "Tile":
+        return None
+    return tile.inputs[0] if facts.shape(nodes.operand(tile)) == (length,) else None
 
 
 def has_own_statistics(batch_norm: ir.Node, facts: Facts) -> bool:

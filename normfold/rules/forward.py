@@ -10,7 +10,7 @@ from normfold.graph.facts import Facts
 from normfold.graph.patch import Made, Operand, copy_of
 from normfold.remarks import Reason, Refusal
 from normfold.rules import absorb
-from normfold.rules.backward import MAX_HOPS, joining_axis, spans, widened
+from normfold.rules.backward import MAX_HOPS, copies, joining_axis, spans, widened
 
 
 def max_shift(dtype: ir.DataType | None) -> float:
@@ -57,8 +57,8 @@ class Forward:
         elif kind == "Split":
             self._split(node, x, affine, hops)
         else:
-            moved = crossings.cross(node, affine, facts, forward=True)
-            self.carry(output, Made(copy_of(node, places)), moved, hops)
+            run, moved = crossings.cross(node, affine, facts, forward=True)
+            self.carry(run[-1].outputs[0], copies(run, x), moved, hops)
 
     def _split(self, node: ir.Node, x: Operand, affine: ChannelAffine, hops: int) -> None:
         step, outputs = copy_of(node, {0: x}), list(node.outputs)

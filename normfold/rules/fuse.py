@@ -41,6 +41,7 @@ class Fuser:
     def __init__(self, norm: Norm, facts: Facts, target: Target) -> None:
         self.norm, self._facts, self._target = norm, facts, target
         self._coefficients: dict[ir.Value, tuple[Coefficient, Coefficient]] = {}
+        self._computes_in_bfloat16 = False
         self._order = layouts.flat(norm.views[0].layout)
         self._refusal = Refusal(Reason.SHAPE_UNKNOWN, "its dynamic shape cannot be restored")
 
@@ -142,6 +143,9 @@ class Fuser:
         if not views or not heads:
             raise Refusal(Reason.NO_FASTER_FORM, "the rewrite of a neighbouring norm took it in")
         dying = cost.dying([facts.current(heads[-1].value)], [facts.current(views[0].value)], facts)
+        arithmetic = (n for n in dying if n.op_type not in nodes.CASTS | nodes.LAYOUT_OPS)
+        types = {facts.dtype(node.outputs[0]) for node in arithmetic}
+        self._computes_in_bfloat16 = ir.DataType.BFLOAT16 in types
         work = {node.outputs[0]: cost.of_node(node, facts) for node in dying}
         costs, total = {}, sum(work.values())
         for head in reversed(heads):
@@ -156,11 +160,14 @@ class Fuser:
 
     def _forms(self, view: View, head: Head) -> Iterator[Form]:
         is_double = ir.DataType.DOUBLE in (self._type(view.value), self._type(head.value))
+        # A batch may be empty, and onnxruntime's InstanceNormalization crashes on an empty set.
+        batch = self.norm.views[0].layout[0]
+        may_be_empty = self.norm.is_reduced(batch) and not isinstance(layouts.size(batch), int)
         templates = dict.fromkeys((view.layout, head.layout))
         for form in dict.fromkeys(f for layout in templates for f in forms(self.norm, layout)):
             no_kernel = {
                 "GroupNormalization": self._target is Target.ONNXRUNTIME,
-                "InstanceNormalization": is_double,
+                "InstanceNormalization": is_double or may_be_empty,
             }
             if not no_kernel.get(form.op_type):
                 yield form
@@ -217,6 +224,8 @@ class Fuser:
     def _emit(self, view: View, head: Head, form: Form) -> Operand:
         source, result = self._type(view.value), self._type(head.value)
         dtype, attributes = wider(source, result), dict(form.attributes)
+        if dtype == ir.DataType.BFLOAT16 and not self._computes_in_bfloat16:
+            dtype = ir.DataType.FLOAT  # A runtime that only has to cast it may have no kernels.
         if form.op_type != "InstanceNormalization":
             attributes["stash_type"] = int(wider(dtype, ir.DataType.FLOAT))
         elif self.norm.anchor.op_type == form.op_type:

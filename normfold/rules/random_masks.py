@@ -1,7 +1,9 @@
 """Channel dropout and stochastic depth: a random mask, and a division that makes up for it."""
 
 import math
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -13,22 +15,36 @@ from normfold.rules import catalog
 
 SOURCES = frozenset({"RandomUniform", "RandomUniformLike", "Bernoulli"})
 _CARRIERS = nodes.LAYOUT_OPS | nodes.CASTS | {"Expand"}
+_OPERATORS: dict[str, Callable[[float, float], float]] = {
+    "Add": operator.add,
+    "Sub": operator.sub,
+    "Mul": operator.mul,
+    "Div": lambda a, b: a / b if b else math.nan,
+}
 _REACH = 8
+
+
+class _Mask(NamedTuple):
+    """A tensor whose elements are `hit` with some chance, and `miss` otherwise."""
+
+    value: ir.Value
+    chance: float
+    hit: float = 1
+    miss: float = 0
 
 
 def remove(source: ir.Node, facts: Facts) -> list[Patch]:
     """x · mask / keep == x on average, and exactly in eval mode. Other uses of chance stay."""
-    if (found := _mask(source, facts)) is None:
-        return []
-    return list(_uses(*found, facts, _REACH))
+    mask = _mask(source, facts)
+    return [] if mask is None else list(_uses(mask, facts, _REACH))
 
 
-def _mask(source: ir.Node, facts: Facts) -> tuple[ir.Value, float] | None:
-    """The tensor of zeros and ones that a random op is turned into, and its mean."""
+def _mask(source: ir.Node, facts: Facts) -> _Mask | None:
+    """The tensor of zeros and ones that a random op is turned into."""
     value = source.outputs[0]
     if source.op_type == "Bernoulli":
         keep = _uniform(nodes.operand(source), facts)
-        return None if keep is None else (value, keep)
+        return None if keep is None else _Mask(value, keep)
     if (nodes.attribute(source, "low", 0), nodes.attribute(source, "high", 1)) != (0, 1):
         return None
     while (node := nodes.sole_reader(value)) is not None and nodes.op(node) in _CARRIERS:
@@ -40,25 +56,29 @@ def _mask(source: ir.Node, facts: Facts) -> tuple[ir.Value, float] | None:
     if level is None or not 0 < level < 1:
         return None
     if kind.startswith(("Less", "Greater")):
-        return node.outputs[0], level if kind.startswith("Less") == (side == 0) else 1 - level
-    floor = nodes.sole_reader(node.outputs[0])
-    return (
-        (floor.outputs[0], level) if floor and (kind, nodes.op(floor)) == ("Add", "Floor") else None
-    )
+        return _Mask(
+            node.outputs[0], level if kind.startswith("Less") == (side == 0) else 1 - level
+        )
+    step = nodes.sole_reader(node.outputs[0])
+    if step is None or (kind, nodes.op(step)) not in (("Add", "Floor"), ("Sub", "Ceil")):
+        return None
+    return _Mask(step.outputs[0], level if kind == "Add" or side else 1 - level)
 
 
-def _uniform(value: ir.Value, facts: Facts) -> float | None:
+def _uniform(value: ir.Value, facts: Facts, reach: int = _REACH) -> float | None:
     """The one number that fills a tensor, even if its shape is known only at run time."""
-    while (node := value.producer()) is not None and not facts.is_constant(value):
-        if nodes.op(node) == "ConstantOfShape":
-            fill = nodes.attribute(node, "value")
-            return 0.0 if fill is None else float(tensors.read(fill).flat[0])
-        if nodes.op(node) not in _CARRIERS:
-            return None
-        value = nodes.operand(node)
-    array = facts.small(value, 1 << 24)
-    is_uniform = array is not None and array.size and (array == array.flat[0]).all()
-    return float(array.flat[0]) if array is not None and is_uniform else None
+    if (array := facts.unexpanded(value, 1 << 24)) is not None:
+        return float(array.flat[0]) if array.size and (array == array.flat[0]).all() else None
+    if (node := value.producer()) is None or not reach:
+        return None
+    if nodes.op(node) in _CARRIERS:
+        return _uniform(nodes.operand(node), facts, reach - 1)
+    if nodes.op(node) not in _OPERATORS:
+        return None
+    a, b = (_uniform(item, facts, reach // 2) for item in nodes.operands(node))
+    if node.op_type == "Mul" and 0 in (a, b):
+        return 0
+    return None if a is None or b is None else _OPERATORS[node.op_type](a, b)
 
 
 def _factor(node: ir.Node | None, facts: Facts) -> tuple[ir.Value, float] | None:
@@ -71,21 +91,37 @@ def _factor(node: ir.Node | None, facts: Facts) -> tuple[ir.Value, float] | None
     return None
 
 
-def _uses(mask: ir.Value, mean: float, facts: Facts, reach: int) -> Iterator[Patch]:
-    for node in nodes.readers(mask) if reach else ():
-        kind, output = nodes.op(node), node.outputs[0]
-        if kind in _CARRIERS and node.inputs[0] is mask:
-            yield from _uses(output, mean, facts, reach - 1)
-        elif kind == "Not":
-            yield from _uses(output, 1 - mean, facts, reach - 1)
-        elif scaling := _factor(node, facts):
-            yield from _uses(output, mean * scaling[1], facts, reach - 1)
-        elif kind == "Mul" and node.inputs.count(mask) == 1:
-            yield _cancel(nodes.operand(node, 1 - node.inputs.index(mask)), output, mean, facts)
-        elif kind == "Where" and node.inputs[0] is mask:
-            for kept, chance in ((1, mean), (2, 1 - mean)):
+def _uses(mask: _Mask, facts: Facts, reach: int) -> Iterator[Patch]:
+    for node in nodes.readers(mask.value) if reach else ():
+        kind, output, side = nodes.op(node), node.outputs[0], node.inputs.index(mask.value)
+        if levels := _levels(node, mask, facts):
+            yield from _uses(_Mask(output, mask.chance, *levels), facts, reach - 1)
+        elif kind == "Mul" and node.inputs.count(mask.value) == 1 and 0 in (mask.hit, mask.miss):
+            mean = mask.chance * mask.hit + (1 - mask.chance) * mask.miss
+            yield _cancel(nodes.operand(node, 1 - side), output, mean, facts)
+        elif kind == "Where" and not side:
+            true = mask.chance if mask.hit else 1 - mask.chance
+            for kept, chance in ((1, true), (2, 1 - true)):
                 if _uniform(nodes.operand(node, 3 - kept), facts) == 0:
                     yield _cancel(nodes.operand(node, kept), output, chance, facts)
+
+
+def _levels(node: ir.Node, mask: _Mask, facts: Facts) -> list[float]:
+    """What a node makes of the mask's two numbers, if its output is such a mask again."""
+    kind, own = nodes.op(node), (mask.hit, mask.miss)
+    if kind in _CARRIERS and node.inputs[0] is mask.value:
+        is_bool = facts.dtype(node.outputs[0]) == ir.DataType.BOOL
+        return [bool(level) if is_bool else level for level in own]
+    if kind == "Not":
+        return [not level for level in own]
+    others = [_uniform(item, facts) for item in nodes.operands(node) if item is not mask.value]
+    numbers = [number for number in others if number is not None]
+    if kind == "Where" and node.inputs[0] is mask.value and len(numbers) == 2:
+        return [numbers[not level] for level in own]
+    if kind in _OPERATORS and len(numbers) == 1:
+        order = 1 if node.inputs[0] is mask.value else -1
+        return [_OPERATORS[kind](*(level, numbers[0])[::order]) for level in own]
+    return []
 
 
 def _cancel(x: ir.Value, masked: ir.Value, mean: float, facts: Facts) -> Patch:

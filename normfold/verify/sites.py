@@ -49,11 +49,16 @@ class _Site:
         self._patch, self._facts = patch, facts
         self.outputs = [facts.current(value) for value in patch.results]
         self._read = [facts.current(value) for value in patch.inputs()]
-        cut = {value for value in self._read if facts.is_activation(value)}
-        self._nodes, sources = excerpts.behind(
-            self.outputs, lambda value: value in cut or self._is_size(value), nodes.data_operands
-        )
-        self._sources = list(dict.fromkeys([*sources, *self._read]))
+        cut = [value for value in self._read if facts.is_activation(value)]
+        self._twins: dict[ir.Value, ir.Value] = {}
+
+        def stops(value: ir.Value) -> bool:
+            if value not in cut and value not in self.outputs:
+                self._twins.update((value, item) for item in cut if nodes.are_twins(value, item))
+            return value in cut or value in self._twins or self._is_size(value)
+
+        self._nodes, sources = excerpts.behind(self.outputs, stops, nodes.data_operands)
+        self._sources = [v for v in dict.fromkeys([*sources, *self._read]) if v not in self._twins]
         self.inputs = [
             value
             for value in self._sources
@@ -107,7 +112,9 @@ class _Site:
             for index, value in enumerate(node.inputs):
                 if value is None or value in made:
                     continue
-                if node.op_type == "CastLike" and index == 1:
+                if value in self._twins:
+                    proto.input[index] = self._twins[value].name or ""
+                elif node.op_type == "CastLike" and index == 1:
                     dtype = self._facts.dtype(value) or ir.DataType.FLOAT
                     proto.input[1] = f"normfold/like_{dtype.name}"
                     excerpt.add_constant(proto.input[1], np.zeros((), dtype.numpy()))

@@ -225,3 +225,14 @@ def test_opset_6_is_lifted_and_folded(is_test):
 def test_ir_3_initializers_stay_constants_when_the_ir_version_rises():
     model = optimized(REGISTRY["ir3_opset7"](), opset=17).model
     assert [info.name for info in model.graph.input] == ["x"]
+
+
+def test_default_axes_and_uncalled_functions_stay_valid():
+    model = parse(
+        """g (float[2, 3, 4, 4] x) => (float[2, 3, 4, 4] y) { y = MeanVarianceNormalization(x) }
+        <domain: "local", opset_import: ["": 13]>
+        spare (a) => (b) { b = ReduceMax<axes = [1]>(a) }""",
+        opset=13,
+    )
+    result = normfold.optimize(model, opset=18)
+    assert result.report and judge.validity_errors(result.model) == []

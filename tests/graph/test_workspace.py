@@ -7,7 +7,8 @@ from onnx import helper, numpy_helper
 
 import normfold
 from tests.cases import judge
-from tests.helpers import op_types, parse
+from tests.cases.builder import rms_scale
+from tests.helpers import case_of, op_types, parse
 
 MODEL = """
 g (float[batch, 2] x, int64[length] unused) => (float[batch, 2] second, float[batch, 2] first)
@@ -113,3 +114,10 @@ def test_map_outputs_and_sparse_initializers_survive():
     assert result.report and "BatchNormalization" not in op_types(result.model)
     for field in ("input", "output", "sparse_initializer"):
         assert getattr(result.model.graph, field) == getattr(graph, field)
+
+
+def test_sizes_from_before_the_inputs_became_dynamic_are_dropped():
+    model = case_of(lambda g: rms_scale(g, g.Tanh(g.input("N", "T"), out="inner"))).model
+    model.graph.value_info.append(onnx.helper.make_tensor_value_info("inner", 1, [2, 5]))
+    result = normfold.optimize(model)
+    assert result.report and result.report.rewrites

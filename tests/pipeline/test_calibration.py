@@ -90,7 +90,8 @@ def test_moments_are_stable_at_a_large_mean():
 @pytest.mark.parametrize(
     ("arrays", "cause"),
     [
-        ({"x": np.ones((3, 5), np.float32)}, "too little"),
+        ({"x": np.eye(3, 5, dtype=np.float32)}, "too little"),
+        ({"x": np.ones((64, 5), np.float32)}, "one number throughout"),
         ({"x": np.full((64, 5), np.nan, np.float32)}, "NaN"),
         ({"y": np.ones((64, 5), np.float32)}, "has 'y'"),
         ({"x": np.ones((64, 4), np.float32)}, "shape"),

@@ -14,6 +14,10 @@ def converted(build, **options):
     return result
 
 
+def below(g, x, level):
+    return g.Less(g.RandomUniformLike(x), level)
+
+
 def test_used_mask_becomes_all_true():
     def build(g, x):
         y, mask = g.Dropout(x, 0.5, True, out=2)
@@ -28,6 +32,11 @@ def test_used_mask_becomes_all_true():
         lambda g, x: g.Where(g.GreaterOrEqual(g.RandomUniformLike(x), 0.25), g.Div(x, 0.75), 0.0),
         lambda g, x: g.Mul(g.Mul(x, g.Cast(g.Greater(0.5, g.RandomUniformLike(x)), to=1)), 2.0),
         lambda g, x: g.Mul(g.Div(g.Bernoulli(g.Expand(0.9, g.Shape(x))), 0.9), x),
+        lambda g, x: g.Div(g.Mul(x, g.Bernoulli(g.Mul(g.Expand(1.0, g.Shape(x)), 0.9))), 0.9),
+        lambda g, x: g.Div(g.Mul(x, g.Sub(1.0, g.Cast(below(g, x, 0.2), to=1))), 0.8),
+        lambda g, x: g.Mul(x, g.Where(below(g, x, 0.8), 1.25, 0.0)),
+        lambda g, x: g.Div(g.Where(below(g, x, 0.2), g.Mul(x, 0.0), x), 0.8),
+        lambda g, x: g.Div(g.Mul(x, g.Ceil(g.Sub(g.RandomUniformLike(x), 0.2))), 0.8),
     ],
 )
 def test_dropout_spelled_in_primitives_is_removed(build):
@@ -40,10 +49,12 @@ def test_dropout_spelled_in_primitives_is_removed(build):
         lambda g, x: g.Add(x, g.RandomNormalLike(x)),
         lambda g, x: g.Mul(x, g.Div(g.RandomUniformLike(x), 0.5)),
         lambda g, x: g.Mul(g.Div(x, 0.7), g.Cast(g.Less(g.RandomUniformLike(x), 0.5), to=1)),
+        lambda g, x: g.Mul(x, g.Where(below(g, x, 0.5), 1.5, 0.5)),
     ],
 )
 def test_chance_that_belongs_to_the_model_stays(build):
-    assert converted(build).report.rewrites == []
+    report = converted(build).report
+    assert report.rewrites == [] and any("stays random" in note for note in report.notes)
 
 
 @pytest.mark.parametrize(

@@ -41,6 +41,32 @@ def tiled_instance_norm(g):
     )
 
 
+def tiled_at_run_time(g):
+    y = conv(g)
+    tiled = (g.Tile(vector, g.Shape(y, end=1)) for vector in g.stats(4))
+    return g.Reshape(g.BatchNormalization(g.Reshape(y, ints(1, -1, 4, 4)), *tiled), g.Shape(y))
+
+
+def expanded_constants(g):
+    shape = g.Shape(y := conv(g))
+    return g.Add(g.Mul(g.Expand(g.gain(4, 1, 1), shape), y), g.Expand(g.weight(4, 1, 1), shape))
+
+
+def shuffled(g, x):
+    groups = g.Transpose(g.Reshape(x, ints(0, 2, 3, 4, 4)), perm=[0, 2, 1, 3, 4])
+    return g.Reshape(groups, ints(0, 6, 4, 4))
+
+
+def chunks(g, second_start):
+    y = conv(g)
+    first, second = (g.Slice(y, ints(at), ints(at + 2), ints(1)) for at in (0, second_start))
+    return [g.bn(first, 2), second]
+
+
+def two_convs(g, join):
+    return join(g.conv(x := image(g), 4, 4), g.conv(x, 4, 4))
+
+
 def shape_also_read(g):
     y = conv(g)
     return g.Reshape(g.bn(y, 4), g.Shape(y))
@@ -87,11 +113,46 @@ FOLDS = {
     "several readers": (three_projections, "MatMul Add MatMul Add MatMul Add"),
     "padded Conv": (lambda g: g.conv(g.bn(image(g), 4), 4, 2, pads=[1] * 4), "Add Conv"),
     "mixed precision": (between_casts, "Conv"),
-    "tracked InstanceNorm": (tiled_instance_norm, "Conv Reshape Reshape"),
+    "tracked InstanceNorm": (tiled_instance_norm, "Conv"),
+    "tracked InstanceNorm, any batch": (tiled_at_run_time, "Conv"),
+    "expanded constants": (expanded_constants, "Conv"),
+    "Neg": (lambda g: g.bn(g.Neg(conv(g)), 4), "Conv"),
+    "pixel shuffle": (
+        lambda g: g.bn(g.DepthToSpace(conv(g, 8), blocksize=2, mode="CRD"), 2),
+        "Conv DepthToSpace",
+    ),
+    "channel shuffle": (
+        lambda g: g.bn(shuffled(g, conv(g, 6)), 6),
+        "Conv Reshape Transpose Reshape",
+    ),
+    "chunks": (lambda g: chunks(g, 2), "Conv Slice Slice"),
+    "RGB to BGR": (
+        lambda g: g.conv(g.Gather(g.bn(image(g, 3), 3), ints(2, 1, 0), axis=1), 3, 2),
+        "Gather Conv",
+    ),
+    "first token": (
+        lambda g: g.Gemm(
+            g.Gather(g.affine(g.input("N", "T", 8), 8), np.int64(0), axis=1), g.weight(8, 2)
+        ),
+        "Gather Gemm",
+    ),
+    "Max of branches": (lambda g: positive(g, two_convs(g, g.Max)), "Conv Conv Max"),
+    "any depth": (
+        lambda g: g.Mul(
+            g.MatMul(g.weight(4, 2), g.Slice(g.input("N", 3), ints(0), ints(2))), g.gain(4, 1)
+        ),
+        "Slice MatMul",
+    ),
     "shape also read": (shape_also_read, "Conv Shape Reshape"),
 }
 NEAR_MISSES = {
     "negative scale over MaxPool": lambda g: g.bn(g.MaxPool(conv(g), kernel_shape=[2, 2]), 4),
+    "negative scale over Max": lambda g: g.bn(two_convs(g, g.Max), 4),
+    "overlapping slices": lambda g: chunks(g, 1),
+    "pixels of different scales": lambda g: g.conv(
+        g.DepthToSpace(g.bn(image(g, 8), 8), blocksize=2), 2, 2
+    ),
+    "a channel taken twice": lambda g: g.bn(g.Gather(conv(g), ints(0, 1, 1), axis=1), 3),
     "shift over Relu": lambda g: g.bn(g.Relu(conv(g)), 4),
     "pool that counts padding": lambda g: g.bn(
         g.AveragePool(conv(g), kernel_shape=[3, 3], pads=[1] * 4, count_include_pad=1), 4
@@ -187,3 +248,11 @@ def test_norm_left_for_the_runtime_keeps_its_scale_and_shift():
 
 def test_unshared_weight_is_replaced_not_copied(wide):
     assert normfold.optimize(wide.model).model.ByteSize() < wide.model.ByteSize()
+
+
+def test_shift_that_is_there_to_round_is_not_cancelled():
+    def build(g):
+        whole = g.Sub(g.Add(g.input("N", 4), 12582912.0), 12582912.0)
+        return g.Gemm(whole, g.weight(4, 2), g.weight(2))
+
+    assert rewritten(build, check=False).report.rewrites == []

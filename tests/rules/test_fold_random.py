@@ -92,6 +92,38 @@ class Grower:
         )
         return self.random.choice(ways)()
 
+    def pick(self, x, shape):
+        g, axis = self.g, self.random.randrange(len(shape))
+        length = shape[axis]
+        indices = [self.random.randrange(-length, length) for _ in range(2)]
+        repeats = [1 + (index == axis) for index in range(len(shape))]
+
+        def sized(size):
+            return (*shape[:axis], size, *shape[axis + 1 :])
+
+        ways = [
+            lambda: (g.Gather(x, ints(*indices), axis=axis), sized(2)),
+            lambda: (g.Slice(x, ints(-1), ints(-9999), ints(axis), ints(-1)), shape),
+            lambda: (
+                g.Slice(x, ints(0), ints(9999), ints(axis), ints(2)),
+                sized((length + 1) // 2),
+            ),
+            lambda: (g.Tile(x, ints(*repeats)), sized(2 * length)),
+            lambda: (g.Neg(x), shape),
+        ]
+        if len(shape) > 2:
+            ways.append(
+                lambda: (g.Gather(x, np.int64(0), axis=axis), shape[:axis] + shape[axis + 1 :])
+            )
+        if len(shape) == 4 and shape[1] % 4 == 0:
+            grown = (shape[0], shape[1] // 4, 2 * shape[2], 2 * shape[3])
+            mode = self.random.choice(("DCR", "CRD"))
+            ways += [lambda: (g.DepthToSpace(x, blocksize=2, mode=mode), grown)] * 2
+        if len(shape) == 4 and shape[2] % 2 == shape[3] % 2 == 0:
+            shrunk = (shape[0], 4 * shape[1], shape[2] // 2, shape[3] // 2)
+            ways += [lambda: (g.SpaceToDepth(x, blocksize=2), shrunk)] * 2
+        return self.random.choice(ways)()
+
     def activation(self, x, shape):
         g = self.g
         ways = (g.Relu, g.LeakyRelu, g.Tanh, lambda y: g.Clip(y, 0.0, 6.0))
@@ -101,7 +133,7 @@ class Grower:
         g = self.g
         (a, first), (b, second) = (self.grow(x, shape, (self.linear, self.affine), 2) for _ in "ab")
         if first == second:
-            return self.random.choice((g.Add, g.Sub, g.Mul))(a, b), first
+            return self.random.choice((g.Add, g.Sub, g.Mul, g.Max, g.Mean))(a, b), first
         if first[2:] == second[2:]:
             return g.Concat(a, b, axis=1), (first[0], first[1] + second[1], *first[2:])
         self.taps.append(b)
@@ -128,6 +160,7 @@ class Grower:
             *[self.linear] * 3,
             self.layout,
             self.pool,
+            self.pick,
             self.activation,
             self.branch,
             self.split,

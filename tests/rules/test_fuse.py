@@ -245,3 +245,63 @@ def test_rounding_inside_a_large_instance_norm_is_no_failure():
 
     result = normfold.optimize(case_of(build).model, target="generic")
     assert result.report and op_types(result.model) == ["Relu", "GroupNormalization"]
+
+
+def root_of_mean(g, square):
+    return g.Sqrt(g.Add(g.mean(square), 1e-3))
+
+
+def filled(g, number, like):
+    return g.ConstantOfShape(
+        g.Shape(like), value=onnx.numpy_helper.from_array(np.float32([number]))
+    )
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda g, x: g.Div(x, root_of_mean(g, g.Mul(g.Cast(x, to=1), g.Cast(x, to=1)))),
+        lambda g, x: g.Div(g.Tanh(x), root_of_mean(g, g.Mul(g.Tanh(x), g.Tanh(x)))),
+        lambda g, x: g.Div(x, g.Sqrt(g.mean(g.Add(g.Mul(x, x), 1e-3)))),
+        lambda g, x: g.Div(x, root_of_mean(g, g.Mul(g.Pow(g.Mul(x, 0.125), 2.0), 64.0))),
+        lambda g, x: g.Div(x, g.Sqrt(g.Add(m := g.mean(g.Mul(x, x)), filled(g, 1e-3, m)))),
+        lambda g, x: g.Mul(rms_scale(g, x), g.Expand(g.gain(8), g.Shape(x))),
+    ],
+    ids=["cast twice", "input twice", "ε inside", "prescaled", "filled ε", "expanded scale"],
+)
+def test_unusual_spelling(build):
+    ops = op_types(rewritten(lambda g: build(g, g.input("N", "T", 8))).model)
+    assert [op for op in ops if op != "Tanh"] == [RMS]
+
+
+def test_expressions_that_only_look_alike_are_not_one_input():
+    def build(g):
+        x = g.input("N", 8)
+        return g.Div(g.LeakyRelu(x, alpha=0.1), root_of_mean(g, g.Pow(g.LeakyRelu(x), 2.0)))
+
+    assert rewritten(build).report.rewrites == []
+
+
+def test_constant_does_not_fix_the_batch_size():
+    model = case_of(lambda g: g.Mul(standardize(g, g.input("N", 4)), g.gain(2, 1))).model
+    x = np.float32([[1, 2, 4, 8]])
+    result = normfold.optimize(model).model
+    np.testing.assert_allclose(run(result, x=x)[0], run(model, x=x)[0], rtol=1e-5)
+
+
+def test_model_that_only_casts_to_bfloat16_gets_no_op_in_that_type():
+    def build(g):
+        x = g.Cast(g.Cast(g.input("N", 8), to=16), to=1)
+        return g.Cast(g.Cast(rms_scale(g, x), to=16), to=1)
+
+    assert RMS in op_types(rewritten(build).model)  # `rewritten` runs it, on the CPU.
+
+
+def test_one_group_keeps_its_scale_per_channel():
+    def build(g):
+        y = instance_norm_groups(g, g.input("N", 4, 3, 3), np.ones(1), np.zeros(1))
+        return g.affine(g.Reshape(y, ints(-1, 4, 3, 3)), 4, 1, 1)
+
+    result = rewritten(build, target="generic")
+    assert op_types(result.model) == ["GroupNormalization"]
+    assert result.report.sites[0].kind == "GroupNorm"
