@@ -237,6 +237,8 @@ def _output_type(node: ir.Node, facts: "Facts") -> ir.DataType | None:
 def _learn_from_weights(node: ir.Node, facts: "Facts") -> None:
     """What a node's other operands say about an input whose producer told us nothing."""
     kind = nodes.op(node)
+    if kind in nodes.FUSED_NORMS or kind == "BatchNormalization":
+        _learn_from_scale(node, facts)
     if kind not in _SAME_TYPED and kind not in nodes.LINEAR_OPS:
         return
     inputs = nodes.operands(node)
@@ -265,6 +267,17 @@ def _learn_from_weights(node: ir.Node, facts: "Facts") -> None:
         width = shape[0 if nodes.attribute(node, "transA") else -1]
         facts.imply(width, depth)
         facts.imply(depth, width)
+
+
+def _learn_from_scale(norm: ir.Node, facts: "Facts") -> None:
+    shape, scale = (facts.shape(nodes.operand(norm, index)) or () for index in (0, 1))
+    if norm.op_type in ("LayerNormalization", "RMSNormalization"):
+        shape, scale = shape[::-1], scale[::-1]
+    else:
+        shape = shape[1:] if norm.op_type != "GroupNormalization" or facts.opset > 20 else ()
+    for dim, size in zip(shape, scale):
+        if size != 1:
+            facts.imply(dim, size)
 
 
 def _either(first: ir.Value, second: ir.Value, facts: "Facts") -> Typed:

@@ -47,8 +47,10 @@ def check_patch(
 class _Site:
     def __init__(self, patch: Patch, facts: Facts) -> None:
         self._patch, self._facts = patch, facts
-        self.outputs = [facts.current(value) for value in patch.results]
-        self._read = [facts.current(value) for value in patch.inputs()]
+        self._results = {facts.current(old): new for old, new in patch.results.items()}
+        self.outputs = list(self._results)
+        # One branch of a patch may read what another replaces.
+        self._read = [v for v in map(facts.current, patch.inputs()) if v not in self._results]
         cut = [value for value in self._read if facts.is_activation(value)]
         self._twins: dict[ir.Value, ir.Value] = {}
 
@@ -131,6 +133,8 @@ class _Site:
         def name(operand: Operand | None) -> str:
             if isinstance(operand, ir.Value):
                 value = self._facts.current(operand)
+                if value in self._results:
+                    return name(self._results[value])
                 if self._facts.is_constant(value):
                     excerpt.add_constant(value.name or "", self._facts.tensor(value))
                 return value.name or ""

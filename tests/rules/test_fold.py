@@ -34,6 +34,12 @@ def three_projections(g):
     return [g.Add(g.MatMul(x, g.weight(8, 4)), g.weight(4)) for _ in range(3)]
 
 
+def readers_that_join(g):
+    x = g.affine(g.input("N", 4), 4)
+    y = g.Add(g.MatMul(x, g.weight(4, 2)), g.weight(2))
+    return g.Gemm(g.Concat(y, x, axis=1), g.weight(6, 2))
+
+
 def tiled_instance_norm(g):
     y = g.Reshape(g.conv(g.input(2, 3, 6, 6), 3, 4), ints(1, -1, 4, 4))
     return g.Reshape(
@@ -110,6 +116,7 @@ FOLDS = {
         lambda g: g.conv(g.Concat(g.bn(x := image(g), 4), x, axis=1), 8, 2),
         "Concat Conv",
     ),
+    "readers that join again": (readers_that_join, "MatMul Concat Gemm"),
     "several readers": (three_projections, "MatMul Add MatMul Add MatMul Add"),
     "padded Conv": (lambda g: g.conv(g.bn(image(g), 4), 4, 2, pads=[1] * 4), "Add Conv"),
     "mixed precision": (between_casts, "Conv"),
