@@ -114,6 +114,10 @@ class Flow:
             live = {k: v for k, v in live.items() if last_read.get(k, -1) > step[-1] or k in feeds}
 
 
+def is_list_of_sizes(value: object) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind == "i" and value.ndim == 1
+
+
 def _info(name: str, value: Any) -> onnx.ValueInfoProto:
     first = value[0] if isinstance(value, list) and value else value
     if not isinstance(first, np.ndarray):
@@ -122,6 +126,5 @@ def _info(name: str, value: Any) -> onnx.ValueInfoProto:
     if isinstance(value, list):
         return onnx.helper.make_tensor_sequence_value_info(name, dtype, None)
     # Without ranks, onnxruntime infers wrong lengths for lists of sizes, and refuses a Resize.
-    is_list = first.dtype.kind == "i" and first.ndim == 1
-    shape = first.shape if is_list else [None] * first.ndim
+    shape = first.shape if is_list_of_sizes(first) else [None] * first.ndim
     return onnx.helper.make_tensor_value_info(name, dtype, shape)

@@ -15,6 +15,7 @@ from normfold.options import Feeds, Settings
 from normfold.verify import compare, data, roles
 from normfold.verify.flow import Flow
 from normfold.verify.process import Crash, RunError
+from normfold.verify.relay import Relay
 from normfold.verify.roles import Role, Use
 from normfold.verify.runtime import Session
 from normfold.verify.sizes import Family, Shapes, Sizer, tensor_type
@@ -47,7 +48,7 @@ class Generator:
         self._model, self._settings = model, settings
         self._accepted = Family([], [])
 
-    def samples(self, session: Session, count: int = SAMPLES) -> list[Sample]:
+    def samples(self, session: Session | Relay, count: int = SAMPLES) -> list[Sample]:
         """Try sizes until the model runs, then values until it gives numbers."""
         first_error: RunError | None = None
         for family in self._guesses():
@@ -90,7 +91,7 @@ class Generator:
         for sizes in (implied, self._implied)[implied == self._implied :]:
             yield from Sizer(self._model.proto, self._settings, sizes).guesses()
 
-    def _sample(self, session: Session, shapes: Shapes, number: int) -> Sample:
+    def _sample(self, session: Session | Relay, shapes: Shapes, number: int) -> Sample:
         for positive in (False, True):  # Roots and logarithms want positive numbers.
             feeds = self.feeds(shapes, number, positive=positive)
             outputs = session.run(feeds)

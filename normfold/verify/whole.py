@@ -1,6 +1,7 @@
 """Compare two whole models, output by output, against the reference's own sensitivity."""
 
 from collections import Counter
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -9,12 +10,13 @@ from normfold.graph import tensors
 from normfold.graph.snapshot import Snapshot
 from normfold.options import Feeds
 from normfold.records import Comparison, Verdict
-from normfold.verify import compare, data, jitter, probes
+from normfold.verify import compare, data, jitter, probes, relay
 from normfold.verify.compare import Gap
 from normfold.verify.inputs import Generator, Sample
 from normfold.verify.process import Crash, RunError
+from normfold.verify.relay import Relay
 from normfold.verify.runnable import is_random
-from normfold.verify.runtime import Runtime
+from normfold.verify.runtime import Runtime, Session
 
 JITTER_RUNS = 3
 _SHIPPED_SAMPLES = 2
@@ -57,9 +59,7 @@ class WholeCheck:
         for step, scope in enumerate(self._SCOPES, start=1):
             self._settings.progress(stage, step, 3)
             try:
-                with self._runtime.session(
-                    self._candidate, self._provider, optimized=scope == "shipped"
-                ) as session:
+                with self._session(self._candidate, optimized=scope == "shipped") as session:
                     # Fusions go wrong by shape, not by value, so fewer inputs will do.
                     count = _SHIPPED_SAMPLES if scope == "shipped" else None
                     actual = [session.run(sample.feeds) for sample in self._samples[:count]]
@@ -93,7 +93,7 @@ class WholeCheck:
     def _run_reference(self) -> list[str]:
         given, proto = self._settings.inputs, self._reference.proto
         fed = None if given is None else list(data.batches(given, proto))
-        with self._runtime.session(self._reference, self._provider) as session:
+        with self._session(self._reference) as session:
             if fed is None:
                 self.generator = Generator(self._reference, self._settings)
                 self._samples = self.generator.samples(session)
@@ -105,7 +105,15 @@ class WholeCheck:
         return session.ops_on_cpu
 
     def _run(self, model: Snapshot, feeds: list[Feeds], optimized: bool = False) -> list[Feeds]:
-        return self._runtime.run(model, self._provider, feeds, optimized=optimized)
+        with self._session(model, optimized) as session:
+            return [session.run(item) for item in feeds]
+
+    def _session(
+        self, model: Snapshot, optimized: bool = False
+    ) -> AbstractContextManager[Session | Relay]:
+        if not optimized and relay.is_needed(model, self._provider):
+            return relay.session(self._runtime, model)
+        return self._runtime.session(model, self._provider, optimized=optimized)
 
     def _reference_as_shipped(self) -> list[Feeds] | None:
         try:

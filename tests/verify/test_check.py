@@ -5,7 +5,7 @@ from onnx import numpy_helper
 
 import normfold
 from normfold.graph.protos import copied
-from normfold.verify import process
+from normfold.verify import process, relay
 from tests.cases import REGISTRY
 from tests.cases.builder import ints
 from tests.helpers import DEMO, case_of, initializer, parse, run
@@ -223,3 +223,12 @@ def test_fault_in_a_table_that_only_some_tokens_reach():
         numpy_helper.from_array(numpy_helper.to_array(tensor)[[0, 1, 2, 3, 5, 4]], tensor.name)
     )
     assert normfold.check(model, faulty).verdict == "differ"
+
+
+@pytest.mark.parametrize("fault", [None, "scale +0.1%"])
+def test_long_model_run_in_stretches_gives_the_same_outputs(fault, demo, monkeypatch):
+    candidate = faults.with_fault(*demo, fault)[0] if fault else demo[1]
+    whole = normfold.check(demo[0], candidate)
+    monkeypatch.setattr(relay, "MANY_CONSTANTS", 0)
+    monkeypatch.setattr(relay, "_NODES_PER_STRETCH", 7)
+    assert normfold.check(demo[0], candidate).comparisons == whole.comparisons
