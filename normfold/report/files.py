@@ -33,5 +33,5 @@ def read_report(path: PathLike) -> Report:
     """Open a JSON report written by this or any earlier release."""
     try:
         return json.parse(Path(path).read_bytes())
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
         raise InputError(f"cannot read {path} as a normfold report: {error}") from None

@@ -27,7 +27,7 @@ def parse(content: bytes) -> Report:
     fields = json.loads(content)
     if (version := fields["format_version"]) != FORMAT_VERSION:
         raise ValueError(
-            f"its format version is {version}, and this release reads {FORMAT_VERSION}"
+            f"its format version is {version!r}, and this release reads {FORMAT_VERSION}"
         )
     report: Report = _built(Report, fields)
     return report

@@ -3,7 +3,7 @@
 import sys
 
 from rich import box
-from rich.console import Console
+from rich.console import Console, JustifyMethod
 from rich.panel import Panel
 from rich.table import Table
 from rich.text import Text
@@ -24,28 +24,39 @@ class _Console(Console):
         raise BrokenPipeError  # rich would exit with 1, which means that the models differ.
 
 
+def _grid(table: content.Table, width: int) -> Table:
+    header, rows = table.header, [list(map(_text, row)) for row in table.rows]
+    needed = sum(max(map(len, column)) + 2 for column in zip(header, *table.rows))
+    if needed > width and header[-1] == "at":  # Or every column would be cut mid-word.
+        header = [*header[:-2], f"{header[-2]}, at"]
+        rows = [[*row[:-2], Text.assemble(row[-2], ("\n" + row[-1].plain, "dim"))] for row in rows]
+    grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    for index, name in enumerate(header):
+        justify: JustifyMethod = "right" if index in table.numeric else "left"
+        grid.add_column(name, justify=justify, overflow="fold")
+    for row in rows:
+        grid.add_row(*row)
+    return grid
+
+
 def show(report: Report) -> None:
     console = _Console(width=None if sys.stdout.isatty() else 160)
-    console.print(_text(content.title(report), "bold"), soft_wrap=True)
+
+    def say(line: str, style: str = "") -> None:
+        console.print(_text(line, style), soft_wrap=not sys.stdout.isatty())
+
+    say(content.title(report), "bold")
     if warning := content.mode_warning(report):
         console.print(Panel(_text(warning), title="Eval mode", border_style="yellow", expand=False))
     for table in content.tables(report, most_drift=8):
-        grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
-        for index, name in enumerate(table.header):
-            grid.add_column(
-                name, justify="right" if index in table.numeric else "left", overflow="fold"
-            )
-        for row in table.rows:
-            grid.add_row(*map(_text, row))
         console.print()
-        console.print(grid)
+        console.print(_grid(table, console.width))
     if remarks := content.remarks(report):
         console.print()
     for line in remarks:
-        console.print(_text(f"• {line}"), soft_wrap=True)
+        say(f"• {line}")
     if report.explanation:
         console.print()
         for line in content.parity_lines(report):
-            console.print(_text(line), soft_wrap=True)
-        style = f"bold {_COLOURS.get(report.verdict, '')}"
-        console.print(_text(report.explanation, style), soft_wrap=True)
+            say(line)
+        say(report.explanation, f"bold {_COLOURS.get(report.verdict, '')}")
