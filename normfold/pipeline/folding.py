@@ -12,8 +12,9 @@ from normfold.pipeline.driver import Driver, leave, settle
 from normfold.progress import track
 from normfold.records import Site
 from normfold.remarks import Refusal
-from normfold.rules import absorb, catalog, eval_mode
+from normfold.rules import absorb, catalog, eval_mode, hidden_constants
 from normfold.rules.fold import Folder
+from normfold.target import Target
 
 _ABSORBERS = {*absorb.OF_OUTPUT, "HardSigmoid"}
 
@@ -24,6 +25,7 @@ class FoldStage:
         self._barriers = runtime_fusions.protected_nodes(self._facts)
         self._folder = Folder(self._facts, driver.target, self._barriers)
         self._sites: dict[ir.Node, list[Site]] = {}  # The sites that each node still stands for.
+        self._added: set[ir.Node] = set()
 
     def run(self) -> None:
         """One fold can open the way for another. Each removes work, so this ends."""
@@ -37,6 +39,16 @@ class FoldStage:
                 self._sites[node] = [site]
         while self._sweep():
             pass
+        if self._driver.target is Target.ONNXRUNTIME:
+            self._store_hidden_constants()
+
+    def _store_hidden_constants(self) -> None:
+        present = self._driver.nodes()
+        norms = [n for n in present if n in self._added or nodes.op(n) in hidden_constants.NORMS]
+        for node in filter(hidden_constants.layers_near(norms).__contains__, present):
+            if patch := hidden_constants.store(node, self._facts):
+                with suppress(Refusal):  # It is no site of its own, and may stay as it is.
+                    self._driver.apply(patch)
 
     def _sweep(self) -> bool:
         candidates = [node for node in self._driver.nodes() if affines.is_candidate(node)]
@@ -75,6 +87,7 @@ class FoldStage:
             if fold.patch is not None:  # Trying it again would fail again.
                 self._barriers.update(own)
             return False
+        self._added.update(added)
         removed = driver.workspace.editor.removed[removed_before:]
         gone = [site for node in removed for site in self._sites.pop(node, ())]
         absorbers = dict.fromkeys(n.op_type for n in added if n.op_type in _ABSORBERS)

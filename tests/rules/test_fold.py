@@ -263,3 +263,13 @@ def test_shift_that_is_there_to_round_is_not_cancelled():
         return g.Gemm(whole, g.weight(4, 2), g.weight(2))
 
     assert rewritten(build, check=False).report.rewrites == []
+
+
+@pytest.mark.parametrize("is_near", [True, False])
+def test_parameters_behind_cast_like_are_stored_only_near_a_norm(is_near):
+    def build(g):
+        y = g.bn(conv(g), 4) if is_near else conv(g)
+        y = g.Clip(y, g.CastLike(0.0, y), g.CastLike(6.0, y))
+        return g.Conv(y, g.weight(2, 4, 1, 1), g.Expand(g.CastLike(0.5, y), ints(2)))
+
+    assert (op_types(rewritten(build).model) == ["Conv", "Clip", "Conv"]) == is_near
