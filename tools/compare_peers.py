@@ -51,7 +51,12 @@ def attempt(source: Path, tool: str, output: Path, flags: tuple[str, ...], repea
         run.problem = "crashed"
         return run
     # The end-to-end rule alone decides here; tools.fault_study covers the layer checks.
-    report = normfold.check(source, output, eval="train" in source.stem, inputs=inputs_of(source))
+    try:
+        is_training = "train" in source.stem
+        report = normfold.check(source, output, eval=is_training, inputs=inputs_of(source))
+    except normfold.InputError:
+        run.problem = "wrong"
+        return run
     ends = [item for item in report.comparisons if item.scope != "layer"]
     run.parity = next((item.verdict.value for item in ends if item.verdict != "agree"), "agree")
     if run.parity == "differ" or "candidate does not run" in report.explanation:

@@ -94,14 +94,22 @@ def optimized(source: Path, *flags: str) -> Usage:
     return usage
 
 
+def fastest(usages: list[Usage]) -> Usage:
+    return min(usages, key=lambda usage: usage.seconds)
+
+
 def size_rows() -> Iterator[list[str]]:
     for norm in ("LayerNorm", "BatchNorm"):
         with tempfile.TemporaryDirectory() as folder:
             source = large(Path(folder, "large.onnx"), norm)
             data, copy = str(source.with_suffix(".data")), str(Path(folder, "copy"))
             measure(["sync"])
-            copying = measure(["sh", "-c", 'cp "$0" "$1" && sync "$1"', data, copy])
-            usages = optimized(source, "--no-check"), optimized(source)
+            copies, unchecked = [], []
+            for _ in range(3):
+                copies.append(measure(["sh", "-c", 'cp "$0" "$1" && sync "$1"', data, copy]))
+                Path(copy).unlink()
+                unchecked.append(optimized(source, "--no-check"))
+            copying, usages = fastest(copies), (fastest(unchecked), optimized(source))
             figures = [f"{usage.seconds:.1f} s, {usage.megabytes:.0f} MB" for usage in usages]
             yield [
                 norm,
