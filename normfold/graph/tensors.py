@@ -17,7 +17,7 @@ Tensor: TypeAlias = ir.TensorProtocol
 HALF_TYPES = frozenset({ir.DataType.FLOAT16, ir.DataType.BFLOAT16})
 FLOAT_TYPES = HALF_TYPES | {ir.DataType.FLOAT, ir.DataType.DOUBLE}
 LARGE_BYTES = 4096  # From here on a tensor is passed around by reference.
-_PIECE_ELEMENTS = 1 << 18
+_PIECE_ELEMENTS = 1 << 16
 
 
 def limits(dtype: ir.DataType) -> "np.finfo[Any]":
