@@ -168,11 +168,15 @@ def picked_channels(node: ir.Node, axis: int, facts: Facts) -> Array | None:
             return channels
         if not starts or not ends or steps is None or 0 in steps:
             return None
+        if {len(starts), len(ends), len(steps or starts)} != {len(sliced)}:
+            return None
         at = sliced.index(axis)
         channels = channels[starts[at] : ends[at] : steps[at] if steps else 1]
     elif kind == "Gather" and nodes.attribute(node, "axis", 0) % rank - rank == axis:
         indices = facts.small(node.inputs[1])
-        if indices is None or indices.ndim != 1 or (np.abs(indices + 0.5) > length).any():
+        if indices is None or (indices.ndim, indices.dtype.kind) != (1, "i"):
+            return None
+        if not ((-length <= indices) & (indices < length)).all():
             return None
         channels = channels[indices]
     elif kind == "SpaceToDepth" and axis == -3 and nodes.attribute(node, "mode", "DCR") == "DCR":

@@ -118,8 +118,13 @@ class Facts:
             return self.small(value, limit)
         if nodes.op(node) == "ConstantOfShape":
             fill = nodes.attribute(node, "value")
-            return np.zeros(()) if fill is None else tensors.read(fill).reshape(())
-        return self.small(node.inputs[0], limit) if nodes.op(node) == "Expand" else None
+            array = np.zeros(()) if fill is None else tensors.read(fill)
+            return array.reshape(()) if array.size == 1 else None
+        repeated = self.small(node.inputs[0], limit) if nodes.op(node) == "Expand" else None
+        shape = self.shapes.get(value)
+        if repeated is None or shape is None or not repeated.size or repeated.ndim > len(shape):
+            return None
+        return repeated
 
     def scalar(self, value: ir.Value | None) -> float | None:
         array = self.small(value, 1)

@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from normfold.graph import protos
 from normfold.graph.tensors import LARGE_BYTES, Tensor, read
+from normfold.graph.validate import damaged, root_cause
 
 _KEYS = itertools.count()
 
@@ -114,6 +115,13 @@ class Snapshot:
         try:
             _swap_tensors(graphs, nodes, self._reference, undo)
             yield
+        except ir.serde.SerdeError as error:
+            # Looking at every doc string and label at the door would cost as much as loading.
+            if isinstance(root_cause(error), UnicodeDecodeError):
+                raise damaged(
+                    str(self.origin.path or "the model"), "some text is no UTF-8"
+                ) from None
+            raise
         finally:
             for restore in undo:
                 restore()

@@ -60,6 +60,12 @@ def damaged(label: str, cause: str) -> InputError:
     return InputError(f"{label} is truncated or damaged: {cause}; export or download it again")
 
 
+def root_cause(error: BaseException) -> BaseException:
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return error
+
+
 def data_bytes(tensor: onnx.TensorProto) -> int:
     if tensor.data_type not in _NUMERIC_TYPES:
         return 0

@@ -10,7 +10,7 @@ from normfold.graph import functions, nodes, opset, protos
 from normfold.graph.editor import Editor
 from normfold.graph.facts import Facts
 from normfold.graph.snapshot import Snapshot
-from normfold.graph.validate import damaged
+from normfold.graph.validate import damaged, root_cause
 from normfold.remarks import Refusal
 from normfold.target import OLDEST_RUNNABLE_OPSET
 
@@ -81,9 +81,7 @@ class Workspace:
             for function in model.functions.values():
                 _sort(function.graph)
         except (ValueError, TypeError, RuntimeError) as error:
-            cause: BaseException = error
-            while cause.__cause__ is not None:
-                cause = cause.__cause__
+            cause = root_cause(error)
             if isinstance(cause, NotImplementedError):
                 raise InputError(
                     f"{self._label} uses a feature that normfold cannot keep: {cause}; "
