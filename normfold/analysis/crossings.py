@@ -119,7 +119,7 @@ def _reduce(
         return None
     if affine.axis is None:
         return affine
-    keep = nodes.attribute(node, "keepdims", 1)
+    keep = nodes.keeps_dims(node)
     surviving = [axis for axis in range(rank) if keep or axis not in axes]
     own = affine.axis + rank if forward else surviving[affine.axis]
     if own in axes:

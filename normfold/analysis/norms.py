@@ -97,6 +97,8 @@ def find_norms(facts: Facts) -> Iterator[Norm | LookAlike]:
         for root in candidates:
             if root in centred:  # Half of a LayerNorm is not worth having.
                 continue
+            if facts.dtype(root) not in (None, *tensors.FLOAT_TYPES):
+                continue
             algebra = _algebra(root, facts)
             norms = _norms(node, root, algebra)
             refusal = refusal or algebra.refusal
@@ -150,7 +152,7 @@ def _holds_at_any_rank(algebra: Algebra) -> bool:
             continue
         if node.op_type in nodes.REDUCTIONS:
             axes = algebra.facts.ints(node, "axes", 1)
-            if list(axes or ()) != [-1] or not nodes.attribute(node, "keepdims", 1):
+            if list(axes or ()) != [-1] or not nodes.keeps_dims(node):
                 return False
         elif node.op_type not in _ELEMENTWISE or any(
             (algebra.facts.rank(item) or 0) > 1 for item in nodes.operands(node)

@@ -104,7 +104,7 @@ def _reduce(algebra: Algebra, node: ir.Node) -> Term:
     if (axes := shapes.reduced_axes(node, len(term.layout), algebra.facts)) is None:
         raise TooComplex
     own = tuple(factor for axis in axes for factor in term.layout[axis])
-    keep = nodes.attribute(node, "keepdims", 1)
+    keep = nodes.keeps_dims(node)
     indexed = enumerate(term.layout)
     layout = tuple(() if i in axes else axis for i, axis in indexed if keep or i not in axes)
     factors = term.half_reduced + own

@@ -100,6 +100,8 @@ def _softmax(node: ir.Node, facts: Facts, entered: range) -> Results | None:
     if 13 not in entered:
         return None
     x, axis = nodes.operand(node), nodes.attribute(node, "axis", 1)
+    if abs(axis) > (facts.rank(x) or 32):
+        raise obstacle(node, "has an axis that its input lacks")
     if axis == -1 or axis + 1 == facts.rank(x):
         return outputs_of(copy_of(node, axis=axis))
     rows = make(node.op_type, make("Flatten", x, axis=axis), axis=-1)

@@ -137,6 +137,10 @@ def permutation(transpose: ir.Node, rank: int) -> list[int]:
     return list(attribute(transpose, "perm", range(rank - 1, -1, -1)))
 
 
+def keeps_dims(reduction: ir.Node) -> bool:
+    return bool(attribute(reduction, "keepdims", 1) == 1)  # Runtimes take any other number as 0.
+
+
 def is_training(batch_norm: ir.Node) -> bool:
     """Whether a BatchNormalization uses the statistics of the batch."""
     return bool(attribute(batch_norm, "training_mode", len(batch_norm.outputs) > 1))

@@ -149,7 +149,7 @@ def _transpose(node: ir.Node, facts: "Facts") -> Shape | None:
 def _reduce(node: ir.Node, facts: "Facts") -> Shape | None:
     if (shape := _first(node, facts)) is None:
         return None
-    keep = nodes.attribute(node, "keepdims", 1)
+    keep = nodes.keeps_dims(node)
     if (axes := reduced_axes(node, len(shape), facts)) is None:
         return dims.fresh_shape(len(shape)) if keep else None
     return tuple(1 if a in axes else dim for a, dim in enumerate(shape) if keep or a not in axes)
