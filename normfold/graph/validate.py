@@ -48,8 +48,9 @@ def validate(
             raise _Damage("its outputs, opset or IR version are missing")
         _require_text(entry.domain for entry in model.opset_import)
         _check_graph(model.graph, [], opset)
-        if any(a.ref_attr_name for node in protos.walk(model.graph.node) for a in node.attribute):
-            raise _Damage("a node outside any function refers to a function's attribute")
+        attributes = (item for node in protos.walk(model.graph.node) for item in node.attribute)
+        if any(item.ref_attr_name or not item.type for item in attributes):
+            raise _Damage("an attribute has no type or no value")
         for function in model.functions:
             _check_nodes(function.node, set(function.input), function.output, [], opset)
         for index, tensor in enumerate(protos.all_tensors(model)):

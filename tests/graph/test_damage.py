@@ -52,7 +52,7 @@ def with_damaged_structure(model, rng):
     return model.SerializeToString()
 
 
-@pytest.mark.parametrize("seed", [*range(400), 677, 7140, 14932])
+@pytest.mark.parametrize("seed", [*range(400), 677, 7140, 7879, 14932])
 def test_damaged_model(seed, tmp_path, cli):
     rng = random.Random(seed)
     case = REGISTRY[rng.choice(CASES)]()
