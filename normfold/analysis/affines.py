@@ -55,9 +55,9 @@ class ChannelAffine:
         return self.axis in (None, axis)
 
     def part(self, start: int, stop: int) -> "ChannelAffine":
-        return ChannelAffine.of(self.scale[start:stop], self.shift[start:stop], self.axis)
+        return self.picked(slice(start, stop))
 
-    def picked(self, channels: Array) -> "ChannelAffine":
+    def picked(self, channels: Array | slice) -> "ChannelAffine":
         return ChannelAffine.of(self.scale[channels], self.shift[channels], self.axis)
 
     def unpicked(self, channels: Array, length: int) -> "ChannelAffine | None":

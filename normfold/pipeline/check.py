@@ -104,15 +104,14 @@ def _compare(
     ]
     failure = None
     for provider in () if report.comparisons else report.providers:
-        pair = runtime, provider, reference, candidate
-        usual = WholeCheck(*pair)
+        usual = WholeCheck(runtime, provider, reference, candidate)
         whole, layers = usual.run(), Outcome()
         runs = whole.feeds is not None and any(item.scope == "output" for item in whole.comparisons)
         if runs and whole.feeds is not None and runtime.settings.tolerance is None:
-            layers = LayerCheck(*pair, whole.feeds).run()
+            layers = LayerCheck(runtime, provider, reference, candidate, whole.feeds).run()
         found = [*layers.comparisons, *whole.comparisons]
-        if usual.generator and runs and not describe.first(found, Verdict.DIFFER):
-            edges = EdgeCheck(*pair, usual.generator).run()
+        if runs and not describe.first(found, Verdict.DIFFER):
+            edges = EdgeCheck(usual).run()
             found += edges.comparisons
             whole.feeds = edges.feeds
         if failure is None and describe.first(found, Verdict.DIFFER):

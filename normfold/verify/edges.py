@@ -2,30 +2,22 @@
 
 from contextlib import suppress
 
-from normfold.graph.snapshot import Snapshot
 from normfold.records import Verdict
 from normfold.verify import compare
-from normfold.verify.inputs import Generator, Sample
+from normfold.verify.inputs import Sample
 from normfold.verify.process import RunError
-from normfold.verify.runtime import Runtime
 from normfold.verify.whole import Outcome, WholeCheck
 
 
 class EdgeCheck(WholeCheck):
-    """Many models mean nothing at such sizes, so it can find a fault but never raise a doubt."""
+    """Many models mean nothing at such sizes: only a mismatch or a failed candidate counts."""
 
     _SCOPES = ("output",)
 
-    def __init__(
-        self,
-        runtime: Runtime,
-        provider: str,
-        reference: Snapshot,
-        candidate: Snapshot,
-        generator: Generator,
-    ) -> None:
-        super().__init__(runtime, provider, reference, candidate)
-        self._edges = generator.edges()
+    def __init__(self, usual: WholeCheck) -> None:
+        """Follows a check that has run. The user's own inputs have no edge cases."""
+        super().__init__(usual._runtime, usual._provider, usual._reference, usual._candidate)
+        self._edges = usual._generator.edges() if usual._generator else []
 
     def run(self) -> Outcome:
         outcome = super().run() if self._edges else Outcome()

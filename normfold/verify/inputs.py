@@ -88,8 +88,9 @@ class Generator:
                 for axis, dim in enumerate(facts.shape(value) or ()):
                     if value.name in implied and dim in facts.implied:
                         implied[value.name].setdefault(axis, facts.implied[dim])
-        for sizes in (implied, self._implied)[implied == self._implied :]:
-            yield from Sizer(self._model.proto, self._settings, sizes).guesses()
+        if implied != self._implied:
+            yield from Sizer(self._model.proto, self._settings, implied).guesses()
+        yield from Sizer(self._model.proto, self._settings, self._implied).guesses()
 
     def _sample(self, session: Session | Relay, shapes: Shapes, number: int) -> Sample:
         for positive in (False, True):  # Roots and logarithms want positive numbers.

@@ -229,7 +229,8 @@ class LayerCheck:
         ]
         noise_at = 1 if signals else None
         failure = None
-        for samples in ([*probed, *flipped], probed, [real])[not flipped :]:
+        attempts = [[*probed, *flipped], probed, [real]] if flipped else [probed, [real]]
+        for samples in attempts:
             old, new = zip(*map(sides, samples))
             try:
                 return probes.compare_pieces(

@@ -45,7 +45,7 @@ class WholeCheck:
         self._jitter_runs = 0
         self._precision = compare.precision(reference.proto)
         self._outcome = Outcome()
-        self.generator: Generator | None = None  # Unless the user gave the inputs.
+        self._generator: Generator | None = None  # Unless the user gave the inputs.
 
     def run(self) -> Outcome:
         outcome, stage = self._outcome, f"Comparing whole models on {self._provider}"
@@ -73,7 +73,7 @@ class WholeCheck:
             if any(item.verdict is Verdict.DIFFER for item in found):
                 return outcome
         loosest = max(item.limit or 0 for item in outcome.comparisons)
-        if self.generator and not self._settings.tolerance and loosest > 2 * CHAOS:
+        if self._generator and not self._settings.tolerance and loosest > 2 * CHAOS:
             outcome.notes.append(
                 f"The reference is so sensitive on made-up inputs that the outputs' limit is "
                 f"{loosest:.2g}; realistic --inputs may give a tighter one."
@@ -95,8 +95,8 @@ class WholeCheck:
         fed = None if given is None else list(data.batches(given, proto))
         with self._session(self._reference) as session:
             if fed is None:
-                self.generator = Generator(self._reference, self._settings)
-                self._samples = self.generator.samples(session)
+                self._generator = Generator(self._reference, self._settings)
+                self._samples = self._generator.samples(session)
             else:
                 self._samples = [Sample(feeds, session.run(feeds)) for feeds in fed]
         if fed is None and is_random(proto):  # The attempts drew random numbers too.
