@@ -14,7 +14,6 @@ from normfold.remarks import Reason, Refusal
 _MAX_CHANNELS = 1 << 22
 _MAX_CHAIN = 256
 _CANDIDATES = nodes.ARITHMETIC | {"Neg", "BatchNormalization"}
-_FILLS = ("Expand", "ConstantOfShape")
 _ROUNDING_SHIFT = 1000.0
 
 
@@ -132,7 +131,7 @@ def link(node: ir.Node | None, facts: Facts) -> Link | None:
             Link(node, nodes.operand(node), ChannelAffine.of(-1.0, 0.0, None)) if is_float else None
         )
     first = nodes.operand(node)
-    side = 0 if facts.is_constant(first) or nodes.op(first.producer()) in _FILLS else 1
+    side = 0 if facts.is_constant(first) or facts.unexpanded(first) is not None else 1
     x, other = nodes.operand(node, 1 - side), nodes.operand(node, side)
     if facts.dtype(x) not in tensors.FLOAT_TYPES or not facts.is_activation(x):
         return None

@@ -123,6 +123,10 @@ FOLDS = {
     "tracked InstanceNorm": (tiled_instance_norm, "Conv"),
     "tracked InstanceNorm, any batch": (tiled_at_run_time, "Conv"),
     "expanded constants": (expanded_constants, "Conv"),
+    "expanded activation": (
+        lambda g: g.Mul(g.Expand(conv(g), ints(2, 1, 1, 1, 1)), g.gain(4, 1, 1)),
+        "Conv Expand",
+    ),
     "Neg": (lambda g: g.bn(g.Neg(conv(g)), 4), "Conv"),
     "pixel shuffle": (
         lambda g: g.bn(g.DepthToSpace(conv(g, 8), blocksize=2, mode="CRD"), 2),
