@@ -63,7 +63,11 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     flag = optimize.add_argument
     flag("model", metavar="MODEL")
     flag("destination", nargs="?", metavar="OUTPUT", help="default: NAME.opt.onnx beside MODEL")
-    flag("-o", "--output", help="the same as OUTPUT")
+    flag(
+        "-o",
+        "--output",
+        help="like OUTPUT, but replaces any file there, not only an earlier result",
+    )
     _add_rewrite_flags(optimize)
     flag("--calibrate", action="append", metavar="DATA", help="measure BatchNorm statistics anew")
     flag("--no-check", dest="check", action="store_false", help="skip every numeric check")

@@ -86,12 +86,14 @@ def _execute(given: argparse.Namespace, progress: Progress) -> Report:
         from normfold.pipeline.bench import bench
 
         return bench(*given.models, threads=given.threads or 1, seconds=given.seconds, **options)
-    from normfold.pipeline.optimize import OptimizeOptions, Output, optimize_to
+    from normfold.pipeline.optimize import OptimizeOptions, optimize_to
+    from normfold.pipeline.output import Output
 
     model = Path(given.model)
     path = given.destination or given.output or model.parent / f"{model.stem}.opt.onnx"
     chosen: OptimizeOptions = {name: flags[name] for name in OptimizeOptions.__annotations__}  # type: ignore[assignment]
-    return optimize_to(Output(Path(path), given.external_data), model, chosen).report
+    output = Output(Path(path), given.external_data, by_position=given.destination is not None)
+    return optimize_to(output, model, chosen).report
 
 
 def _show(report: Report, given: argparse.Namespace, failed: bool) -> None:

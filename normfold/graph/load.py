@@ -1,6 +1,7 @@
 """Turn whatever the caller calls a model into a snapshot, or say why it is none."""
 
 import os
+import warnings
 from pathlib import Path
 from typing import IO, Protocol, TypeAlias
 
@@ -62,12 +63,20 @@ def _load_proto(given: onnx.ModelProto) -> Snapshot:
             "folder; pass the model's path instead"
         )
     snapshot = Snapshot(protos.copied(given))
-    for proto in snapshot.proto.graph.initializer:
-        if data_bytes(proto) >= tensors.LARGE_BYTES:
-            stored = snapshot.tensor(proto)
-            snapshot.refer(proto, ir.Tensor(stored.numpy(), stored.dtype))
-    snapshot.proto = protos.copied(snapshot.proto)  # Protobuf frees nothing until it is dropped.
+    _refer_to_large_tensors(snapshot)
     return snapshot
+
+
+def _refer_to_large_tensors(snapshot: Snapshot) -> None:
+    held = (proto for proto in snapshot.proto.graph.initializer if not protos.is_external(proto))
+    large = [proto for proto in held if data_bytes(proto) >= tensors.LARGE_BYTES]
+    for proto in large:
+        stored = snapshot.tensor(proto)
+        snapshot.refer(proto, ir.Tensor(stored.numpy(), stored.dtype))
+    if large:
+        snapshot.proto = protos.copied(
+            snapshot.proto
+        )  # Protobuf frees nothing until it is dropped.
 
 
 def _load_file(path: Path) -> Snapshot:
@@ -76,11 +85,7 @@ def _load_file(path: Path) -> Snapshot:
         raise InputError(f"{path} {problem}; give the path of an .onnx file")
     real = path.resolve()
     origin = Origin(path, {real: tensors.stamp(real)})
-    try:
-        with path.open("rb") as file:
-            proto, inline = _parse(file, path)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}; check its permissions") from None
+    proto, inline = parse(path)
     validate(proto, str(path), {index: at.end - at.content for index, at in inline.items()})
     snapshot, files = Snapshot(proto, {}, origin), _DataFiles(origin)
     for tensor in filter(protos.is_external, protos.all_tensors(proto)):
@@ -92,7 +97,33 @@ def _load_file(path: Path) -> Snapshot:
     for index, at in inline.items():
         tensor = proto.graph.initializer[index]
         snapshot.refer(tensor, _stored(tensor, real, at.content))
+    _refer_to_large_tensors(snapshot)  # Those that a text format or a typed field held.
     return snapshot
+
+
+def text_format(path: Path) -> str | None:
+    """onnx's name for the text format that the file's suffix stands for, if there is one."""
+    name = onnx.serialization.registry.get_format_from_file_extension(path.suffix.lower())
+    return None if name == "protobuf" else name
+
+
+def parse(path: Path) -> tuple[onnx.ModelProto, dict[int, wire.Field]]:
+    """The model less its large raw initializers, and where in the file each of those lies."""
+    try:
+        with path.open("rb") as file:
+            return _parse(file, path)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}; check its permissions") from None
+
+
+def _parse_text(path: Path, name: str) -> onnx.ModelProto:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # onnx calls its own syntax experimental.
+            serializer = onnx.serialization.registry.get(name)
+            return serializer.deserialize_proto(path.read_text("utf-8-sig"), onnx.ModelProto())
+    except Exception as error:  # Each format's parser raises classes of its own.
+        cause = " ".join(str(error).split())[:200]
+        raise InputError(f"{path} is no ONNX model in UTF-8 {name} format: {cause}") from None
 
 
 def _parse(file: IO[bytes], path: Path) -> tuple[onnx.ModelProto, dict[int, wire.Field]]:
@@ -105,6 +136,8 @@ def _parse(file: IO[bytes], path: Path) -> tuple[onnx.ModelProto, dict[int, wire
             return proto, inline
     except DecodeError:
         pass
+    if name := text_format(path):
+        return _parse_text(path, name), {}
     for offset, magic, what in _OTHER_FORMATS:
         if head.startswith(magic, offset):
             raise InputError(f"{path} is not an ONNX model: it is {what}")

@@ -2,31 +2,30 @@
 
 import itertools
 import os
-import secrets
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from google.protobuf.message import DecodeError
-
 from normfold.errors import InputError
-from normfold.graph import protos, tensors, wire
+from normfold.graph import load, neighbours, protos, tensors, wire
 from normfold.graph.snapshot import Origin, Snapshot, embed
+from normfold.graph.staging import Stage, locked, require_writable, staging
 
 _PROTOBUF_LIMIT = 2**31 - 2**20
 _PAGE = 4096  # Runtimes map weights that start on a page.
 
 
-def require_writable(path: Path) -> None:
-    """Fail now, rather than after the work is done."""
-    if path.exists() and not path.is_file():
-        raise InputError(f"cannot write {path}: it is a folder or a device; name a file")
-    if not path.parent.is_dir():
-        raise InputError(f"cannot write {path}: the folder {path.parent} does not exist; create it")
-    with _staging(path) as stage:
-        stage.new_file().touch(exist_ok=False)
+def require_usable_output(path: Path, origin: Origin) -> None:
+    """Refuse a path that cannot take a model, or that holds the weights of one."""
+    require_writable(path)
+    require_not_source(path, origin, may_replace_model=True)
+    if load.text_format(path):
+        raise InputError(f"cannot write {path}: normfold writes binary ONNX; end the name in .onnx")
+    may_be_data = path.exists() and neighbours.model_at(path) is None
+    if may_be_data and (reader := neighbours.other_reader(path, path)):
+        raise InputError(
+            f"cannot write {path}: it has the weights of {reader}; choose another name"
+        )
 
 
 def require_not_source(path: Path, origin: Origin, *, may_replace_model: bool = False) -> None:
@@ -52,62 +51,16 @@ def require_unchanged(origin: Origin) -> None:
 
 def save(snapshot: Snapshot, path: Path, *, external_data: bool = False) -> list[Path]:
     """Write the model, and return its file followed by its data file, if it has one."""
-    require_writable(path)
-    require_not_source(path, snapshot.origin, may_replace_model=True)
+    require_usable_output(path, snapshot.origin)
     require_unchanged(snapshot.origin)
     external_data |= snapshot.origin.external_data or snapshot.size() > _PROTOBUF_LIMIT
-    with _staging(path) as stage:
+    with staging(path) as stage:
         if external_data and snapshot.weights:
             return [path, _save_with_data_file(snapshot, path, stage)]
-        with stage.writing() as (file, written):
+        with stage.writing(neighbours.data_files(path)) as (file, written):
             _write_inline(snapshot, file)
         written.replace(path)
         return [path]
-
-
-def write_atomically(path: Path, content: bytes) -> None:
-    with _staging(path) as stage:
-        with stage.writing() as (file, written):
-            file.write(content)
-        written.replace(path)
-
-
-class _Stage:
-    """Temporary files beside a destination. Those in `litter` go, however the work ends."""
-
-    def __init__(self, destination: Path) -> None:
-        self._destination = destination
-        self.litter: set[Path] = set()
-
-    def new_file(self) -> Path:
-        path = self._destination.with_name(f".normfold-{secrets.token_hex(6)}.tmp")
-        self.litter.add(path)
-        return path
-
-    @contextmanager
-    def writing(self) -> Iterator[tuple[IO[bytes], Path]]:
-        path = self.new_file()
-        with path.open("xb") as file:
-            if self._destination.exists():
-                shutil.copymode(self._destination, path)
-            yield file, path
-            file.flush()
-            os.fsync(file.fileno())
-
-
-@contextmanager
-def _staging(destination: Path) -> Iterator[_Stage]:
-    stage = _Stage(destination)
-    try:
-        yield stage
-    except OSError as error:
-        raise InputError(
-            f"cannot write {destination}: {error.strerror}; choose another place or make room"
-        ) from None
-    finally:
-        for path in stage.litter:
-            with suppress(OSError):
-                path.unlink()
 
 
 def _write_inline(snapshot: Snapshot, file: IO[bytes]) -> None:
@@ -120,12 +73,13 @@ def _write_inline(snapshot: Snapshot, file: IO[bytes]) -> None:
         elif protos.is_external(tensor):
             embed(tensor, snapshot.tensor(tensor))
     wire.write_with_weights(file, proto, streamed)
+    file.write(wire.signature(proto.ir_version))
 
 
-def _save_with_data_file(snapshot: Snapshot, path: Path, stage: _Stage) -> Path:
-    proto = protos.copied(snapshot.proto)
+def _save_with_data_file(snapshot: Snapshot, path: Path, stage: Stage) -> Path:
+    proto, old_data = protos.copied(snapshot.proto), neighbours.data_files(path)
     places = []
-    with stage.writing() as (file, new_data):
+    with stage.writing(old_data) as (file, new_data):
         for tensor in filter(protos.is_external, protos.all_tensors(proto)):
             weight = snapshot.tensor(tensor)
             file.write(bytes(-file.tell() % (_PAGE if weight.nbytes >= 2**20 else 64)))
@@ -136,47 +90,39 @@ def _save_with_data_file(snapshot: Snapshot, path: Path, stage: _Stage) -> Path:
         for tensor, offset, length in places:
             protos.point_at(tensor, data_file.name, offset, length)
         with stage.writing() as (file, written):
-            file.write(proto.SerializeToString())
+            file.write(proto.SerializeToString() + wire.signature(proto.ir_version))
         return written
 
-    data = _data_path(path, snapshot.origin)
-    new_model = model_reading(data)
-    renames = [(new_data, data), (new_model, path)]
-    if os.path.lexists(data):
-        # Two files cannot be swapped at once, so for a moment the model reads a spare copy.
-        # (A hard link would be cheaper, but onnx refuses to load one.)
-        spare = stage.new_file()
-        shutil.copyfile(new_data, spare)
-        renames.insert(0, (model_reading(spare), path))
-    try:
-        for source, destination in renames:
-            source.replace(destination)
-    finally:
-        in_use = {path.with_name(name) for name in _data_names(path)}
-        stage.litter = (stage.litter | {data}) - in_use
+    with locked(path.parent):
+        data = _data_path(path, snapshot.origin)
+        renames = [(new_data, data), (model_reading(data), path)]
+        if os.path.lexists(data):
+            # Two files cannot be swapped at once, so for a moment the model reads a spare copy.
+            # (A hard link would be cheaper, but onnx refuses to load one.)
+            with stage.writing([new_data]) as (file, spare), new_data.open("rb") as original:
+                shutil.copyfileobj(original, file)
+            renames.insert(0, (model_reading(spare), path))
+        try:
+            for source, destination in renames:
+                source.replace(destination)
+        finally:
+            in_use = neighbours.data_files(path)
+            stage.litter = {item for item in stage.litter if neighbours.real(item) not in in_use}
+            if neighbours.real(data) not in in_use:
+                data.unlink(missing_ok=True)
     return data
 
 
 def _data_path(path: Path, origin: Origin) -> Path:
     """A name that is free, or that holds the data of nothing but the model being replaced."""
-    in_place, replaced = is_origin(path, origin), _data_names(path)
+    replaceable = neighbours.data_files(path)
+    if not is_origin(path, origin):
+        replaceable -= origin.stamps.keys()
     stem = path.name.encode(errors="replace").decode().replace("?", "_")  # It is stored as text.
     suffixes = itertools.chain([".data"], (f".{number}.data" for number in itertools.count(1)))
     return next(
         data
         for data in (path.with_name(stem + suffix) for suffix in suffixes)
         if not os.path.lexists(data)
-        or (data.name in replaced and (in_place or data.resolve() not in origin.stamps))
+        or (neighbours.real(data) in replaceable and not neighbours.other_reader(data, path))
     )
-
-
-def _data_names(path: Path) -> set[str]:
-    """The data files beside it that the model at `path` reads, if there is such a model."""
-    try:
-        with path.open("rb") as file:
-            proto, _ = wire.read_without_weights(file, path.stat().st_size)
-    except (OSError, DecodeError):
-        return set()
-    external = filter(protos.is_external, protos.all_tensors(proto))
-    names = {str(protos.external_entries(tensor).get("location")) for tensor in external}
-    return {name for name in names if name and Path(name).name == name}

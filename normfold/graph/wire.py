@@ -1,5 +1,6 @@
 """Skip and stream the weights inside an .onnx file, which protobuf can only copy whole."""
 
+import os
 from collections.abc import Iterator
 from typing import IO, NamedTuple
 
@@ -12,6 +13,7 @@ _GRAPH = onnx.ModelProto.GRAPH_FIELD_NUMBER
 _INITIALIZER = onnx.GraphProto.INITIALIZER_FIELD_NUMBER
 _RAW_DATA = onnx.TensorProto.RAW_DATA_FIELD_NUMBER
 _VARINT, _FIXED64, _BYTES, _FIXED32 = 0, 1, 2, 5
+_SIGNATURE = int.from_bytes(b"normfold")
 
 
 class Field(NamedTuple):
@@ -57,6 +59,21 @@ def write_with_weights(file: IO[bytes], model: onnx.ModelProto, weights: dict[in
         file.write(head)
         if index in weights:
             weights[index].tofile(file)  # type: ignore[attr-defined]
+
+
+def signature(ir_version: int) -> bytes:
+    """The last bytes of every model that normfold saves, by which it knows its own results.
+
+    They set the IR version to a magic number and back. Protobuf keeps a field's last value, so no
+    reader sees a change, and a file that another tool has saved again no longer has them.
+    """
+    versions = (onnx.ModelProto(ir_version=number) for number in (_SIGNATURE, ir_version))
+    return b"".join(model.SerializeToString() for model in versions)
+
+
+def is_signed(file: IO[bytes], ir_version: int) -> bool:
+    wanted, size = signature(ir_version), file.seek(0, os.SEEK_END)
+    return _read(file, max(0, size - len(wanted)), size) == wanted
 
 
 def _split(file: IO[bytes], message: Field, number: int) -> tuple[list[Field], bytes]:

@@ -8,7 +8,7 @@ from typing import Unpack
 
 import numpy as np
 
-from normfold.graph import save
+from normfold.graph import staging
 from normfold.graph.load import ModelLike, load
 from normfold.graph.snapshot import Snapshot
 from normfold.graph.workspace import Workspace
@@ -148,5 +148,5 @@ def _save_inputs(model: Feeds, layer: Feeds, path: Path, report: Report) -> None
                 for name, array in arrays.items():
                     with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                         np.save(member, array.astype(str) if array.dtype.kind == "O" else array)
-            save.write_atomically(file, content.getvalue())
+            staging.write_atomically(file, content.getvalue())
             report.notes.append(f"The {what} inputs are saved in {file}.")

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 import normfold
 from normfold.errors import InputError
-from normfold.graph import protos, save
+from normfold.graph import protos, save, staging
 from normfold.graph.snapshot import Snapshot
 from normfold.options import Data, Settings
 from normfold.records import Comparison, ModelInfo, Report, Verdict
@@ -50,7 +50,7 @@ def require_writable_reports(settings: Settings, *sources: Snapshot) -> None:
 
 
 def require_free(path: Path, *sources: Snapshot) -> None:
-    save.require_writable(path)
+    staging.require_writable(path)
     for source in sources:
         save.require_not_source(path, source.origin)
 

@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence, Set
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Literal, TypeVar, Unpack, overload
 
 import onnx
 import onnx_ir as ir
 
 from normfold.errors import InputError, ParityError
-from normfold.graph import functions, save
+from normfold.graph import functions
 from normfold.graph.load import ModelLike, Program, load
 from normfold.graph.snapshot import Snapshot
 from normfold.graph.workspace import Workspace
@@ -17,6 +16,7 @@ from normfold.options import Data, PathLike, RunOptions, Settings, listed, requi
 from normfold.pipeline import calibration, describe, fusion, modes
 from normfold.pipeline.driver import Driver
 from normfold.pipeline.folding import FoldStage
+from normfold.pipeline.output import Output
 from normfold.pipeline.result import Result
 from normfold.records import Comparison, Report, Verdict
 from normfold.report.files import write_report
@@ -62,19 +62,6 @@ class Recipe:
         return cls(Target(target), opset, rules)
 
 
-@dataclass
-class Output:
-    path: Path
-    external_data: bool = False
-
-    def require_usable(self, source: Snapshot, settings: Settings, recipe: Recipe) -> None:
-        describe.require_not_data(self.path, settings.inputs, settings.custom_ops, recipe.calibrate)
-        save.require_writable(self.path)
-        save.require_not_source(self.path, source.origin, may_replace_model=True)
-        if self.path.resolve() in (report.resolve() for report in settings.reports):
-            raise InputError(f"{self.path} is both the output and a report; choose another name")
-
-
 @overload
 def optimize(model: PathLike, **options: Unpack[OptimizeOptions]) -> Result[onnx.ModelProto]: ...
 @overload
@@ -108,7 +95,7 @@ def optimize_to(
     source = load(model)
     describe.require_writable_reports(settings, source)
     if output is not None:
-        output.require_usable(source, settings, recipe)
+        output.require_usable(source, settings, recipe.calibrate)
     report = describe.new_report("optimize", source, settings)
     describe.add_hashes(report.reference, source.origin.stamps if settings.reports else ())
     try:

@@ -180,3 +180,18 @@ def test_depth_of_the_graph_needs_no_recursion():
         {{ {copies} z = Gemm(x3000, w) y = BatchNormalization(z, p3000, p0, p0, p0) }}"""
     model = normfold.optimize(parse(text), inputs={"x0": np.float32([[1, 3]])}).model
     assert set(op_types(model)) == {"Relu", "Gemm"}
+
+
+@pytest.mark.filterwarnings("ignore:The onnxtxt format")
+@pytest.mark.parametrize("suffix", [".textproto", ".json", ".onnxtxt"])
+def test_text_formats_are_read_but_not_written(suffix, wide, tmp_path, cli):
+    source = tmp_path / f"model{suffix}"
+    onnx.save(wide.model, source)
+    source.write_text(source.read_text("utf-8"), "utf-8-sig", newline="\r\n")
+    assert cli("optimize", source)[0] == 0
+    assert judge.parity_errors(wide, onnx.load(tmp_path / "model.opt.onnx")) == []
+    status, message = cli("optimize", source, source)
+    assert status == 2 and "binary" in message
+    source.write_text("graph {{")
+    status, message = cli("optimize", source)
+    assert status == 2 and "format" in message
