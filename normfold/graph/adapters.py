@@ -174,8 +174,8 @@ def _batch_norm(node: ir.Node, facts: Facts, entered: range) -> Results | None:
 
 @_adapts("Dropout")
 def _dropout(node: ir.Node, facts: Facts, entered: range) -> Results | None:
-    if 10 in entered and any(map(nodes.is_used, node.outputs[1:])):
-        raise obstacle(node, "gives out a mask, whose type changed in opset 10")
+    if (10 in entered or 12 in entered) and any(map(nodes.is_used, node.outputs[1:])):
+        raise obstacle(node, "gives out a mask, whose type changed in opset 10 and its value in 12")
     if 12 not in entered or (ratio := nodes.attribute(node, "ratio")) is None:
         return None
     return outputs_of(copy_of(node, {1: constant(ratio, ir.DataType.FLOAT)}, ratio=None))

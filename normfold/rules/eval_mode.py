@@ -163,7 +163,7 @@ def remove_dropout(dropout: ir.Node, facts: Facts) -> Patch:
     x = nodes.operand(dropout)
     results: dict[ir.Value, Operand] = {dropout.outputs[0]: x}
     for mask in filter(nodes.is_used, dropout.outputs[1:]):
-        if facts.opset < 10:
+        if facts.opset < 12:  # onnxruntime gives all false there, and other runtimes all true.
             raise Refusal(Reason.OPSET_TOO_LOW, "its mask is read, and has no defined eval value")
         kept = ir.Tensor(np.ones(1, bool))
         results[mask] = make("ConstantOfShape", make("Shape", x), value=kept)

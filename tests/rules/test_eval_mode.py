@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
+from onnx import helper
 
 import normfold
 from tests.cases import REGISTRY, judge
-from tests.helpers import case_of, op_types, run
+from tests.cases.builder import standardize
+from tests.helpers import case_of, op_types, optimized, run
 
 X = np.arange(1, 13, dtype=np.float32).reshape(3, 4)
 
@@ -76,3 +78,13 @@ def test_summary_says_that_outputs_change_and_which_are_dropped(tmp_path, cli):
     status, summary = cli("check", source, output)
     assert status == 1 and "--eval" in summary
     assert cli("check", source, output, "--eval")[0] == 0
+
+
+@pytest.mark.parametrize("opset", [10, 11])
+def test_dropout_whose_mask_has_no_defined_value_stays_at_its_opset(opset):
+    def build(g):
+        y, mask = g.Dropout(standardize(g, g.input("N", 4)), ratio=0.2, out=2)
+        return helper.make_tensor_value_info(g.Add(y, g.Cast(mask, to=1)), 1, ["N", 4])
+
+    result = optimized(case_of(build, opset=opset))
+    assert "Dropout" in op_types(result.model) and result.report.candidate.opset == opset
