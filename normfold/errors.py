@@ -13,3 +13,6 @@ class ParityError(Exception):
     def __init__(self, report: Report) -> None:
         super().__init__(report.explanation)
         self.report = report
+
+    def __reduce__(self) -> tuple[type["ParityError"], tuple[Report]]:
+        return type(self), (self.report,)  # So that it can cross from one process to another.

@@ -3,10 +3,10 @@
 from typing import Any, Unpack
 
 from normfold.graph.load import ModelLike
-from normfold.options import RunOptions
+from normfold.options import RunOptions, listed
 from normfold.pipeline.check import check, check_module
 from normfold.records import Report
-from normfold.report import content
+from normfold.report import content, stale
 
 
 def assert_parity(
@@ -22,7 +22,8 @@ def assert_parity(
     """
     __tracebackhide__ = True
     if hasattr(reference, "named_modules"):
-        report = check_module(reference, candidate, options)
+        with stale.removed(listed(options.get("report")), candidate):
+            report = check_module(reference, candidate, options)
     else:
         report = check(reference, candidate, eval=eval, **options)
     if not report:

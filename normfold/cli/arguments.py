@@ -128,6 +128,14 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     return arguments
 
 
+def reports_in(argv: list[str] | None) -> tuple[list[str], list[str]]:
+    """The paths given to --report and all other arguments, even if the command line is wrong."""
+    parser = argparse.ArgumentParser(add_help=False)
+    parser.add_argument("--report", action="append", nargs="?", default=[])
+    found, others = parser.parse_known_args(argv)
+    return list(filter(None, found.report)), others
+
+
 def _add_rewrite_flags(parser: argparse.ArgumentParser) -> None:
     flag = parser.add_argument
     flag(

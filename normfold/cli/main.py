@@ -16,7 +16,8 @@ from normfold.errors import InputError, ParityError
 from normfold.options import RunOptions
 from normfold.progress import Progress
 from normfold.records import Report, Verdict
-from normfold.report.content import printable
+from normfold.report import stale
+from normfold.report.content import mode_warning, printable
 from normfold.verify.process import Worker
 
 DONE, DIFFER, BAD_INPUT, COULD_NOT_TELL, INTERRUPTED = 0, 1, 2, 3, 130
@@ -26,9 +27,13 @@ _STATUS = {Verdict.DIFFER: DIFFER, Verdict.INCONCLUSIVE: COULD_NOT_TELL}
 def run() -> NoReturn:
     """The program. Unlike `main`, it owns the process."""
     gc.disable()  # A graph is millions of objects that all live to the end.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
+    for name in ("SIGTERM", "SIGHUP"):  # Like Ctrl-C, these leave no temporary files.
+        if (number := getattr(signal, name, None)) and signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
+    for name in ("stdin", "stdout", "stderr"):
+        if (stream := getattr(sys, name)) is None:  # Closed, as by `>&-`.
+            setattr(sys, name, Path(os.devnull).open("r+", encoding="utf-8"))  # noqa: SIM115
+        elif isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")
     status = main()
     Worker.take().stop()
@@ -39,25 +44,33 @@ def run() -> NoReturn:
 
 
 def main(argv: list[str] | None = None) -> int:
-    given = arguments.parse(argv)
+    reports, others = arguments.reports_in(argv)
     try:
-        try:
-            with showing_progress(given.quiet) as progress:
-                report = _execute(given, progress)
-            failed = given.command == "check" and not report
-        except ParityError as error:
-            report, failed = error.report, True
-        _show(report, given, failed)
+        with stale.removed([*reports], *others):
+            return _run_command(arguments.parse(argv))
     except InputError as error:
         print(f"normfold: error: {printable(str(error))}", file=sys.stderr)
         return BAD_INPUT
     except KeyboardInterrupt:
         print("normfold: interrupted", file=sys.stderr)
         return INTERRUPTED
+    except MemoryError:
+        print("normfold: out of memory; give smaller sizes with --shape", file=sys.stderr)
+        return COULD_NOT_TELL
     except Exception:  # Python's own status would be 1, which here means that the models differ.
         traceback.print_exc()
         print("normfold: this is a bug in normfold; please report it", file=sys.stderr)
         return COULD_NOT_TELL
+
+
+def _run_command(given: argparse.Namespace) -> int:
+    try:
+        with showing_progress(given.quiet) as progress:
+            report = _execute(given, progress)
+        failed = given.command == "check" and not report
+    except ParityError as error:
+        report, failed = error.report, True
+    _show(report, given, failed)
     return _STATUS[report.verdict] if failed else DONE
 
 
@@ -117,5 +130,8 @@ def _print(report: Report, given: argparse.Namespace) -> None:
         from normfold.report import terminal
 
         terminal.show(report)
-    elif report.verdict in _STATUS:
-        print(printable(report.explanation), file=sys.stderr)
+    else:
+        changed = mode_warning(report) if given.command == "optimize" else None
+        problem = report.explanation if report.verdict in _STATUS else None
+        for line in filter(None, (changed, problem)):
+            print(printable(line), file=sys.stderr)

@@ -12,10 +12,11 @@ from normfold.graph import staging
 from normfold.graph.load import ModelLike, load
 from normfold.graph.snapshot import Snapshot
 from normfold.graph.workspace import Workspace
-from normfold.options import Feeds, PathLike, RunOptions, Settings
+from normfold.options import Feeds, PathLike, RunOptions, Settings, listed
 from normfold.pipeline import describe, modes
 from normfold.pipeline.driver import Driver
 from normfold.records import Comparison, Report, Verdict
+from normfold.report import stale
 from normfold.report.files import write_report
 from normfold.verify import compare, interface
 from normfold.verify.edges import EdgeCheck
@@ -39,7 +40,17 @@ def check(
 
     The options mirror the flags of `normfold check`. Raises `InputError` for a bad model or option.
     """
-    settings = Settings.of(options)
+    with stale.removed(listed(options.get("report")), reference, candidate):
+        return _check_files(reference, candidate, eval, save_inputs, Settings.of(options))
+
+
+def _check_files(
+    reference: ModelLike,
+    candidate: ModelLike,
+    to_eval: bool,
+    save_inputs: PathLike | None,
+    settings: Settings,
+) -> Report:
     sources = load(reference), load(candidate)
     describe.require_writable_reports(settings, *sources)
     for path in _input_files(Path(save_inputs)) if save_inputs is not None else ():
@@ -53,7 +64,7 @@ def check(
         if missing := runtime.missing_provider():
             report.verdict, report.explanation = Verdict.INCONCLUSIVE, f"{missing}."
         else:
-            old, new = (_prepared(source, runtime, report, eval) for source in sources)
+            old, new = (_prepared(source, runtime, report, to_eval) for source in sources)
             failure = _compare(old, new, runtime, report)
             if failure is not None and save_inputs is not None:
                 _save_inputs(*failure, Path(save_inputs), report)

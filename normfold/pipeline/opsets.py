@@ -52,6 +52,7 @@ class OpsetChooser:
             )
         if version == self._facts.opset:
             return
+        self._driver.runtime.require_opset(version)
         try:
             self._require_no_loss(version, new_ops)
         except Refusal as refusal:

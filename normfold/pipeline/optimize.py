@@ -19,6 +19,7 @@ from normfold.pipeline.folding import FoldStage
 from normfold.pipeline.output import Output
 from normfold.pipeline.result import Result
 from normfold.records import Comparison, Report, Verdict
+from normfold.report import stale
 from normfold.report.files import write_report
 from normfold.rules import catalog
 from normfold.target import OLDEST_RUNNABLE_OPSET, Target
@@ -72,7 +73,8 @@ def optimize(model: ModelLike, **options: Unpack[OptimizeOptions]) -> Result[Mod
     The options mirror the flags of `normfold optimize`; `check=False` is `--no-check`. Raises
     `InputError` for a bad model or option, and `ParityError` if the result must not be used.
     """
-    return optimize_to(None, model, options)
+    with stale.removed(listed(options.get("report")), model):
+        return optimize_to(None, model, options)
 
 
 def optimize_to(

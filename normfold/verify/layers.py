@@ -1,6 +1,5 @@
 """Cut two models where they hold the same values, and run each differing segment alone."""
 
-import itertools
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -65,7 +64,6 @@ class LayerCheck:
         # bfloat16 runs as float32, so a segment's own types do not show how coarse it is.
         coarsest = compare.precision(reference.proto)
         self._floor = coarsest if coarsest == ir.DataType.BFLOAT16 else None
-        self._files = itertools.count()
 
     def run(self) -> Outcome:
         try:
@@ -189,9 +187,7 @@ class LayerCheck:
     def _stored(self, value: object) -> object:
         if not isinstance(value, np.ndarray) or value.nbytes < 1 << 16 or value.dtype.kind != "f":
             return value
-        path = self._runtime.scratch / f"{self._provider}-{next(self._files)}.npy"
-        np.save(path, value)
-        return path
+        return self._runtime.scratch.keep(value)
 
     def _compare(self, segment: Segment) -> tuple[Comparison, Feeds]:
         starts = dict(segment.starts)

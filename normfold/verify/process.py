@@ -2,6 +2,7 @@
 
 import atexit
 import math
+import os
 import pickle
 import re
 import signal
@@ -10,10 +11,14 @@ import sys
 import threading
 import time
 from contextlib import suppress
-from typing import Any
+from typing import IO, Any
+
+from normfold.errors import InputError
 
 TIME_LIMIT = 600.0  # Seconds for one load or one run.
-_START = "import sys; sys.path[:] = sys.argv[1:]; from normfold.verify.worker import serve; serve()"
+GREETING = b"normfold worker\n"  # What comes before it is Python's own output at start-up.
+_START = "import sys; sys.path[:] = sys.argv[1:]; from normfold.verify.server import serve; serve()"
+_NO_MEMORY = "bad_alloc|bad allocation|Failed to allocate|Available memory of|MemoryError"
 
 
 class RunError(Exception):
@@ -24,12 +29,20 @@ class Crash(RunError):
     """onnxruntime died or hung, so there is no point in trying other inputs."""
 
 
+class OutOfMemory(RunError):
+    """The model may well run on smaller inputs."""
+
+    def __init__(self) -> None:
+        super().__init__("onnxruntime ran out of memory; give smaller sizes with --shape")
+
+
 class Worker:
     _spare: "Worker | None" = None
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
         self._deadline = math.inf
+        self._has_greeted = False
 
     @classmethod
     def warm_up(cls) -> None:
@@ -52,6 +65,8 @@ class Worker:
         assert process.stdin is not None and process.stdout is not None
         self._deadline = time.monotonic() + TIME_LIMIT + patience
         try:
+            if not self._has_greeted:
+                self._await_greeting(process.stdout)
             pickle.dump((method, arguments, options), process.stdin, pickle.HIGHEST_PROTOCOL)
             process.stdin.flush()
             succeeded, reply = pickle.load(process.stdout)
@@ -61,15 +76,31 @@ class Worker:
             if time.monotonic() > self._deadline:
                 raise Crash(f"onnxruntime gave no answer in {TIME_LIMIT:.0f} s") from None
             cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
+            if not self._has_greeted:
+                raise _broken_install(f"Python ended with {cause}") from None
+            if code == -9:
+                raise Crash(
+                    "onnxruntime was killed, as happens when memory runs out; "
+                    "give smaller sizes with --shape"
+                ) from None
             raise Crash(f"onnxruntime crashed ({cause})") from None
         except BaseException:  # Interrupted: the next reply would belong to this request.
             self.stop()
             raise
         finally:
             self._deadline = math.inf
-        if not succeeded:
-            raise RunError(f"onnxruntime says: {_tidied(reply)}")
-        return reply
+        if succeeded:
+            return reply
+        if re.search(_NO_MEMORY, reply):
+            raise OutOfMemory
+        raise RunError(f"onnxruntime says: {_tidied(reply)}")
+
+    def _await_greeting(self, replies: IO[bytes]) -> None:
+        if not any(line.endswith(GREETING) for line in replies):
+            raise EOFError
+        if problem := pickle.load(replies):
+            raise _broken_install(_tidied(problem))
+        self._has_greeted = True
 
     def stop(self) -> None:
         if (process := self._process) is not None:
@@ -85,7 +116,9 @@ class Worker:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
+                env={"ORT_DISABLE_TELEMETRY": "1", **os.environ},
             )
+            self._has_greeted = False
             threading.Thread(target=self._watch, args=[self._process], daemon=True).start()
         return self._process
 
@@ -94,6 +127,13 @@ class Worker:
             time.sleep(1)
             if time.monotonic() > self._deadline:
                 process.kill()
+
+
+def _broken_install(cause: str) -> InputError:
+    return InputError(
+        f"onnxruntime cannot be imported ({cause}); run `pip uninstall -y onnxruntime "
+        "onnxruntime-gpu`, and then `pip install` just one of them"
+    )
 
 
 def _tidied(message: str) -> str:

@@ -22,14 +22,19 @@ from normfold.options import Feeds, Settings
 from normfold.verify.compare import is_float
 from normfold.verify.process import RunError, Worker
 from normfold.verify.runnable import runnable
+from normfold.verify.scratch import Scratch
 
 _MAX_OPEN_FILES = 16  # onnxruntime holds each data file open.
 _SMALL = 1 << 20
 
 
-def _trivial() -> bytes:
-    text = '<ir_version: 8, opset_import: ["": 17]> g (float[1] x) => (float[1] y) { y = Relu(x) }'
-    return bytes(onnx.parser.parse_model(text).SerializeToString())
+def _trivial(opset: int = 17) -> bytes:
+    opsets = [onnx.helper.make_opsetid("", opset)]
+    graph = onnx.parser.parse_graph("g (float[1] x) => (float[1] y) { y = Relu(x) }")
+    version = onnx.helper.find_min_ir_version_for(opsets)
+    return bytes(
+        onnx.helper.make_model(graph, opset_imports=opsets, ir_version=version).SerializeToString()
+    )
 
 
 @dataclass
@@ -63,7 +68,7 @@ class Runtime:
         self.settings = settings
         self._cleanup = ExitStack()
         self._keys = itertools.count()
-        self._spilled: dict[int, tuple[Tensor, int]] = {}
+        self.scratch = Scratch(self._cleanup)
 
     def __enter__(self) -> Self:
         for library in self.settings.custom_ops:
@@ -83,10 +88,14 @@ class Runtime:
         self._cleanup.callback(worker.stop)
         return worker
 
-    @cached_property
-    def scratch(self) -> Path:
-        folder = tempfile.TemporaryDirectory(prefix="normfold-", ignore_cleanup_errors=True)
-        return Path(self._cleanup.enter_context(folder)).resolve()
+    def require_opset(self, opset: int) -> None:
+        try:
+            self.worker.call("run_once", _trivial(opset), [])
+        except RunError:
+            version = self.worker.call("version")
+            raise InputError(
+                f"onnxruntime {version} does not load opset {opset}; give a lower --opset"
+            ) from None
 
     def missing_provider(self) -> str | None:
         """Why a provider that was asked for cannot be had, and how to get it."""
@@ -132,7 +141,7 @@ class Runtime:
 
     def ops_after_loading(self, snapshot: Snapshot) -> set[str]:
         """The ops that onnxruntime's own optimizer turns the model into."""
-        dump = self.scratch / "loaded.onnx"
+        dump = self.scratch.folder / "loaded.onnx"
         with self.session(snapshot, "cpu", dump=str(dump)):
             loaded = onnx.load(dump, load_external_data=False)
         return {node.op_type for node in protos.all_nodes(loaded)}
@@ -153,13 +162,4 @@ class Runtime:
             # All need one common folder, and a name that protobuf takes as text.
             if file.drive == Path(tempfile.gettempdir()).drive and str(file).isprintable():
                 return file, weight.offset or 0
-        path = self.scratch / "weights.spilled"
-        if id(weight) not in self._spilled:
-            try:
-                with path.open("r+b" if self._spilled else "wb") as spill:
-                    offset = spill.seek(-(-spill.seek(0, os.SEEK_END) // 64) * 64)
-                    weight.tofile(spill)  # type: ignore[attr-defined]
-            except OSError as error:
-                raise RunError(f"{error.strerror} in {self.scratch}; set TMPDIR") from None
-            self._spilled[id(weight)] = weight, offset
-        return path, self._spilled[id(weight)][1]
+        return self.scratch.spill(weight)

@@ -1,6 +1,5 @@
 """Measure the statistics of tensors over a data set, running each node only once per batch."""
 
-import itertools
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -53,8 +52,7 @@ class Sweep:
 
     def __init__(self, facts: Facts, runtime: Runtime, batches: Iterable[Feeds]) -> None:
         self._facts, self._runtime = facts, runtime
-        self._files: dict[ir.Value, tuple[int, ir.DataType]] = {}
-        self._numbers = itertools.count()
+        self._files: dict[ir.Value, tuple[list[Path], ir.DataType]] = {}
         self._done: set[ir.Node] = set()
         self._batches = 0
         inputs = {value.name: value for value in facts.model.graph.inputs}
@@ -66,7 +64,7 @@ class Sweep:
                         f"'{name}' has NaN or infinity in batch {self._batches} of the "
                         "calibration data; remove that batch"
                     )
-                self._store(inputs[name], self._batches, array)
+                self._store(inputs[name], array)
                 if len(seen[name]) < 2 and array.size:
                     seen[name] |= {array.min(), array.max()}
             self._batches += 1
@@ -97,26 +95,24 @@ class Sweep:
                 excerpt.snapshot, self._runtime.settings.providers[0]
             ) as run:
                 for batch in range(self._batches):
-                    outputs = run.run({v.name or "": np.load(self._path(v, batch)) for v in fed})
+                    outputs = run.run(
+                        {v.name or "": np.load(self._files[v][0][batch]) for v in fed}
+                    )
                     moments.add(outputs[value.name or ""], axis)
                     for output in kept:
-                        self._store(output, batch, outputs[output.name or ""])
+                        self._store(output, outputs[output.name or ""])
         except RunError as error:
             raise InputError(f"the model does not run on the calibration data: {error}") from None
         for source in fed:
             if not self._is_needed(source) and not source.is_graph_input():
-                for batch in range(self._batches):
-                    self._path(source, batch).unlink()
-                del self._files[source]
+                for path in self._files.pop(source)[0]:
+                    path.unlink()
         return moments
 
     def _is_needed(self, value: ir.Value) -> bool:
         return any(node not in self._done for node, _ in value.uses())
 
-    def _path(self, value: ir.Value, batch: int) -> Path:
-        return self._runtime.scratch / f"calibration-{self._files[value][0]}-{batch}.npy"
-
-    def _store(self, value: ir.Value, batch: int, array: object) -> None:
+    def _store(self, value: ir.Value, array: object) -> None:
         if not isinstance(array, np.ndarray) or array.dtype.kind == "O":
             if value.is_graph_input():
                 raise InputError(
@@ -129,11 +125,5 @@ class Sweep:
             dtype = self._facts.dtype(value)
             is_widened = dtype is not None and dtype in tensors.HALF_TYPES
             stored = dtype if dtype and is_widened else ir.DataType.from_numpy(array.dtype)
-            self._files[value] = next(self._numbers), stored
-        try:
-            np.save(self._path(value, batch), array)
-        except OSError as error:
-            raise InputError(
-                f"cannot keep activations in {self._runtime.scratch}: {error}; "
-                "set TMPDIR to a larger disk, or use less data"
-            ) from None
+            self._files[value] = [], stored
+        self._files[value][0].append(self._runtime.scratch.keep(array))

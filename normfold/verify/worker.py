@@ -1,12 +1,5 @@
-"""The process in which onnxruntime runs, so that its crashes and its memory are not ours.
+"""What the child process does with onnxruntime, whose crashes and memory are thus not ours."""
 
-It serves the process that started it, over its standard input and output.
-"""
-
-import os
-import pickle
-import signal
-import sys
 import time
 from collections.abc import Sequence
 from importlib import metadata
@@ -35,9 +28,18 @@ def cuda_advice(available: Sequence[str], installed: Sequence[str]) -> str:
     return f"CUDA is not available: {cause}; {_REINSTALL}"
 
 
+def _share_new_arena(limit: int) -> None:
+    """Only the arena that onnxruntime shares between sessions can be given a limit."""
+    cpu = ort.OrtMemoryInfo(
+        "Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT
+    )
+    ort.create_and_register_allocator(cpu, ort.OrtArenaCfg({"max_mem": limit}))
+
+
 class Server:
     def __init__(self) -> None:
         self._sessions: dict[int, Any] = {}
+        self._budgeted: set[int] = set()
 
     def version(self) -> str:
         return str(ort.__version__)
@@ -66,8 +68,12 @@ class Server:
         threads: int = 0,
         custom_ops: Sequence[str] = (),
         dump: str = "",
+        budget: int = 0,
     ) -> tuple[float, list[str]]:
-        """Returns the seconds it took, and the ops that a CUDA session leaves to the CPU."""
+        """Returns the seconds it took, and the ops that a CUDA session leaves to the CPU.
+
+        With a `budget`, a run fails as soon as it wants more than that many bytes on the CPU.
+        """
         options = ort.SessionOptions()
         options.log_severity_level = 4
         options.intra_op_num_threads = threads
@@ -82,6 +88,10 @@ class Server:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
             options.optimized_model_filepath = dump
             config["session.optimized_model_external_initializers_file_name"] = "weights"
+        if budget:
+            _share_new_arena(budget)
+            self._budgeted.add(key)
+            config["session.use_env_allocators"] = "1"
         if provider == "cuda":
             config["session.record_ep_graph_assignment_info"] = "1"
         for name, value in config.items():
@@ -102,6 +112,9 @@ class Server:
 
     def close(self, key: int) -> None:
         self._sessions.pop(key, None)
+        if key in self._budgeted:
+            self._budgeted.remove(key)
+            _share_new_arena(1)  # Or the last arena would keep its memory.
 
     def run(
         self,
@@ -164,20 +177,3 @@ class Server:
             binding.synchronize_outputs()
 
         return run
-
-
-def serve() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides when this process ends.
-    replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Libraries print; the pipe is ours alone.
-    server = Server()
-    requests = os.fdopen(sys.stdin.fileno(), "rb")
-    while requests.peek(1):
-        method, arguments, options = pickle.load(requests)
-        try:
-            reply = True, getattr(server, method)(*arguments, **options)
-        except Exception as error:  # onnxruntime's exceptions share no narrower base class.
-            reply = False, str(error) or type(error).__name__
-        pickle.dump(reply, replies, pickle.HIGHEST_PROTOCOL)
-        replies.flush()
-        del reply, arguments

@@ -4,10 +4,12 @@ import subprocess
 import sys
 
 import numpy as np
+import onnx
 import pytest
 
 import normfold
 from normfold.cli import progress
+from tests.cases import REGISTRY
 from tests.helpers import DEMO, command
 
 
@@ -103,3 +105,23 @@ def test_long_work_prints_plain_lines_off_a_terminal(cli, tmp_path, monkeypatch)
     monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", 0)
     _, output = cli("optimize", DEMO, tmp_path / "out.onnx", "--no-check")
     assert "Fusing: 1/3\n" in output and "\x1b" not in output
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs a POSIX shell")
+def test_closed_streams_do_not_change_the_verdict():
+    line = ["sh", "-c", '"$0" -m normfold check "$1" "$1" <&- >&- 2>&-', sys.executable, DEMO]
+    assert subprocess.run(line).returncode == 0
+
+
+def test_quiet_still_says_that_outputs_change(cli, tmp_path):
+    onnx.save(REGISTRY["train_dropout"]().model, tmp_path / "m.onnx")
+    status, output = cli("optimize", tmp_path / "m.onnx", "--quiet")
+    assert status == 0 and output.startswith("Outputs change on purpose")
+
+
+def test_opset_that_the_runtime_does_not_load_is_refused(cli, tmp_path):
+    newest = onnx.defs.onnx_opset_version()
+    status, output = cli("optimize", DEMO, tmp_path / "out.onnx", "--opset", newest)
+    if status == 0:
+        pytest.skip("this onnxruntime loads every opset that onnx knows")
+    assert status == 2 and f"does not load opset {newest}" in output

@@ -41,7 +41,8 @@ def reports(request, tmp_path, cli):
         onnx.save(model, tmp_path / file)
     paths = {suffix: tmp_path / f"report.{suffix}" for suffix in ("json", "xml", "md", "HTML")}
     flags = [item for path in paths.values() for item in ("--report", path)]
-    status, output = cli(request.param, tmp_path / "a.onnx", tmp_path / "b.onnx", *flags)
+    flags += [*["-o"] * (request.param == "optimize"), tmp_path / "b.onnx"]
+    status, output = cli(request.param, tmp_path / "a.onnx", *flags)
     assert status == (request.param == "check")
     return {suffix: path.read_text(encoding="utf-8") for suffix, path in paths.items()} | {
         "terminal": output,
@@ -99,3 +100,21 @@ def test_report_never_takes_the_place_of_a_model(tmp_path, cli):
             == 2
         )
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [DEMO.read_bytes()]
+
+
+@pytest.mark.parametrize(
+    "mistake", [["absent.onnx"], [DEMO, "--no-such-flag"], [DEMO, "--seed=-1"]]
+)
+def test_failed_run_leaves_no_earlier_report(mistake, tmp_path, cli):
+    flags = [f"--report={tmp_path}/r.{suffix}" for suffix in ("json", "xml", "md", "html")]
+    assert cli("check", DEMO, DEMO, *flags)[0] == 0 and len(list(tmp_path.iterdir())) == 4
+    assert cli("check", DEMO, *mistake, *flags)[0] == 2 and not list(tmp_path.iterdir())
+
+
+def test_failed_call_leaves_no_earlier_report_and_removes_nothing_else(tmp_path):
+    report, other = tmp_path / "r.json", tmp_path / "settings.json"
+    other.write_text("{}")
+    assert normfold.check(DEMO, DEMO, report=report)
+    with pytest.raises(normfold.InputError):
+        normfold.check(DEMO, tmp_path / "absent.onnx", report=[report, other])
+    assert list(tmp_path.iterdir()) == [other]

@@ -177,7 +177,8 @@ def test_training_batch_norm_neither_crashes_nor_overwrites_its_statistics(tmp_p
 
 
 def test_crash_inside_onnxruntime_is_reported_as_one(monkeypatch):
-    crashing = "import os; from normfold.verify.worker import Server, serve\n"
+    crashing = "import os; from normfold.verify.worker import Server\n"
+    crashing += "from normfold.verify.server import serve\n"
     crashing += "Server.run = lambda *_: os.abort(); serve()"
     monkeypatch.setattr(process, "_START", crashing)
     monkeypatch.setattr(process.Worker, "_spare", None)

@@ -1,0 +1,42 @@
+"""Reports of earlier runs, which a pipeline could take for those of a run that failed."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from normfold.errors import ParityError
+from normfold.options import PathLike
+
+_SUFFIXES = (".json", ".xml", ".md", ".html")
+_HEAD_BYTES = 4096  # Every format names normfold or its verdict long before this.
+
+
+def remove(reports: Iterable[PathLike], models: Iterable[object]) -> None:
+    """Files that are no reports stay, as do the `models`, which may be JSON too."""
+    spared = {os.path.realpath(item) for item in models if isinstance(item, str | os.PathLike)}
+    for path in map(Path, reports):
+        if path.suffix.lower() not in _SUFFIXES or os.path.realpath(path) in spared:
+            continue
+        with suppress(OSError):  # There is none, or writing there will fail with a message.
+            if path.is_file() and _is_report(path):
+                path.unlink()
+
+
+def _is_report(path: Path) -> bool:
+    with path.open("rb") as file:
+        head = file.read(_HEAD_BYTES)
+    return b"normfold" in head or b'"verdict"' in head
+
+
+@contextmanager
+def removed(reports: list[PathLike], *models: object) -> Iterator[None]:
+    """Before the work, in case it is killed; and again if it fails after writing some reports."""
+    remove(reports, models)
+    try:
+        yield
+    except ParityError:  # Its reports say what went wrong.
+        raise
+    except BaseException:
+        remove(reports, models)
+        raise
