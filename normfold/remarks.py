@@ -14,6 +14,7 @@ class Reason(StrEnum):
     EPSILON_NOT_CONSTANT = "epsilon-not-constant"
     EPSILON_OUTSIDE_ROOT = "epsilon-outside-root"
     EPSILON_PRECISION = "epsilon-precision"
+    EXACT_VALUES = "exact-values"
     ILL_CONDITIONED = "ill-conditioned"
     KEEP_RATE_UNKNOWN = "keep-rate-unknown"
     MODE_IS_INPUT = "mode-is-input"

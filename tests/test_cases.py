@@ -9,7 +9,8 @@ from tests.helpers import PRIMITIVES, TARGETS, op_types, optimized
 def test_case_is_optimized_and_keeps_its_meaning(name, target):
     case = REGISTRY[name]()
     model = optimized(case, target=target).model
-    if target == "onnxruntime" and "GroupNormalization" in case.expect.present:
+    per_instance = {"GroupNormalization", "InstanceNormalization"} & case.expect.present.keys()
+    if target == "onnxruntime" and per_instance and case.kind == "fuse":
         assert op_types(model).count("InstanceNormalization") == 1
         assert not PRIMITIVES & set(op_types(model))
     else:

@@ -15,6 +15,7 @@ _MAX_CHANNELS = 1 << 22
 _MAX_CHAIN = 256
 _CANDIDATES = nodes.ARITHMETIC | {"Neg", "BatchNormalization"}
 _ROUNDING_SHIFT = 1000.0
+_SWALLOWING_RATIO = 1e4  # Past this, a float32 sum keeps fewer than 3 digits of its small term.
 
 
 @dataclass(frozen=True)
@@ -76,9 +77,14 @@ class ChannelAffine:
         finite = np.isfinite(scale).all() and np.isfinite(shift).all()
         # Adding a huge number and taking it off again is an idiom for rounding.
         rounds = np.abs(later.shift) > _ROUNDING_SHIFT * (np.abs(scale) + np.abs(shift))
-        if not finite or (rounds & (scale != 0)).any():
+        if not finite or (rounds & (scale != 0)).any() or self._would_swallow(later):
             return None
         return ChannelAffine.of(scale, shift, self.axis or later.axis)
+
+    def _would_swallow(self, later: "ChannelAffine") -> bool:
+        """Whether the later shift would vanish beside this one, where the input cancels this."""
+        own = np.abs(self.shift * later.scale).max()
+        return bool(0 < np.abs(later.shift).max() * _SWALLOWING_RATIO < own)
 
     def broadcastable(self, vector: Array) -> Array:
         """One of the two vectors, shaped to broadcast over the tensor."""
@@ -109,6 +115,11 @@ class Chain:
         affines: list[ChannelAffine | None] = [link.affine for link in links]
         affine = reduce(lambda a, b: a and b and a.then(b), affines)
         return cls(links, links[0].input, links[-1].node.outputs[0], affine) if affine else None
+
+    @property
+    def is_like_a_norm(self) -> bool:
+        affine = self.affine
+        return bool(self.batch_norms or (affine.scales and affine.shifts and affine.axis))
 
     @property
     def batch_norms(self) -> list[ir.Node]:
@@ -182,6 +193,24 @@ def chain_from(first: Link, facts: Facts, barriers: set[ir.Node]) -> Chain:
         links.append(following)
         total = longer
     return Chain(links, first.input, links[-1].node.outputs[0], total)
+
+
+def chain_after(value: ir.Value, facts: Facts, barriers: set[ir.Node]) -> Chain | None:
+    """The chain that is the only reader of a value, if there is one."""
+    first = quiet_link(nodes.sole_reader(value), facts)
+    return chain_from(first, facts, barriers) if first and first.node not in barriers else None
+
+
+def chain_before(value: ir.Value, facts: Facts, barriers: set[ir.Node]) -> Chain | None:
+    """The chain that ends in a value which has only one reader, if there is one."""
+    links: list[Link] = []
+    while len(links) < _MAX_CHAIN and nodes.sole_reader(value) is not None:
+        found = quiet_link(value.producer(), facts)
+        if found is None or found.node in barriers:
+            break
+        links.insert(0, found)
+        value = found.input
+    return Chain.of(links) if links else None
 
 
 def _batch_norm(node: ir.Node, facts: Facts) -> Link:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from normfold.analysis import fragile, roots
 from normfold.analysis import layout as layouts
 from normfold.analysis import polynomial as poly
-from normfold.analysis import roots
 from normfold.analysis.algebra import Algebra, Parameter, Term
 from normfold.analysis.layout import Axis, Layout
 from normfold.analysis.polynomial import Deviation, Polynomial
@@ -204,6 +204,8 @@ def _chain(first: Head, deviation: Deviation, root: ir.Value, algebra: Algebra) 
     while len(heads) < _MAX_HEADS and (node := nodes.sole_reader(heads[-1].value)) is not None:
         value, last = node.outputs[0], heads[-1]
         others = [item for item in nodes.data_operands(node) if item is not last.value]
+        if fragile.is_guard(node, facts):
+            break
         if nodes.op(node) not in _AFTER_A_NORM or not all(
             not facts.is_activation(item) or _could_be_weight(item, facts) for item in others
         ):

@@ -16,6 +16,7 @@ from normfold.graph.tensors import Array, Tensor
 from normfold.remarks import Reason, Refusal
 
 _CACHED_ELEMENTS = 1 << 14
+_NEVER_EMPTY = ("Conv", "ConvTranspose")  # These fail rather than give an image with no pixels.
 
 
 class Facts:
@@ -28,6 +29,7 @@ class Facts:
         self.sizes: dict[ir.Value, Array] = {}
         # The size that a symbol must have for the model to make sense, where an op implies one.
         self.implied: dict[Dim, int] = {}
+        self._nonzero: set[int] = set()  # Symbols that never stand for 0.
         self._broadcasts: dict[frozenset[Dim], Dim] = {}
         self._members: dict[Dim, frozenset[Dim]] = {}
         self._arrays: dict[ir.Value, Array] = {}
@@ -53,6 +55,9 @@ class Facts:
 
     def is_activation(self, value: ir.Value) -> bool:
         return value not in self.constants and value not in self.sizes
+
+    def may_be_zero(self, dim: Dim) -> bool:
+        return dim == 0 or not self._nonzero.issuperset(dims.parts(dim).symbols)
 
     def current(self, value: ir.Value) -> ir.Value:
         """The value that edits have put in this one's place."""
@@ -177,6 +182,8 @@ class Facts:
         if members not in self._broadcasts:
             self._broadcasts[members] = dims.fresh()
             self._members[self._broadcasts[members]] = members
+            if not any(map(self.may_be_zero, members)):
+                self._nonzero.update(dims.parts(self._broadcasts[members]).symbols)
         return self._broadcasts[members]
 
     def imply(self, dim: Dim, size: Dim) -> None:
@@ -195,6 +202,12 @@ class Facts:
                 self._learn_graph(body, node)
         for value, (dtype, shape) in zip(node.outputs, shapes.infer(node, self)):
             self.dtypes[value], self.shapes[value] = dtype, shape
+        if nodes.op(node) in _NEVER_EMPTY:
+            before, after = (
+                self.shapes.get(v) or () for v in (nodes.operand(node), node.outputs[0])
+            )
+            new = (dims.parts(dim) for dim in after[2:] if dim not in before)
+            self._nonzero.update(symbol for dim in new for symbol in dim.symbols)
         if constants.is_constant(node, self):
             self.constants.update(node.outputs)
         elif (entries := shape_values.infer(node, self)) is not None:

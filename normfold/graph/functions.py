@@ -1,5 +1,6 @@
 """Open local functions, so that rules see through their boundaries."""
 
+import itertools
 from collections.abc import Iterable, Set
 from graphlib import CycleError, TopologicalSorter
 
@@ -11,7 +12,7 @@ from normfold.graph import nodes
 
 MAX_DEPTH = 64
 MAX_INLINED_NODES = 1_000_000
-_HOME = "normfold.function"
+_HOME, _STEM = "normfold.function", "normfold.stem"
 
 
 def inline(model: ir.Model, chosen: Set[ir.OperatorIdentifier] | None) -> None:
@@ -30,11 +31,29 @@ def inline(model: ir.Model, chosen: Set[ir.OperatorIdentifier] | None) -> None:
         # The standard lets a function's opsets differ only where its ops mean the same.
         for domain in function.opset_imports.keys() & model.opset_imports.keys():
             function.opset_imports[domain] = model.opset_imports[domain]
+    numbers = itertools.count()
+
+    def is_opened(function: ir.Function) -> bool:
+        """Asked once for each call, just before its nodes are copied."""
+        if function.identifier() not in opened:
+            return False
+        _number_names(function, next(numbers))
+        return True
+
     try:
-        InlinePass(lambda function: function.identifier() in opened)(model)
+        InlinePass(is_opened)(model)
     except (ValueError, KeyError, RuntimeError) as error:
         cause = error.__cause__ or error
         raise InputError(f"a local function cannot be inlined: {cause}; export without") from None
+
+
+def _number_names(function: ir.Function, number: int) -> None:
+    """onnx-ir resolves a clash of names by counting up from 2, which is quadratic in the calls."""
+    for node in nodes.walk(function.graph):
+        named: list[ir.Node | ir.Value] = [node, *(value for value in node.outputs if value.name)]
+        for item in named:
+            stem = item.meta.setdefault(_STEM, item.name or node.op_type)
+            item.name = f"{stem}_{number}" if number else stem
 
 
 def homes(inlined: Iterable[ir.Node]) -> set[ir.OperatorIdentifier]:

@@ -9,6 +9,7 @@ RESHAPES = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze"})
 LAYOUT_OPS = RESHAPES | {"Transpose", "Identity"}
 CASTS = frozenset({"Cast", "CastLike"})
 ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Div"})
+COMPARISONS = frozenset({"Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual"})
 LINEAR_OPS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
 FUSED_NORMS = frozenset(
     {"LayerNormalization", "RMSNormalization", "GroupNormalization", "InstanceNormalization"}

@@ -1,10 +1,10 @@
 """Raise a model's opset without changing what it computes."""
 
 import onnx
+import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedFunctionsPass
 
 from normfold.graph import adapters, nodes
-from normfold.graph.editor import Editor
 from normfold.graph.facts import Facts
 from normfold.graph.patch import Patch
 from normfold.target import OLDEST_RUNNABLE_OPSET
@@ -27,8 +27,20 @@ def plan(facts: Facts, opset: int) -> list[Patch]:
     return patches
 
 
-def enter(facts: Facts, editor: Editor, opset: int, patches: list[Patch]) -> None:
-    model = facts.model
+def one_of_each_kind(patches: list[Patch], facts: Facts) -> list[Patch]:
+    """The patches worth checking: of nodes that are respelled alike, one stands for all."""
+    chosen: dict[object, Patch] = {}
+    for patch in patches:
+        node = patch.anchor.producer()
+        assert node is not None
+        operands = [(facts.dtype(value), facts.rank(value)) for value in nodes.operands(node)]
+        kind = repr((node.op_type, list(node.attributes.values()), operands, len(patch.results)))
+        chosen.setdefault(node if node.op_type in adapters.CHANGED_MEANING else kind, patch)
+    return list(chosen.values())
+
+
+def declare(model: ir.Model, opset: int) -> None:
+    """Give the model the new opset. Its patches must be applied next."""
     model.opset_imports[""] = opset
     if model.functions:  # No adapter has seen those that nothing calls.
         RemoveUnusedFunctionsPass()(model)  # type: ignore[no-untyped-call]
@@ -37,6 +49,3 @@ def enter(facts: Facts, editor: Editor, opset: int, patches: list[Patch]) -> Non
             function.opset_imports[""] = opset
     needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
     model.ir_version = max(model.ir_version, needed)
-    editor.begin()
-    for patch in patches:
-        editor.apply(patch)

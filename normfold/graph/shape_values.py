@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from normfold.graph.facts import Facts
 
 MAX_ENTRIES = 32
-_POINTWISE = nodes.ARITHMETIC | nodes.UNARY_OPS | nodes.CASTS | {"Pow"}
+_POINTWISE = nodes.ARITHMETIC | nodes.UNARY_OPS | nodes.CASTS | {"Pow", "Max", "Min"}
 _WIDE_TYPES = {ir.DataType.INT32, ir.DataType.INT64, ir.DataType.FLOAT, ir.DataType.DOUBLE}
 
 

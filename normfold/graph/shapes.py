@@ -15,8 +15,7 @@ from normfold.graph.dims import Dim, Shape, Typed
 if TYPE_CHECKING:
     from normfold.graph.facts import Facts
 
-_COMPARISONS = frozenset({"Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual"})
-_SAME_TYPED = nodes.ARITHMETIC | _COMPARISONS | {"Max", "Min", "Sum", "Mean", "And", "Or"}
+_SAME_TYPED = nodes.ARITHMETIC | nodes.COMPARISONS | {"Max", "Min", "Sum", "Mean", "And", "Or"}
 _BROADCASTING = _SAME_TYPED | {"Pow", "PRelu", "Where"}
 _SHAPE_KEEPING = nodes.UNARY_OPS | nodes.CASTS | nodes.FUSED_NORMS | {"BatchNormalization"}
 _TYPE_KEEPING = nodes.ARITHMETIC | nodes.UNARY_OPS | nodes.REDUCTIONS | nodes.LAYOUT_OPS | {"Pow"}
@@ -43,7 +42,7 @@ def infer(node: ir.Node, facts: "Facts") -> list[Typed]:
 
 
 def of_input(value: ir.Value, index: int, owner: ir.Node | None, facts: "Facts") -> Typed:
-    """A graph input: what it declares, else the type and rank of what its Loop or Scan passes."""
+    """A graph input: what the model declares, or what a Loop or Scan passes to its body."""
     if not isinstance(value.type, ir.TensorType | None):
         return None, None
     dtype, shape = value.dtype or None, None
@@ -52,10 +51,18 @@ def of_input(value: ir.Value, index: int, owner: ir.Node | None, facts: "Facts")
     outer = nodes.optional_operand(owner, index) if owner is not None else None
     if owner is None or outer is None or nodes.op(owner) not in ("Loop", "Scan"):
         return dtype, shape
-    if shape is None and (rank := facts.rank(outer)):
-        scanned = index >= len(owner.inputs) - nodes.attribute(owner, "num_scan_inputs", 0)
-        shape = dims.fresh_shape(rank - scanned)
-    return dtype or facts.dtype(outer), shape
+    if owner.op_type == "Loop" and index < 2:  # The count of trips and the condition.
+        return dtype or facts.dtype(outer), shape
+    # The sizes that a body declares may be stale, and a Loop's may change from trip to trip.
+    passed = facts.shape(outer)
+    scanned = index - len(owner.inputs) + nodes.attribute(owner, "num_scan_inputs", 0)
+    if passed and scanned >= 0:
+        axis = [*nodes.attribute(owner, "scan_input_axes", ())[scanned:], 0][0] % len(passed)
+        passed = passed[:axis] + passed[axis + 1 :]
+    if owner.op_type == "Loop" or passed is None or facts.opset < 9:
+        like = passed if shape is None else shape
+        passed = None if like is None else dims.fresh_shape(len(like))
+    return dtype or facts.dtype(outer), passed
 
 
 def reduced_axes(node: ir.Node, rank: int, facts: "Facts") -> list[int] | None:
@@ -229,7 +236,7 @@ def _output_type(node: ir.Node, facts: "Facts") -> ir.DataType | None:
     if kind == "ConstantOfShape":
         fill = nodes.attribute(node, "value")
         return ir.DataType.FLOAT if fill is None else fill.dtype
-    if kind in _COMPARISONS:
+    if kind in nodes.COMPARISONS:
         return ir.DataType.BOOL
     return facts.dtype(inputs[1 if kind in ("CastLike", "Where", "RMSNormalization") else 0])
 

@@ -195,3 +195,16 @@ def _swap_tensors(
                 _swap_tensors([found.value], (), swap, undo)
             elif found.type == ir.AttributeType.GRAPHS:
                 _swap_tensors(found.value, (), swap, undo)
+
+
+def empty_like(like: ir.Model | Snapshot, opset: int | None = None) -> Snapshot:
+    """An empty model with the opsets of another, to be filled with some of its nodes."""
+    model = onnx.ModelProto()
+    model.graph.name = "piece"
+    if isinstance(like, Snapshot):
+        model.opset_import.extend(like.proto.opset_import)
+    else:
+        for domain, version in like.opset_imports.items():
+            model.opset_import.add(domain=domain, version=version if domain else opset or version)
+    model.ir_version = max(4, onnx.helper.find_min_ir_version_for(model.opset_import, True))
+    return Snapshot(model)

@@ -6,42 +6,29 @@ import onnx
 import onnx_ir as ir
 
 from normfold.errors import InputError
-from normfold.graph import functions, nodes, opset, protos
+from normfold.graph import functions, nodes, protos, stale_shapes
 from normfold.graph.editor import Editor
 from normfold.graph.facts import Facts
 from normfold.graph.snapshot import Snapshot
 from normfold.graph.validate import damaged, root_cause
-from normfold.remarks import Refusal
-from normfold.target import OLDEST_RUNNABLE_OPSET
 
 
 class Workspace:
     def __init__(self, source: Snapshot, inline: Set[ir.OperatorIdentifier] | None = None) -> None:
         self.source = source
-        self._label = str(source.origin.path or "the model")
+        self.label = str(source.origin.path or "the model")
         self.model = self._open()
         functions.inline(self.model, inline)
         self.facts = Facts(self.model)
         self.editor = Editor(self.facts)
-
-    def make_runnable(self) -> None:
-        """Lift a model from an opset that onnxruntime has dropped."""
-        if not 0 < self.facts.opset < OLDEST_RUNNABLE_OPSET:
-            return
-        try:
-            patches = opset.plan(self.facts, OLDEST_RUNNABLE_OPSET)
-        except Refusal as refusal:
-            raise InputError(
-                f"{self._label} has opset {self.facts.opset}, which onnxruntime does not run, and "
-                f"{refusal.because}; export it again at a newer opset"
-            ) from None
-        opset.enter(self.facts, self.editor, OLDEST_RUNNABLE_OPSET, patches)
+        self._loosened: set[str | None] = set()  # Tensors that no longer declare all their sizes.
 
     def snapshot(self, *, as_declared: bool = False) -> Snapshot:
         """The model as it is now; without shapes that are provably stale, unless `as_declared`."""
         _sort(self.model.graph)
         if not as_declared:
-            self._drop_stale_shapes()
+            stale_shapes.drop_disproved(self.facts)
+            self._loosened |= stale_shapes.drop_unproved(self.facts, self.editor.made)
         snapshot = Snapshot.from_ir(self.model, self.source.origin)
         graph, given = snapshot.proto.graph, self.source.proto.graph
         kept = {tensor.name: tensor for tensor in graph.initializer}
@@ -61,11 +48,14 @@ class Workspace:
                 for name, tensor in kept.items()
                 if name not in declared
             ]
-        outputs = {item.name for item in graph.output}
+        outputs = {item.name: protos.copied(item) for item in graph.output}
         graph.ClearField("input")
         graph.ClearField("output")
         graph.input.extend(inputs)
-        graph.output.extend(item for item in given.output if item.name in outputs)
+        declared_outputs = (item for item in given.output if item.name in outputs)
+        graph.output.extend(
+            outputs[i.name] if i.name in self._loosened else i for i in declared_outputs
+        )
         graph.value_info.extend(filter(_has_map, given.value_info))
         graph.sparse_initializer.extend(given.sparse_initializer)
         for tensor in filter(protos.is_external, _sparse_parts(given)):
@@ -84,10 +74,10 @@ class Workspace:
             cause = root_cause(error)
             if isinstance(cause, NotImplementedError):
                 raise InputError(
-                    f"{self._label} uses a feature that normfold cannot keep: {cause}; "
+                    f"{self.label} uses a feature that normfold cannot keep: {cause}; "
                     "export it with dense tensors"
                 ) from None
-            raise damaged(self._label, str(cause)[:200]) from None
+            raise damaged(self.label, str(cause)[:200]) from None
         if "ai.onnx" in model.opset_imports:
             model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
         graph = model.graph
@@ -103,27 +93,6 @@ class Workspace:
             if name not in described and not (value.is_graph_input() or value.is_graph_output()):
                 value.type = value.shape = None  # Or saving would describe each one.
         return model
-
-    def _drop_stale_shapes(self) -> None:
-        shapes = self.facts.shapes
-        free = {dim for value in self.model.graph.inputs for dim in shapes.get(value) or ()}
-        free -= self.facts.implied.keys()
-        unproved, was_made_dynamic = [], False
-        for value, derived in shapes.items():
-            declared = value.shape
-            if declared is None or derived is None or value.is_graph_output():
-                continue
-            if value.is_graph_input() or declared.dims == derived:
-                continue
-            others = [b for a, b in zip(declared, derived) if isinstance(a, int) and a != b]
-            if len(declared) != len(derived) or any(isinstance(dim, int) for dim in others):
-                value.shape = None
-            elif others:
-                unproved.append(value)
-                was_made_dynamic |= not free.isdisjoint(others)
-        # onnxruntime would bake these sizes into a Shape node that a rewrite has added.
-        for value in unproved if was_made_dynamic else ():
-            value.shape = None
 
 
 def _sort(graph: ir.Graph) -> None:

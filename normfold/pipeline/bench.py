@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Unpack
 
 import numpy as np
@@ -73,8 +74,8 @@ def _time(
         feeds = next(data.batches(given, sources[0].proto))
     else:
         generator = Generator(Workspace(sources[0]).snapshot(), runtime.settings)
-        with runtime.session(sources[0], provider, **options) as session:
-            feeds = generator.samples(session, 1)[0].feeds
+        opener = partial(runtime.session, sources[0], provider, **options)
+        feeds = generator.samples(lambda budget: opener(budget=budget), 1)[0].feeds
     shapes = {
         name: list(np.shape(value))
         for name, value in feeds.items()

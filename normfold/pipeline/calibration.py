@@ -116,7 +116,7 @@ def _calibrate_primitives(driver: Driver, norm: Norm, sweep: Sweep) -> Drift:
     axis = norm.batch_channel_axis(view.layout)
     assert axis is not None
     moments = _measure(sweep, driver.facts.current(view.value), axis, site.place)
-    fuser = Fuser(norm, driver.facts, driver.target)
+    fuser = Fuser(norm, driver.facts, driver.target, driver.exactness)
     driver.apply(fuser.frozen(axis, moments.mean, moments.variance), changes_outputs=True)
     site.mode, site.epsilon = "train", norm.epsilon
     settle(site, "calibrated", "Mul + Add")

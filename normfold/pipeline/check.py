@@ -95,9 +95,9 @@ def check_module(module: object, candidate: ModelLike, options: RunOptions) -> R
 def _prepared(source: Snapshot, runtime: Runtime, report: Report, to_eval: bool) -> Snapshot:
     """Sorted, without functions, at an opset that runs, and in eval mode if that is asked for."""
     workspace = Workspace(source)
-    workspace.make_runnable()
+    driver = Driver(workspace, runtime, mode_changes=report.mode_changes)
+    driver.make_runnable()
     if to_eval:
-        driver = Driver(workspace, runtime, mode_changes=report.mode_changes)
         modes.remove_dropouts(driver)
         modes.freeze_batch_norms(driver)
         report.dropped_outputs += driver.dropped_outputs

@@ -5,14 +5,16 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from normfold.graph import nodes
+from normfold.errors import InputError
+from normfold.graph import nodes, opset
+from normfold.graph.exactness import Exactness
 from normfold.graph.patch import Patch
 from normfold.graph.workspace import Workspace
 from normfold.records import Comparison, Rewrite, Site, Verdict
 from normfold.remarks import Reason, Refusal
-from normfold.target import Target
-from normfold.verify import sites
+from normfold.target import OLDEST_RUNNABLE_OPSET, Target
 from normfold.verify.runtime import Runtime
+from normfold.verify.sites import RewriteCheck
 
 
 @dataclass
@@ -33,6 +35,8 @@ class Driver:
 
     def __post_init__(self) -> None:
         self.facts = self.workspace.facts
+        self.exactness = Exactness(self.facts)
+        self._check = RewriteCheck(self.workspace, self.runtime, self.exactness, self.target)
         self.progress = self.runtime.settings.progress
 
     def nodes(self) -> list[ir.Node]:
@@ -53,10 +57,10 @@ class Driver:
         if rule in self.skip:
             raise Refusal(Reason.SKIPPED, f"--skip {rule} was given")
 
-    def verify(self, patch: Patch, opset: int | None = None) -> None:
+    def verify(self, patch: Patch, version: int | None = None) -> None:
         """Refuses a patch that does not pass its own check on every provider."""
         for provider in self.runtime.settings.providers if self.check else ():
-            found = sites.check_patch(patch, self.facts, self.runtime, provider, opset)
+            found = self._check.run(patch, provider, version)
             self.comparisons.append(found)
             if found.verdict is Verdict.DIFFER:
                 raise Refusal(Reason.CHECK_FAILED, f"it failed its own check: {found.facts()}")
@@ -72,6 +76,38 @@ class Driver:
         self.require_rule(patch.rule)
         if not changes_outputs:
             self.verify(patch)
+        return self._edit(patch)
+
+    def raise_opset(self, version: int) -> None:
+        """Refuses, and changes nothing, if some node has no equal in that opset."""
+        patches = opset.plan(self.facts, version)
+        is_runnable = self.facts.opset >= OLDEST_RUNNABLE_OPSET
+        for patch in opset.one_of_each_kind(patches, self.facts) if is_runnable else ():
+            try:
+                self.verify(patch, version)
+            except Refusal as refusal:
+                if refusal.reason is Reason.CHECK_FAILED:
+                    because = f"'{patch.anchor.name}' would change its values there"
+                    raise Refusal(Reason.OPSET_TOO_LOW, because) from None
+                self.comparisons.pop()  # It needs valid inputs, so only the whole model shows it.
+        opset.declare(self.facts.model, version)
+        self.workspace.editor.begin()
+        for patch in patches:
+            self._edit(patch)
+
+    def make_runnable(self) -> None:
+        """Lift a model from an opset that onnxruntime has dropped."""
+        if not 0 < self.facts.opset < OLDEST_RUNNABLE_OPSET:
+            return
+        try:
+            self.raise_opset(OLDEST_RUNNABLE_OPSET)
+        except Refusal as refusal:
+            raise InputError(
+                f"{self.workspace.label} has opset {self.facts.opset}, which onnxruntime does not "
+                f"run, and {refusal.because}; export it again at a newer opset"
+            ) from None
+
+    def _edit(self, patch: Patch) -> list[ir.Node]:
         place = self.facts.current(patch.anchor).name or ""
         removed, added = self.workspace.editor.apply(patch)
         kinds = [[node.op_type for node in group] for group in (removed, added)]

@@ -4,16 +4,16 @@ from contextlib import suppress
 
 import onnx_ir as ir
 
-from normfold.analysis import affines, runtime_fusions
+from normfold.analysis import affines, fragile, runtime_fusions
 from normfold.analysis.affines import Chain
 from normfold.graph import nodes
 from normfold.pipeline import modes
 from normfold.pipeline.driver import Driver, leave, settle
 from normfold.progress import track
 from normfold.records import Site
-from normfold.remarks import Refusal
+from normfold.remarks import Reason, Refusal
 from normfold.rules import absorb, catalog, eval_mode, hidden_constants
-from normfold.rules.fold import Folder
+from normfold.rules.fold import Fold, Folder
 from normfold.target import Target
 
 _ABSORBERS = {*absorb.OF_OUTPUT, "HardSigmoid"}
@@ -22,8 +22,8 @@ _ABSORBERS = {*absorb.OF_OUTPUT, "HardSigmoid"}
 class FoldStage:
     def __init__(self, driver: Driver) -> None:
         self._driver, self._facts = driver, driver.facts
-        self._barriers = runtime_fusions.protected_nodes(self._facts)
-        self._folder = Folder(self._facts, driver.target, self._barriers)
+        self._fragile = fragile.fragile_nodes(self._facts)
+        self._barriers = runtime_fusions.protected_nodes(self._facts) | self._fragile
         self._sites: dict[ir.Node, list[Site]] = {}  # The sites that each node still stands for.
         self._added: set[ir.Node] = set()
 
@@ -37,6 +37,9 @@ class FoldStage:
                         (node,) = self._driver.apply(patch)
                         settle(site, "respelled", node.op_type)
                 self._sites[node] = [site]
+                if node in self._fragile:
+                    because = "other rounding could tip exact values over a later step or division"
+                    leave(site, Refusal(Reason.EXACT_VALUES, because))
         while self._sweep():
             pass
         if self._driver.target is Target.ONNXRUNTIME:
@@ -52,7 +55,10 @@ class FoldStage:
 
     def _sweep(self) -> bool:
         candidates = [node for node in self._driver.nodes() if affines.is_candidate(node)]
-        handled = set(self._barriers)
+        handled, folder = (
+            set(self._barriers),
+            Folder(self._facts, self._driver.target, self._barriers),
+        )
         changed = False
         for node in track(candidates, "Folding", self._driver.progress):
             if node.graph is None or node in handled:
@@ -61,17 +67,15 @@ class FoldStage:
                 if link := affines.link(node, self._facts):
                     chain = affines.chain_from(link, self._facts, self._barriers)
                     handled.update(item.node for item in chain.links)
-                    changed |= self._fold(chain)
+                    changed |= self._fold(chain, folder.fold(chain))
             except Refusal as refusal:
                 for site in self._sites.get(node, ()):
                     leave(site, eval_mode.explained(node, refusal, self._facts))
         return changed
 
-    def _fold(self, chain: Chain) -> bool:
+    def _fold(self, chain: Chain, fold: Fold) -> bool:
         driver, own = self._driver, [link.node for link in chain.links]
-        fold = self._folder.fold(chain)
-        is_like_a_norm = chain.affine.scales and chain.affine.shifts and chain.affine.axis
-        if not any(node in self._sites for node in own) and (fold.patch or is_like_a_norm):
+        if not any(node in self._sites for node in own) and (fold.patch or chain.is_like_a_norm):
             self._sites[own[-1]] = [driver.site("Scale/shift", chain.output, shared=False)]
         sites = [site for node in own for site in self._sites.get(node, ())]
         removed_before = len(driver.workspace.editor.removed)

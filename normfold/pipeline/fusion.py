@@ -67,7 +67,7 @@ def _prepare(driver: Driver, norm: Norm | LookAlike) -> _Job | None:
     site = driver.site("", norm.heads[-1].value)
     _describe(site, norm, None)
     try:
-        fuser = Fuser(norm, driver.facts, driver.target)
+        fuser = Fuser(norm, driver.facts, driver.target, driver.exactness)
         plan = fuser.best(ANY_OPSET)
         assert plan is not None
         _describe(site, norm, plan)

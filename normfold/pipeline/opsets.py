@@ -4,9 +4,7 @@ from collections.abc import Set
 from functools import cached_property
 
 from normfold.errors import InputError
-from normfold.graph import nodes, opset
-from normfold.graph.adapters import CHANGED_MEANING
-from normfold.graph.patch import Patch
+from normfold.graph import nodes
 from normfold.pipeline.driver import Driver
 from normfold.remarks import Reason, Refusal
 from normfold.target import Target, lost_kernels
@@ -32,7 +30,7 @@ class OpsetChooser:
                         Reason.OPSET_TOO_LOW, "--opset keep was given", "use --opset auto"
                     )
                 self._require_no_loss(version, new_ops)
-                self._enter(version)
+                self._driver.raise_opset(version)
                 return
             except Refusal as refusal:
                 self._obstacles[version] = refusal
@@ -58,7 +56,7 @@ class OpsetChooser:
         except Refusal as refusal:
             self._driver.notes.append(f"Opset {version} was asked for, but {refusal.because}.")
         try:
-            self._enter(version)
+            self._driver.raise_opset(version)
         except Refusal as refusal:
             raise InputError(
                 f"the model cannot have opset {version}: {refusal.because}; use --opset auto"
@@ -95,19 +93,3 @@ class OpsetChooser:
         except RunError:
             return False
         return "Attention" in loaded
-
-    def _enter(self, version: int) -> None:
-        patches = opset.plan(self._facts, version)
-        for patch in filter(_changes_arithmetic, patches):
-            try:
-                self._driver.verify(patch, version)
-            except Refusal as refusal:
-                if refusal.reason is Reason.CHECK_FAILED:
-                    because = f"'{patch.anchor.name}' would change its values there"
-                    raise Refusal(Reason.OPSET_TOO_LOW, because) from None
-                self._driver.comparisons.pop()  # Only the whole model can show this one.
-        opset.enter(self._facts, self._driver.workspace.editor, version, patches)
-
-
-def _changes_arithmetic(patch: Patch) -> bool:
-    return nodes.op(patch.anchor.producer()) in CHANGED_MEANING

@@ -156,7 +156,7 @@ def rewrite(
     if 0 < source.opset < OLDEST_RUNNABLE_OPSET and recipe.opset == "keep":
         driver.notes.append(f"Nothing was done: opset {source.opset} must be raised to 7 first.")
     else:
-        workspace.make_runnable()
+        driver.make_runnable()
         modes.remove_dropouts(driver)
         if recipe.calibrate is not None:
             report.drift = calibration.calibrate(driver, recipe.calibrate)
@@ -188,7 +188,7 @@ def _functions_to_inline(
         return None
     trial = Workspace(source)
     driver = Driver(trial, runtime, recipe.target, recipe.skip)
-    trial.make_runnable()
+    driver.make_runnable()
     modes.remove_dropouts(driver)
     modes.freeze_batch_norms(driver)
     _keep_function(driver, recipe)

@@ -1,12 +1,13 @@
 """Carry a channel affine upstream until linear ops absorb it."""
 
 import itertools
+from collections.abc import Mapping
 
 import numpy as np
 import onnx_ir as ir
 
 from normfold.analysis import affines, crossings
-from normfold.analysis.affines import IDENTITY, ChannelAffine
+from normfold.analysis.affines import IDENTITY, Chain, ChannelAffine
 from normfold.graph import dims, nodes, tensors
 from normfold.graph.facts import Facts
 from normfold.graph.patch import Made, Operand, copy_of, outputs_of
@@ -18,8 +19,14 @@ _JOINS = ("Add", "Sub", "Sum", "Mul", "Mean", "Max", "Min")
 
 
 class Backward:
-    def __init__(self, facts: Facts, barriers: set[ir.Node]) -> None:
-        self._facts, self._barriers = facts, barriers
+    """With `together`, chains on the other parts of a Split come along as `companions`.
+
+    Taking n of them one by one would rewrite the Split and its weights n times.
+    """
+
+    def __init__(self, facts: Facts, barriers: set[ir.Node], together: bool = False) -> None:
+        self._facts, self._barriers, self._together = facts, barriers, together
+        self.companions: list[Chain] = []
         self.side_results: dict[ir.Value, Operand] = {}
 
     def carry(self, value: ir.Value, affine: ChannelAffine, hops: int = 0) -> Operand:
@@ -80,7 +87,7 @@ class Backward:
         return others
 
     def _concat(self, node: ir.Node, affine: ChannelAffine, hops: int) -> Operand:
-        inputs = _distinct_operands(node)
+        inputs, self._together = _distinct_operands(node), False  # The paths might meet again.
         parts = [affine] * len(inputs)
         if affine.axis is not None and affine.axis == joining_axis(node, self._facts):
             parts = [affine.part(*span) for span in spans(inputs, affine.axis, self._facts)]
@@ -89,17 +96,32 @@ class Backward:
 
     def _split(self, node: ir.Node, value: ir.Value, affine: ChannelAffine, hops: int) -> Operand:
         axis = joining_axis(node, self._facts)
-        whole = widened(affine, list(node.outputs), value, axis, self._facts)
-        step = copy_of(node, {0: self.carry(nodes.operand(node), whole, hops)})
         if any(output in self.side_results for output in node.outputs):
             raise crossings.blocked_by(node)
-        self.side_results |= {old: new for old, new in outputs_of(step).items() if old is not value}
+        others = [output for output in node.outputs if output is not value]
+        chains = self._companions_after(others, axis)
+        parts = {value: affine} | {output: chain.affine for output, chain in chains.items()}
+        whole = widened(parts, list(node.outputs), axis, self._facts)
+        step = copy_of(node, {0: self.carry(nodes.operand(node), whole, hops)})
+        for old, new in outputs_of(step).items():
+            if old is not value:
+                self.side_results[chains[old].output if old in chains else old] = new
         return Made(step, value.index() or 0)
+
+    def _companions_after(self, values: list[ir.Value], axis: int) -> dict[ir.Value, Chain]:
+        found = {
+            value: chain
+            for value in (values if self._together else ())
+            if (chain := affines.chain_after(value, self._facts, self._barriers))
+            if chain.affine.runs_along(axis)
+        }
+        self.companions += found.values()
+        return found
 
     def _branches(self, node: ir.Node, affine: ChannelAffine, hops: int) -> Operand:
         """A sum needs the scale in every branch and the shift in one; a product, one scale."""
         inputs, is_product = _distinct_operands(node), node.op_type == "Mul"
-        refusal = crossings.blocked_by(node)
+        refusal, self._together = crossings.blocked_by(node), False
         if (is_product and affine.shifts) or not all_span(inputs, affine, self._facts):
             raise refusal
         if node.op_type in ("Mean", "Max", "Min"):  # These need all of it in every branch.
@@ -152,16 +174,16 @@ def spans(parts: list[ir.Value], axis: int, facts: Facts) -> list[tuple[int, int
 
 
 def widened(
-    affine: ChannelAffine, parts: list[ir.Value], own: ir.Value, axis: int, facts: Facts
+    own: Mapping[ir.Value, ChannelAffine], parts: list[ir.Value], axis: int, facts: Facts
 ) -> ChannelAffine:
-    """An affine of one part, as an affine of the whole that leaves the other parts alone."""
-    if not affine.runs_along(axis):
+    """The affines of some parts, as an affine of the whole that leaves the other parts alone."""
+    if not all(affine.runs_along(axis) for affine in own.values()):
         raise crossings.blocked_by(None)
     bounds = spans(parts, axis, facts)
     scale, shift = np.ones(bounds[-1][1]), np.zeros(bounds[-1][1])
     for part, (start, stop) in zip(parts, bounds):
-        if part is own:
-            scale[start:stop], shift[start:stop] = affine.scale, affine.shift
+        if part in own:
+            scale[start:stop], shift[start:stop] = own[part].scale, own[part].shift
     return ChannelAffine.of(scale, shift, axis)
 
 

@@ -32,15 +32,16 @@ def of_steps(steps: Iterable[Step], facts: Facts) -> float:
     return sum(
         of_node(step.twin, facts) if step.twin else _COSTS.get(step.op_type, 1)
         for step in steps
-        if not _computes_a_shape(step)
+        if not _is_tiny(step)
     )
 
 
-def _computes_a_shape(step: Step) -> bool:
+def _is_tiny(step: Step) -> bool:
+    """Whether a new step computes a shape, or takes the first element of each set."""
     made = [item.step for item in step.inputs if isinstance(item, Made)]
-    if step.op_type in ("Concat", "Gather") and step.twin is None:
-        return any(map(_computes_a_shape, made))
-    return step.op_type == "Shape"
+    if step.op_type in ("Concat", "Gather", "Max", "Mul") and step.twin is None:
+        return any(map(_is_tiny, made))
+    return step.op_type == "Shape" or (step.op_type == "Slice" and step.twin is None)
 
 
 def dying(replaced: Iterable[ir.Value], kept: Iterable[ir.Value], facts: Facts) -> list[ir.Node]:

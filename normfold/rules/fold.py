@@ -2,7 +2,9 @@
 
 import itertools
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -14,7 +16,7 @@ from normfold.graph.patch import Operand, Patch, make
 from normfold.remarks import Reason, Refusal
 from normfold.rules import absorb, catalog, cost, weights
 from normfold.rules.backward import Backward
-from normfold.rules.forward import Forward, max_shift
+from normfold.rules.forward import DeadEnds, Forward, max_shift
 from normfold.rules.gates import fold_into_gate
 from normfold.target import Target
 
@@ -32,15 +34,20 @@ class Fold:
 
 
 class Folder:
+    """Serves one sweep over the graph, during which it remembers dead ends."""
+
     def __init__(self, facts: Facts, target: Target, barriers: set[ir.Node]) -> None:
         self._facts, self._target, self._barriers = facts, target, barriers
+        self._dead_ends: DeadEnds = {}
 
     def fold(self, chain: Chain) -> Fold:
         refusals: list[Refusal] = []
         for whole in (*self._with_casts(chain), chain):
             if patch := self._first_gain(whole, (self._backward, self._forward), refusals):
                 return Fold(patch, None)
-        if self._target is Target.ONNXRUNTIME and (patch := fold_into_gate(chain, self._facts)):
+        if self._target is Target.ONNXRUNTIME and (
+            patch := fold_into_gate(chain, self._facts, self._barriers)
+        ):
             return Fold(patch, None)
         reason = next((r for r in refusals if r.reason is not Reason.NO_LINEAR_NEIGHBOUR), None)
         reason = reason or next(iter(refusals), None)
@@ -49,7 +56,9 @@ class Folder:
             if patch := self._first_gain(part, (way,), []):
                 return Fold(patch, reason)
         ways = [self._scale_forward, self._scale_backward] if self._may_split(chain, reason) else []
-        return Fold(self._first_gain(chain, (*ways, self._cheapest), []), reason)
+        # Other arithmetic that has no linear op to enter stays as its author wrote it.
+        ways += [self._cheapest] if chain.is_like_a_norm else []
+        return Fold(self._first_gain(chain, tuple(ways), []), reason)
 
     def _first_gain(
         self, chain: Chain, ways: tuple[Callable[[Chain], Patch], ...], refusals: list[Refusal]
@@ -104,25 +113,51 @@ class Folder:
             and affine.shifts
         )
 
-    def _backward(self, chain: Chain) -> Patch:
-        backward = Backward(self._facts, self._barriers)
-        result = backward.carry(chain.input, chain.affine)
+    def _backward(self, chain: Chain, together: bool = True) -> Patch:
+        backward = Backward(self._facts, self._barriers, together)
+        try:
+            result = backward.carry(chain.input, chain.affine)
+        except Refusal:
+            if backward.companions:
+                return self._backward(chain, together=False)
+            raise
         return Patch(catalog.FOLD, {chain.output: result, **backward.side_results})
 
-    def _forward(self, chain: Chain, x: Operand | None = None) -> Patch:
-        forward = Forward(self._facts, self._barriers)
-        forward.carry(chain.output, x or chain.input, chain.affine)
-        return Patch(catalog.FOLD, forward.results)
+    def _forward(self, chain: Chain) -> Patch:
+        return self._carry_forward(chain, lambda whole: (whole.input, whole.affine))
 
     def _scale_forward(self, chain: Chain) -> Patch:
         """A zero-padded Conv takes the scale, and the shift stays in front of it."""
+        return self._carry_forward(chain, self._shift_then_scale)
+
+    def _carry_forward(
+        self, chain: Chain, moving: Callable[[Chain], tuple[Operand, ChannelAffine]]
+    ) -> Patch:
+        def take(other: Chain) -> tuple[Operand, ChannelAffine] | None:
+            if self._first_gain(other, (partial(self._backward, together=False),), []):
+                return None  # It has a linear op of its own.
+            with suppress(Refusal):
+                return moving(other)
+            return None
+
+        for how in (take, None):
+            forward = Forward(self._facts, self._barriers, self._dead_ends, how)
+            try:
+                forward.carry(chain.output, *moving(chain))
+            except Refusal:
+                if how is None or not forward.met_a_concat:
+                    raise
+            else:
+                break
+        return Patch(catalog.FOLD, forward.results)
+
+    def _shift_then_scale(self, chain: Chain) -> tuple[Operand, ChannelAffine]:
         affine, dtype = chain.affine, absorb.float_type(chain.input, self._facts)
         limit = _MAX_HALF_OFFSET if dtype in tensors.HALF_TYPES else _MAX_OFFSET
         if not affine.scale.all() or (np.abs(affine.shift) > limit * np.abs(affine.scale)).any():
             raise Refusal(Reason.ILL_CONDITIONED, "a scale is zero or tiny beside its shift")
         offset = ChannelAffine.of(1.0, affine.shift / affine.scale, affine.axis)
-        shifted = absorb.plain(chain.input, offset, dtype)
-        return self._forward(replace(chain, affine=affine.scale_only()), shifted)
+        return absorb.plain(chain.input, offset, dtype), affine.scale_only()
 
     def _scale_backward(self, chain: Chain) -> Patch:
         patch = self._backward(replace(chain, affine=chain.affine.scale_only()))

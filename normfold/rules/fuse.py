@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -13,10 +14,11 @@ from normfold.analysis import layout as layouts
 from normfold.analysis.norms import Head, Norm, View
 from normfold.analysis.polynomial import number
 from normfold.graph import dims, nodes, tensors
+from normfold.graph.exactness import Exactness
 from normfold.graph.facts import Facts
 from normfold.graph.patch import Operand, Patch, constant, ints, make, steps_behind
 from normfold.remarks import Reason, Refusal
-from normfold.rules import catalog, cost, weights
+from normfold.rules import catalog, cost, safeguards, weights
 from normfold.rules.forms import Form, forms
 from normfold.rules.parameters import MAX_STORED_REPEATS, Coefficient, cast, wider
 from normfold.rules.relayout import Inexpressible, relayout
@@ -34,11 +36,12 @@ class Plan:
 
     @property
     def opset(self) -> int:
-        return FIRST_OPSET[self.form.op_type]
+        return max(FIRST_OPSET[self.form.op_type], *map(safeguards.first_opset, self.patch.steps()))
 
 
 class Fuser:
-    def __init__(self, norm: Norm, facts: Facts, target: Target) -> None:
+    def __init__(self, norm: Norm, facts: Facts, target: Target, exactness: Exactness) -> None:
+        self._exactness = exactness
         self.norm, self._facts, self._target = norm, facts, target
         self._coefficients: dict[ir.Value, tuple[Coefficient, Coefficient]] = {}
         self._computes_in_bfloat16 = False
@@ -59,7 +62,10 @@ class Fuser:
                 if FIRST_OPSET[form.op_type] > opset:
                     too_new = True
                 elif plan := self._plan(view, head, form, ceiling + 1):
-                    best = plan if best is None or plan.saving > best.saving else best
+                    if plan.opset > opset:
+                        too_new = True
+                    elif best is None or plan.saving > best.saving:
+                        best = plan
         if best is None and not too_new:
             raise self._refusal
         return best
@@ -233,7 +239,20 @@ class Fuser:
         else:  # It has no stash_type, so the statistics need Casts to stay in float32.
             dtype = wider(dtype, ir.DataType.FLOAT)
         known = [(view.value, view.layout)]
-        x = cast(relayout(view.value, view.layout, form.layout, known), source, dtype)
+        # Where the graph has this very op already, it can take no less than before.
+        is_careful = self._target is Target.ONNXRUNTIME and self.norm.anchor.op_type != form.op_type
+        lay_out = partial(relayout, known=known, may_be_empty=is_careful)
+        x = whole = cast(lay_out(view.value, view.layout, form.layout), source, dtype)
+        if is_careful and self._facts.may_be_zero(layouts.size(self.norm.reduced)):
+            x = safeguards.without_empty_sets(x, attributes.get("axis", 1))
+        is_guarded = x is not whole
+        is_instance = form.op_type == "InstanceNormalization"
+        if (
+            is_careful
+            and is_instance
+            and self._exactness.may_be_exact(self._facts.current(view.value))
+        ):
+            x = safeguards.less_first_element(x, len(form.layout))
 
         scale, shift = self._of(head)
         scale_fits = scale.fits(form.parameters)
@@ -247,13 +266,14 @@ class Fuser:
         shape = make("Shape", x, start=attributes.get("axis", 0))
         given = [item.as_parameter(form.parameters, dtype, shape) for item in inside]
         y: Operand = make(form.op_type, x, *given, epsilon=self.norm.epsilon, **attributes)
+        y = safeguards.shaped_like(y, whole) if is_guarded else y
 
         outside = [("Mul", scale)] * (not scale_fits)
         outside += [("Add", shift)] * (not shift_fits and not shift.is_always(0))
         constants = all(item.constant is not None for _, item in outside)
         is_reordered = layouts.flat(form.stage) != layouts.flat(head.layout)
         stage = form.stage if outside and constants and is_reordered else head.layout
-        y = relayout(y, form.layout, stage, known)
+        y = lay_out(y, form.layout, stage)
         for kind, item in outside:
             y = make(kind, y, item.as_operand(stage, dtype))
-        return relayout(cast(y, dtype, result), stage, head.layout, known)
+        return lay_out(cast(y, dtype, result), stage, head.layout)

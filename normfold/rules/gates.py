@@ -10,7 +10,7 @@ from normfold.graph.patch import Made, Operand, Patch, copy_of, make
 from normfold.rules import absorb, catalog
 
 
-def fold_into_gate(chain: Chain, facts: Facts) -> Patch | None:
+def fold_into_gate(chain: Chain, facts: Facts, barriers: set[ir.Node]) -> Patch | None:
     """Clip(a·x + b, 0, h) == h · HardSigmoid(x, a/h, b/h), where the next affine takes the h.
 
     onnxruntime runs HardSigmoid in its blocked layout, and an Add of a constant outside it.
@@ -34,7 +34,7 @@ def fold_into_gate(chain: Chain, facts: Facts) -> Patch | None:
             return None
         gate = Made(copy_of(node, {node.inputs.index(clip.outputs[0]): gate}))
         node = nodes.sole_reader(node.outputs[0])
-    after = affines.quiet_link(node, facts)
+    after = None if node in barriers else affines.quiet_link(node, facts)
     rest = ChannelAffine.of(high, 0.0, None).then(after.affine) if after else None
     if after is None or rest is None or not after.affine.scales:
         return None

@@ -1,6 +1,8 @@
 """The Reshapes and Transposes that turn one layout into another."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial, reduce
 
 from normfold.analysis import layout as layouts
 from normfold.analysis.layout import Layout
@@ -14,21 +16,25 @@ class Inexpressible(Exception):
     """This way of writing the norm does not work out; another may."""
 
 
-def relayout(x: Operand, source: Layout, target: Layout, known: Known) -> Operand:
+def relayout(
+    x: Operand, source: Layout, target: Layout, known: Known, *, may_be_empty: bool = False
+) -> Operand:
+    """With `may_be_empty`, the Reshapes also work where a dynamic size is 0."""
     if source == target:
         return x
     known = [(x, source), *known]
+    onward = partial(relayout, known=known, may_be_empty=may_be_empty)
     if layouts.flat(source) == layouts.flat(target):
-        return make("Reshape", x, _shape(source, target, known))
+        return _reshape(x, source, target, known, may_be_empty)
     if middle := _reordered(source, target):
         moved = _transpose(x, source, middle)
     elif middle := _reordered(target, source):
-        return _transpose(relayout(x, source, middle, known), middle, target)
+        return _transpose(onward(x, source, middle), middle, target)
     else:
         split = tuple((factor,) for factor in layouts.flat(source))
         middle = tuple((factor,) for factor in layouts.flat(target))
-        moved = _transpose(relayout(x, source, split, known), split, middle)
-    return relayout(moved, middle, target, known)
+        moved = _transpose(onward(x, source, split), split, middle)
+    return onward(moved, middle, target)
 
 
 def _reordered(layout: Layout, like: Layout) -> Layout | None:
@@ -46,7 +52,9 @@ def _transpose(x: Operand, source: Layout, target: Layout) -> Operand:
     return make("Transpose", x, perm=[source.index(a) if a else next(units) for a in target])
 
 
-def _shape(source: Layout, target: Layout, known: Known) -> Operand:
+def _reshape(
+    x: Operand, source: Layout, target: Layout, known: Known, may_be_empty: bool
+) -> Operand:
     sizes = [
         size
         if isinstance(size := layouts.size(axis), int)
@@ -55,6 +63,36 @@ def _shape(source: Layout, target: Layout, known: Known) -> Operand:
         else -1
         for i, axis in enumerate(target)
     ]
+    # Beside a size of 0, a -1 could be anything; and a computed 0 means "as in the input".
+    is_ambiguous = -1 in sizes and sizes.count(-1) + sizes.count(0) > 1
+    if may_be_empty and is_ambiguous:
+        with suppress(Inexpressible):
+            return make("Reshape", x, _computed_shape(target, known), allowzero=1)
+    return make("Reshape", x, _shape(sizes, target, known))
+
+
+def _computed_shape(target: Layout, known: Known) -> Operand:
+    for value, layout in known:
+        if layout == target:
+            return make("Shape", value)
+    shapes = [(make("Shape", value), layout) for value, layout in known]
+    entries = []
+    for axis in target:
+        left = set(axis)
+        terms: list[Operand] = []
+        for shape, layout in shapes:
+            for index, part in enumerate(layout):
+                if left.issuperset(part) and not isinstance(layouts.size(part), int):
+                    terms.append(make("Gather", shape, ints([index])))
+                    left -= set(part)
+        if not isinstance(rest := layouts.size(left), int):
+            raise Inexpressible
+        terms += [ints([rest])] if rest != 1 or not terms else []
+        entries.append(reduce(lambda a, b: make("Mul", a, b), terms))
+    return make("Concat", *entries, axis=0)
+
+
+def _shape(sizes: list[int], target: Layout, known: Known) -> Operand:
     if sizes.count(-1) <= 1:
         return ints(sizes)
     for value, layout in known:

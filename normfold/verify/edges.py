@@ -18,6 +18,7 @@ class EdgeCheck(WholeCheck):
         """Follows a check that has run. The user's own inputs have no edge cases."""
         super().__init__(usual._runtime, usual._provider, usual._reference, usual._candidate)
         self._edges = usual._generator.edges() if usual._generator else []
+        self._budget = usual._generator.budget if usual._generator else 0
 
     def run(self) -> Outcome:
         outcome = super().run() if self._edges else Outcome()
@@ -30,7 +31,7 @@ class EdgeCheck(WholeCheck):
         for choices in self._edges:
             for feeds in choices:
                 with suppress(RunError):  # A session of its own, as onnxruntime may even crash.
-                    (outputs,) = self._run(self._reference, [feeds])
+                    (outputs,) = self._run(self._reference, [feeds], budget=self._budget)
                     if not compare.has_nan(list(outputs.values())):
                         accepted.append(feeds)
                         break

@@ -8,9 +8,8 @@ import onnx_ir as ir
 
 from normfold.graph import nodes
 from normfold.graph.facts import Facts
-from normfold.graph.snapshot import Snapshot
+from normfold.graph.snapshot import Snapshot, empty_like
 from normfold.graph.tensors import Array
-from normfold.verify import probes
 
 
 def needs(node: ir.Node) -> Iterator[ir.Value]:
@@ -45,7 +44,7 @@ def behind(
 class Excerpt:
     def __init__(self, facts: Facts, opset: int | None = None) -> None:
         self._facts = facts
-        self.snapshot: Snapshot = probes.piece(facts.model, opset)
+        self.snapshot: Snapshot = empty_like(facts.model, opset)
         self.graph = self.snapshot.proto.graph
         self._defined: set[str | None] = set()
 

@@ -8,9 +8,8 @@ import numpy as np
 import onnx
 
 from normfold.graph import protos
-from normfold.graph.snapshot import Snapshot
+from normfold.graph.snapshot import Snapshot, empty_like
 from normfold.options import Feeds
-from normfold.verify import probes
 from normfold.verify.process import RunError
 from normfold.verify.runtime import Runtime
 
@@ -24,7 +23,7 @@ class Flow:
         self.nodes = list(graph.node)
         self.reads = [protos.reads(node) for node in self.nodes]
         self.initializers = {tensor.name: tensor for tensor in graph.initializer}
-        self.outputs = [info.name for info in graph.output]
+        self.outputs = dict.fromkeys(info.name for info in graph.output)
         self.inputs = set(fed)
         self.position: dict[str, int] = {}
         self.readers: dict[str, list[int]] = defaultdict(list)
@@ -72,7 +71,7 @@ class Flow:
 
     def piece(self, indices: Iterable[int], like: Feeds, outputs: Iterable[str]) -> Snapshot:
         """Some nodes as a model whose inputs have the types of these values."""
-        piece = probes.piece(self.snapshot)
+        piece = empty_like(self.snapshot)
         piece.weights = self.snapshot.weights
         graph, whole = piece.proto.graph, self.snapshot.proto.graph
         declared = {info.name: info for info in whole.input}

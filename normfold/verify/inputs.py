@@ -1,9 +1,10 @@
 """Find inputs that a model accepts and that exercise it: the user's, or ones made up here."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
@@ -14,7 +15,7 @@ from normfold.graph.workspace import Workspace
 from normfold.options import Feeds, Settings
 from normfold.verify import compare, data, roles
 from normfold.verify.flow import Flow
-from normfold.verify.process import Crash, RunError
+from normfold.verify.process import Crash, OutOfMemory, RunError
 from normfold.verify.relay import Relay
 from normfold.verify.roles import Role, Use
 from normfold.verify.runtime import Session
@@ -22,6 +23,10 @@ from normfold.verify.sizes import Family, Shapes, Sizer, tensor_type
 
 SAMPLES = 4
 MAX_GENERATED_ELEMENTS = 1 << 27
+# Bytes for one run on made-up sizes. The layer checks hold a few times as much.
+ACTIVATION_BUDGET = 192 << 20
+Opener: TypeAlias = Callable[[int], AbstractContextManager[Session | Relay]]
+"""Opens a session of the model, with a budget of bytes or 0 for none."""
 _WORDS = np.array(["norm", "fold", "mean", "Scale", "shift", "the", "of", "a"], object)
 
 
@@ -47,26 +52,53 @@ class Generator:
         self._implied = {info.name: roles.implied_sizes(info, flow) for info in self._inputs}
         self._model, self._settings = model, settings
         self._accepted = Family([], [])
+        # onnxruntime may copy or widen the weights within the same memory.
+        self.budget = ACTIVATION_BUDGET + model.size()
 
-    def samples(self, session: Session | Relay, count: int = SAMPLES) -> list[Sample]:
-        """Try sizes until the model runs, then values until it gives numbers."""
-        first_error: RunError | None = None
-        for family in self._guesses():
-            found: list[Sample] = []
-            for number, shapes in enumerate(family.usual[:count]):
-                try:
-                    found.append(self._sample(session, shapes, number))
-                except Crash:
-                    raise
-                except RunError as error:
-                    first_error = first_error or error
-                    if not found:
+    def samples(self, opener: Opener, count: int = SAMPLES) -> list[Sample]:
+        """Try sizes until the model runs within the budget, then values until it gives numbers."""
+        errors: list[RunError] = []
+        too_large: list[Shapes] = []
+        guesses = list(self._guesses())
+        has_choice = any(shapes != guesses[0].usual[0] for g in guesses for shapes in g.usual)
+        with opener(self.budget if has_choice else 0) as session:
+            for family in guesses:
+                first = family.usual[0]
+                if too_large and _elements(first) >= min(map(_elements, too_large)):
+                    too_large.append(first)
+                elif found := self._try(session, family, count, errors):
+                    return found
+                elif isinstance(errors[-1], OutOfMemory):
+                    too_large.append(first)
+        if too_large and has_choice:  # Even the smallest sizes that run need more than the budget.
+            errors.clear()
+            with opener(0) as session:
+                for shapes in sorted(too_large, key=_elements):
+                    if found := self._try(session, Family([shapes] * SAMPLES, []), count, errors):
+                        return found
+                    if isinstance(errors[-1], OutOfMemory):
                         break
-                    found.append(self._sample(session, family.usual[0], number))
-            if found:
-                self._accepted = family
-                return found
-        raise RunError(f"it accepts none of the inputs that normfold made up ({first_error})")
+        if isinstance(errors[-1], OutOfMemory):
+            raise errors[-1]
+        raise RunError(f"it accepts none of the inputs that normfold made up ({errors[0]})")
+
+    def _try(
+        self, session: Session | Relay, family: Family, count: int, errors: list[RunError]
+    ) -> list[Sample]:
+        """Samples of the family's sizes; none, if the model refuses the first."""
+        found: list[Sample] = []
+        for number, shapes in enumerate(family.usual[:count]):
+            try:
+                found.append(self._sample(session, shapes, number))
+            except Crash:
+                raise
+            except RunError as error:
+                errors.append(error)
+                if not found:
+                    return []
+                found.append(self._sample(session, family.usual[0], number))
+        self._accepted = family
+        return found
 
     def edges(self) -> list[list[Feeds]]:
         """After `samples`: for each edge case, inputs that the model may or may not accept."""
@@ -112,8 +144,12 @@ class Generator:
         }
 
 
+def _elements(shapes: Shapes) -> int:
+    return sum(map(math.prod, shapes.values()))
+
+
 def _is_within_limit(shapes: Shapes) -> bool:
-    return sum(map(math.prod, shapes.values())) <= MAX_GENERATED_ELEMENTS
+    return _elements(shapes) <= MAX_GENERATED_ELEMENTS
 
 
 @dataclass
@@ -157,7 +193,7 @@ class _Maker:
     def _indices(self, rows: int, shape: tuple[int, ...]) -> Array:
         """The first ids, which stand for padding and the like, end the last row of one sample."""
         indices = self.rng.integers(rows, size=shape)
-        if self.number == 2 and indices.size > 8 and shape[-1] > 4:
+        if self.number == 2 and np.size(indices) > 8 and shape[-1] > 4:
             indices.flat[-3:] = np.array([2, 1, 0]) % rows
         return indices
 
@@ -169,8 +205,9 @@ class _Maker:
         return mask
 
     def _lengths(self, shape: tuple[int, ...]) -> Array:
-        rows = [other[1] for other in self.shapes.values() if other[1:] and other[:1] == shape]
-        rows += [other[0] for other in self.shapes.values() if other[1:2] == shape]  # Time first.
+        others = [other for other in self.shapes.values() if other[1:]]
+        rows = [other[1] for other in others if other[:1] == shape]
+        rows += [other[0] for other in others if other[1:2] == shape]  # Time first.
         lengths = np.full(shape, rows[0] if rows else 2 + self.number % 2)
         if rows and lengths.size > 1 and not self.number % 2:
             lengths[-1] -= rows[0] // 4

@@ -61,29 +61,6 @@ def _named_tensors(graph: onnx.GraphProto) -> Iterator[tuple[str, onnx.TensorPro
             yield from _named_tensors(body)
 
 
-def with_exact_sums(snapshot: Snapshot) -> Snapshot:
-    """Reductions in float64. A long float32 sum has an error that no nudge of its terms shows."""
-    model = protos.copied(snapshot.proto)
-    writer = _Writer(model.graph, snapshot.opset)
-    # Without CastLike the type is taken to be float32, which a ReduceSum's often is not.
-    sums = {"ReduceMean", "ReduceSumSquare", "ReduceL2", *["ReduceSum"] * (snapshot.opset >= 15)}
-    for node in [node for node in model.graph.node if node.domain in protos.STANDARD_DOMAINS]:
-        if node.op_type in sums:
-            x, y = node.input[0], node.output[0]
-            node.input[0], node.output[0] = (
-                writer.add("Cast", x, to=TensorProto.DOUBLE),
-                f"{y}/wide",
-            )
-            writer.narrow(node.output[0], x)
-            model.graph.node[-1].output[0] = y
-        elif node.op_type == "InstanceNormalization":
-            epsilon = next((a.f for a in node.attribute if a.name == "epsilon"), 1e-5)
-            node.input[:] = writer.instance_norm(*node.input[:3], epsilon=epsilon)
-            node.op_type = "Reshape"
-            node.ClearField("attribute")
-    return Snapshot(model, snapshot.weights)
-
-
 def with_shaken_sums(snapshot: Snapshot) -> Snapshot:
     """Long means and sums, each moved by the error that adding term after term typically makes.
 
@@ -116,17 +93,6 @@ class _Writer:
             return self.add("CastLike", value, like)
         return self.add("Cast", value, to=TensorProto.FLOAT)
 
-    def instance_norm(self, x: str, *affine: str, epsilon: float) -> tuple[str, str]:
-        """The result with one axis for all positions, and the shape that it should have."""
-        add = self.add
-        rows = add("Cast", add("Reshape", x, self._constant([0, 0, -1])), to=TensorProto.DOUBLE)
-        centred = add("Sub", rows, self._mean(rows))
-        variance = add("Add", self._mean(add("Mul", centred, centred)), self._constant(epsilon))
-        result = self.narrow(add("Div", centred, add("Sqrt", variance)), x)
-        for op_type, vector in zip(("Mul", "Add"), affine):
-            result = add(op_type, result, add("Reshape", vector, self._constant([-1, 1])))
-        return result, add("Shape", x)
-
     def shaken(self, terms: str, total: str) -> str:
         add, double = self.add, TensorProto.DOUBLE
         count = add("Div", *(add("Cast", add("Size", v), to=double) for v in (terms, total)))
@@ -136,10 +102,5 @@ class _Writer:
         error = add("Mul", add("Mul", steps, self._constant(_ERROR_PER_STEP)), chance)
         return add("Add", wide, add("Mul", wide, error))
 
-    def _constant(self, values: list[int] | float) -> str:
+    def _constant(self, values: float) -> str:
         return self.add("Constant", value=onnx.numpy_helper.from_array(np.array(values)))
-
-    def _mean(self, rows: str) -> str:
-        if self._opset < 18:
-            return self.add("ReduceMean", rows, axes=[2])
-        return self.add("ReduceMean", rows, self._constant([2]))

@@ -14,6 +14,7 @@ from normfold.options import Feeds
 from normfold.verify.flow import Flow
 
 _CLOSE = 2e-2  # Loose on purpose: a pair is only a guess, until its segment has been run.
+_SAME = 1e-5  # Within this, rounding decides which of two tensors is closer.
 _VERSIONED = CHANGED_MEANING | {"RoiAlign", "DFT"}
 
 
@@ -109,9 +110,15 @@ class Pairer:
     def pairs(self, banned: Container[str] = ()) -> Pairs:
         candidate = self._candidate
         found = Pairs({name: name for name in candidate.inputs})
+        reached: dict[str, int] = {}
         for index, node in enumerate(candidate.nodes):
             if not candidate.dynamic.intersection(node.output):
                 continue
+            # A tensor's partner cannot come before the partners of what it is made from.
+            start = max(
+                (self._place(n, found, reached) for n in candidate.reads[index]), default=-1
+            )
+            reached.update(dict.fromkeys(node.output, start))
             sources = tuple(
                 found.partner.get(n, ()) if n in candidate.dynamic else self._new.constants.get(n)
                 for n in candidate.reads[index]
@@ -127,12 +134,18 @@ class Pairer:
                 )
                 continue
             for name in node.output:
-                if name not in banned and (guess := self._guess(name)):
+                if name not in banned and (guess := self._guess(name, start)):
                     found.partner[name] = guess
                     found.guessed.add(name)
         return found
 
-    def _guess(self, name: str) -> str | None:
+    def _place(self, name: str, pairs: Pairs, reached: dict[str, int]) -> int:
+        """How far into the reference a tensor of the candidate is known to be."""
+        if name not in self._candidate.varying:
+            return -1
+        return self._reference.position.get(pairs.partner.get(name, ""), reached.get(name, -1))
+
+    def _guess(self, name: str, start: int) -> str | None:
         """The closest tensor by value; failing that the namesake, which a fault may have hit."""
         if name not in self._samples[1]:
             return None
@@ -142,11 +155,18 @@ class Pairer:
             return None
         own = _finite(values)
         distances = np.abs(table - own).max(1) / max(np.abs(own).max(), 1e-30)
-        best, namesake = distances.min(), name if name in names else None
-        if best > _CLOSE or not np.ptp(own):
+        namesake = name if name in names else None
+        positions = np.array([self._reference.position[other] for other in names])
+        distances[positions < start] = np.inf
+        if (best := distances.min()) > _CLOSE or not np.ptp(own):
             return namesake
-        near = [names[index] for index in np.flatnonzero(distances <= 2 * best)]
-        return namesake if namesake in near else near[0]
+        near = np.flatnonzero(distances <= max(2 * best, _SAME))
+        if name in (names[index] for index in near):
+            return name
+        # Layers that share their weights converge to like values. Of those, take the first.
+        firsts = {self._old.nodes[positions[index]]: index for index in reversed(near)}
+        closest = min(distances[index] for index in firsts.values())
+        return names[int(min(i for i in firsts.values() if distances[i] <= 2 * closest))]
 
 
 def _finite(values: tensors.Array) -> tensors.Array:

@@ -6,16 +6,18 @@ from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
 from normfold.graph import nodes, protos, tensors
 from normfold.graph.snapshot import Snapshot
+from normfold.graph.tensors import Array
 from normfold.options import Feeds
 from normfold.records import Comparison, Verdict
-from normfold.verify import compare
+from normfold.verify import compare, roles
 from normfold.verify.compare import Gap
-from normfold.verify.jitter import nudged_feeds, with_exact_sums
+from normfold.verify.float64 import in_float64
+from normfold.verify.flow import Flow
+from normfold.verify.jitter import nudged_feeds
 from normfold.verify.process import RunError
 from normfold.verify.runtime import Runtime
 
@@ -23,6 +25,10 @@ _SCALES = (1.0, 1e-2, 1e-3)
 _LOUD = 30.0  # Reaches the upper bound of a Clip.
 _MAX_WIDENING = 100  # Of the limit, for a piece that is measurably ill-conditioned.
 _FAINTEST_HALF = 2e-4
+_OFFSET = 100.0  # In deviations. A variance taken as E[x²] − E[x]² is off by 1e-3 and more there.
+_WHITE = 255.0
+_SMALL_INTEGERS = 8  # They may be sizes of a tensor.
+_MAX_SAMPLES = 4096  # Of one piece; each costs a run.
 _AROUND_LINEAR = (
     nodes.ARITHMETIC
     | nodes.LAYOUT_OPS
@@ -58,6 +64,28 @@ def probes(
         like | {name: np.asarray(noise[name] * scale, like[name].dtype) for name in varied}
         for scale in scales
     ]
+
+
+def integer_choices(blank: Feeds, piece: Snapshot, seed: int) -> Iterator[list[Feeds]]:
+    """Values for a piece's integer and boolean inputs: varied ones, then zeros in case those fail.
+
+    Indices into a table get as many samples as it takes to read every row.
+    """
+    rng, flow = np.random.default_rng(seed), Flow(piece, blank)
+    runs: dict[str, Array] = {}
+    for name, array in blank.items():
+        if array.dtype.kind in "iub" and array.size:
+            use = roles.use_of(name, flow)
+            top = 2 if array.dtype == bool else 128 if array.itemsize == 1 else _SMALL_INTEGERS
+            count = use.rows if use.role is roles.Role.INDICES else top
+            samples = min(-(-count // array.size), _MAX_SAMPLES)
+            runs[name] = np.resize(rng.permutation(count), (samples, *array.shape)).astype(
+                array.dtype
+            )
+    if runs:
+        count = max(map(len, runs.values()))
+        yield [{name: run[i % len(run), ...] for name, run in runs.items()} for i in range(count)]
+    yield [{}]
 
 
 def _epsilons(piece: Snapshot) -> Iterator[float]:
@@ -103,9 +131,9 @@ def compare_pieces(
     judged = []
     for index in usable:
         gap, limit = _gap(expected[index], actual[index]), base
-        if base < gap.error < base * _MAX_WIDENING and dtype not in tensors.HALF_TYPES:
-            jitter = _jitter(runtime, old, subject.provider, samples[0][index], expected[index])
-            limit = min(max(base, compare.JITTER_FACTOR * jitter), base * _MAX_WIDENING)
+        if base < gap.error and dtype not in tensors.HALF_TYPES:
+            both = expected[index], actual[index]
+            gap, limit = _second_look(runtime, old, subject.provider, samples[0][index], both, base)
         judged.append((gap, limit, samples[0][index]))
     gap, limit, feeds = max(judged, key=lambda item: item[0].error / item[1])
     is_judged = noise_at in usable and dtype == ir.DataType.FLOAT and gap.error <= limit
@@ -146,26 +174,66 @@ def judge(subject: Comparison, gap: Gap, limit: float) -> Comparison:
     )
 
 
-def _gap(expected: Feeds, actual: Feeds) -> Gap:
-    return compare.gap(list(expected.values()), list(actual.values()))
+def _gap(expected: Feeds, actual: Feeds, size: float = 0) -> Gap:
+    """With a `size`, errors are shares of that plus each element's own."""
+    tolerance = (1, size) if size else None
+    return compare.gap(list(expected.values()), list(actual.values()), tolerance)
 
 
-def _jitter(runtime: Runtime, piece: Snapshot, provider: str, feeds: Feeds, exact: Feeds) -> float:
-    rng = np.random.default_rng(runtime.settings.seed)
-    runs = runtime.run(piece, provider, [nudged_feeds(feeds, rng) for _ in range(3)])
-    with suppress(RunError):
-        runs += runtime.run(with_exact_sums(piece), provider, [feeds])
-    return max(_gap(exact, outputs).error for outputs in runs)
+def _second_look(
+    runtime: Runtime,
+    old: Snapshot,
+    provider: str,
+    feeds: Feeds,
+    outputs: tuple[Feeds, Feeds],
+    base: float,
+) -> tuple[Gap, float]:
+    """The gap and its limit, allowing for an old piece that is inaccurate or ill-conditioned."""
+    expected, actual = outputs
+    gap, rng = _gap(expected, actual), np.random.default_rng(runtime.settings.seed)
+    variants = runtime.run(old, provider, [nudged_feeds(feeds, rng) for _ in range(3)])
+    with suppress(RunError):  # Some op has no float64 kernel.
+        (truth,) = runtime.run(in_float64(old), "cpu", [feeds])
+        variants.append(truth)
+        if (nearer := _gap(truth, actual)).error < gap.error / 2:
+            gap = replace(nearer, problem="against the reference in float64")
+    jitter = max(_gap(expected, variant).error for variant in variants)
+    return gap, min(max(base, compare.JITTER_FACTOR * jitter), base * _MAX_WIDENING)
 
 
-def piece(like: ir.Model | Snapshot, opset: int | None = None) -> Snapshot:
-    """An empty model with the opsets of another, to be filled with some of its nodes."""
-    model = onnx.ModelProto()
-    model.graph.name = "piece"
-    if isinstance(like, Snapshot):
-        model.opset_import.extend(like.proto.opset_import)
-    else:
-        for domain, version in like.opset_imports.items():
-            model.opset_import.add(domain=domain, version=version if domain else opset or version)
-    model.ir_version = max(4, onnx.helper.find_min_ir_version_for(model.opset_import, True))
-    return Snapshot(model)
+def compare_at_extremes(
+    runtime: Runtime,
+    pieces: tuple[Snapshot, Snapshot],
+    noise: Feeds,
+    subject: Comparison,
+    *,
+    may_be_flat: bool,
+) -> Comparison | None:
+    """A failure, if a new norm is clearly worse than the old one far from zero or on a flat image.
+
+    Both forms may be inaccurate there, so each is measured against the old one in float64.
+    """
+    floats = {name: array for name, array in noise.items() if compare.is_float(array)}
+    base = compare.SITE_LIMITS[compare.precision(pieces[0].proto)]
+    offset = {name: array + np.asarray(_OFFSET, array.dtype) for name, array in floats.items()}
+    extremes = [("far from zero", noise | offset, base * _MAX_WIDENING)]
+    if may_be_flat:
+        white = {name: np.full_like(array, _WHITE) for name, array in floats.items()}
+        extremes.append(("on a flat input", noise | white, base))
+    samples = [noise, *(feeds for _, feeds, _ in extremes)]
+    try:
+        usual, *expected = runtime.run(pieces[0], subject.provider, samples)
+    except RunError:  # The old piece does not take such inputs.
+        return None
+    actual = runtime.run(pieces[1], subject.provider, samples[1:])
+    # A flat input gives zeros, which are no measure of size.
+    size = max(float(np.abs(array).max(initial=0)) for array in usual.values())
+    for (where, feeds, limit), old, new in zip(extremes, expected, actual):
+        if _gap(old, new, size).error <= limit:
+            continue
+        (truth,) = runtime.run(in_float64(pieces[0]), "cpu", [feeds])
+        gap = _gap(truth, new, size)
+        limit = max(limit, compare.JITTER_FACTOR * _gap(truth, old, size).error)
+        if gap.error > limit:
+            return judge(replace(subject, detail=f"{where}, against float64"), gap, limit)
+    return None

@@ -39,23 +39,23 @@ class Relay:
                 opening = self._runtime.session(flow.piece(span, given, kept), "cpu")
                 self._sessions[key] = self._cleanup.enter_context(opening)
             live |= self._sessions[key].run(given)
-            for name in given.keys() - flow.outputs:
-                if flow.readers[name][-1] < span.stop:
+            for name in given:
+                if name not in flow.outputs and flow.readers[name][-1] < span.stop:
                     del live[name]
         return {name: live[name] for name in flow.outputs}
 
 
-def is_needed(model: Snapshot, provider: str) -> bool:
-    is_long = len(model.proto.graph.initializer) > MANY_CONSTANTS
-    return is_long and provider == "cpu" and not model.proto.functions
-
-
 @contextmanager
-def session(runtime: Runtime, model: Snapshot) -> Iterator[Session | Relay]:
-    flow = Flow(model, ())
-    is_sorted = all(flow.position.get(name, -1) < at[0] for name, at in flow.readers.items())
+def session(
+    runtime: Runtime, model: Snapshot, provider: str, budget: int = 0
+) -> Iterator[Session | Relay]:
+    """An unoptimized session, or what stands in for one if the model is very long."""
+    is_long = len(model.proto.graph.initializer) > MANY_CONSTANTS
     with ExitStack() as cleanup:
-        if is_sorted and flow.position.keys() >= set(flow.outputs):
-            yield Relay(runtime, flow, cleanup)
-        else:
-            yield cleanup.enter_context(runtime.session(model, "cpu"))
+        if is_long and provider == "cpu" and not model.proto.functions:
+            flow = Flow(model, ())
+            is_sorted = all(flow.position.get(n, -1) < at[0] for n, at in flow.readers.items())
+            if is_sorted and flow.position.keys() >= flow.outputs.keys():
+                yield Relay(runtime, flow, cleanup)
+                return
+        yield cleanup.enter_context(runtime.session(model, provider, budget=budget))

@@ -3,18 +3,25 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
 from normfold.graph import dims, nodes, tensors
+from normfold.graph.exactness import Exactness
 from normfold.graph.facts import Facts
 from normfold.graph.patch import Constant, Made, Operand, Patch
 from normfold.graph.snapshot import Snapshot
+from normfold.graph.workspace import Workspace
+from normfold.options import Feeds
 from normfold.records import Comparison, Verdict
-from normfold.verify import excerpts, probes
+from normfold.target import Target
+from normfold.verify import compare, excerpts, probes
 from normfold.verify.excerpts import Excerpt
+from normfold.verify.observed import Observed
+from normfold.verify.process import RunError
 from normfold.verify.runtime import Runtime
 
 MAX_PROBE_ELEMENTS = 1 << 28
@@ -23,25 +30,62 @@ _POSITIONLESS = nodes.ARITHMETIC | {"Conv", "ConvTranspose", "BatchNormalization
 _CROP = 12
 
 
-def check_patch(
-    patch: Patch, facts: Facts, runtime: Runtime, provider: str, opset: int | None = None
-) -> Comparison:
-    """`opset` is the one that the patch is written for, if the model does not have it yet."""
-    site = _Site(patch, facts)
-    subject = Comparison("rewrite", site.outputs[0].name or "", provider, Verdict.INCONCLUSIVE)
-    why = "the type of its input is unknown"
-    for sizes, crop in site.attempts() if all(map(facts.dtype, site.inputs)) else ():
-        if (blank := site.blank_inputs(sizes, crop)) is None:
-            why = f"its input has more than {MAX_PROBE_ELEMENTS} elements"
-            continue
-        pieces = site.old(sizes), site.new(sizes, opset)
-        varied = [name for name, array in blank.items() if array.dtype.kind not in "iub"]
-        samples = probes.probes(blank, varied, pieces, runtime.settings.seed) or [blank]
+class RewriteCheck:
+    """Checks the patches for one model."""
+
+    def __init__(
+        self, workspace: Workspace, runtime: Runtime, exactness: Exactness, target: Target
+    ) -> None:
+        self._workspace, self._facts, self._runtime = workspace, workspace.facts, runtime
+        self._exactness, self._target = exactness, target
+
+    @cached_property
+    def _observed(self) -> Observed:
+        return Observed(self._workspace, self._runtime)
+
+    def run(self, patch: Patch, provider: str, opset: int | None = None) -> Comparison:
+        """`opset` is the one that the patch is written for, if the model does not have it yet."""
+        site = _Site(patch, self._facts)
+        subject = Comparison("rewrite", site.outputs[0].name or "", provider, Verdict.INCONCLUSIVE)
+        if mistake := self._observed.contradiction(site.values(), patch.assumed):
+            return replace(subject, verdict=Verdict.DIFFER, detail=mistake)
+        why = "the type of its input is unknown"
+        for sizes, crop in site.attempts() if all(map(self._facts.dtype, site.inputs)) else ():
+            if (blank := site.blank_inputs(sizes, crop)) is None:
+                why = f"its input has more than {MAX_PROBE_ELEMENTS} elements"
+                continue
+            pieces = site.old(sizes), site.new(sizes, opset)
+            for integers in probes.integer_choices(blank, pieces[0], self._runtime.settings.seed):
+                try:
+                    return self._compare(site, pieces, [blank | item for item in integers], subject)
+                except probes.ReferenceFails as error:
+                    why = str(error)
+        return replace(subject, detail=why)
+
+    def _compare(
+        self,
+        site: "_Site",
+        pieces: tuple[Snapshot, Snapshot],
+        like: list[Feeds],
+        subject: Comparison,
+    ) -> Comparison:
+        floats = [name for name, array in like[0].items() if compare.is_float(array)]
+        samples = probes.probes(like[0], floats, pieces, self._runtime.settings.seed) or like[:1]
+        noise = {name: samples[0][name] for name in floats}
+        samples += [feeds | noise for feeds in like[1:]]
+        found, _ = probes.compare_pieces(self._runtime, pieces, (samples, samples), subject)
+        # How onnxruntime's kernels behave says nothing about those of other targets.
+        is_ours = self._target is Target.ONNXRUNTIME
+        if found.verdict is not Verdict.AGREE or not (is_ours and site.writes_a_norm):
+            return found
+        may_be_flat = all(map(self._exactness.may_be_exact, site.inputs))
         try:
-            return probes.compare_pieces(runtime, pieces, (samples, samples), subject)[0]
-        except probes.ReferenceFails as error:
-            why = str(error)
-    return replace(subject, detail=why)
+            failure = probes.compare_at_extremes(
+                self._runtime, pieces, samples[0], subject, may_be_flat=may_be_flat
+            )
+        except RunError as error:
+            return replace(subject, detail=str(error))
+        return failure or found
 
 
 class _Site:
@@ -66,6 +110,12 @@ class _Site:
             for value in self._sources
             if not (facts.is_constant(value) or self._is_size(value))
         ]
+        made = (step.op_type for step in patch.steps() if step.twin is None)
+        self.writes_a_norm = not nodes.FUSED_NORMS.isdisjoint(made)
+
+    def values(self) -> list[ir.Value]:
+        """All of which the rule or this check may have relied on some fact."""
+        return [*self._sources, *(value for node in self._nodes for value in node.outputs)]
 
     def _is_size(self, value: ir.Value) -> bool:
         return value in self._facts.sizes and None not in self._facts.sizes[value].flat

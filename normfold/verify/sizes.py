@@ -15,7 +15,7 @@ Shapes: TypeAlias = dict[str, tuple[int, ...]]
 
 # A base size, and the step between different dimensions. Strided models want round numbers.
 _SEQUENCES = ((8, 4), (16, 0), (64, 32), (128, 0), (512, 0), (4000, 0), (16000, 0))
-_IMAGES = ((64, 32), (32, 0), (48, 0), (128, 0), (224, 0), (256, 0), (512, 0), (8, 0))
+_IMAGES = ((64, 32), (32, 0), (48, 0), (128, 0), (224, 0), (256, 0), (512, 0), (16, 0), (8, 0))
 _VOLUMES = ((8, 8), (16, 0), (32, 0), (64, 0))
 _LONG = (160, 70)
 _MAX_SUMS = 24

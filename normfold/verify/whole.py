@@ -1,26 +1,32 @@
 """Compare two whole models, output by output, against the reference's own sensitivity."""
 
 from collections import Counter
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+import onnx_ir as ir
 
 from normfold.graph import tensors
 from normfold.graph.snapshot import Snapshot
 from normfold.options import Feeds
 from normfold.records import Comparison, Verdict
-from normfold.verify import compare, data, jitter, probes, relay
+from normfold.verify import compare, data, jitter, probes, relay, saturation
 from normfold.verify.compare import Gap
+from normfold.verify.float64 import in_float64
 from normfold.verify.inputs import Generator, Sample
-from normfold.verify.process import Crash, RunError
+from normfold.verify.process import Crash, OutOfMemory, RunError
 from normfold.verify.relay import Relay
 from normfold.verify.runnable import is_random
 from normfold.verify.runtime import Runtime, Session
 
 JITTER_RUNS = 3
 _SHIPPED_SAMPLES = 2
-CHAOS = 0.05  # Jitter beyond which no difference would mean anything.
+CHAOS = (
+    0.05  # Jitter beyond which no difference would mean anything; in float32, also such a limit.
+)
+_BLUNT = 1e4  # A limit of this many rounding steps is worth a second look.
 
 
 @dataclass
@@ -44,16 +50,64 @@ class WholeCheck:
         self._jitter: dict[str, float] = {}
         self._jitter_runs = 0
         self._precision = compare.precision(reference.proto)
+        is_coarse = self._precision in tensors.HALF_TYPES or compare.quantizes(reference.proto)
+        self._widest_limit = compare.JITTER_FACTOR * CHAOS if is_coarse else CHAOS
         self._outcome = Outcome()
         self._generator: Generator | None = None  # Unless the user gave the inputs.
 
     def run(self) -> Outcome:
+        outcome = self._run_as_given()
+        outcome = self._before_saturation(outcome) if self._is_blunt(outcome) else outcome
+        is_open = any(c.verdict is Verdict.INCONCLUSIVE for c in outcome.comparisons[:1])
+        return self._against_float64(outcome) if is_open and self._is_blunt(outcome) else outcome
+
+    def _against_float64(self, outcome: Outcome) -> Outcome:
+        """The reference's own rounding may be what is loud, as with E[x²] − E[x]²."""
+        if type(self) is not WholeCheck or self._precision != ir.DataType.FLOAT:
+            return outcome
+        reference = in_float64(self._reference)
+        sharper = WholeCheck(self._runtime, self._provider, reference, self._candidate)
+        found = sharper._run_as_given()
+        if any(item.verdict is not Verdict.AGREE for item in found.comparisons):
+            return outcome
+        found.notes.append("The reference is inaccurate in float32, so it was run in float64.")
+        return found
+
+    def _is_blunt(self, outcome: Outcome) -> bool:
+        """Whether no fault was found, but none could have been either unless it were large."""
+        if not self._samples or outcome.candidate_fails or self._settings.tolerance:
+            return False
+        sharp = _BLUNT * float(tensors.limits(self._precision).eps)
+        verdicts = {item.verdict for item in outcome.comparisons}
+        is_loose = any((item.limit or 0) > sharp for item in outcome.comparisons)
+        return Verdict.DIFFER not in verdicts and (is_loose or Verdict.INCONCLUSIVE in verdicts)
+
+    def _before_saturation(self, outcome: Outcome) -> Outcome:
+        """A final Sigmoid or Softmax may flatten everything; then judge what goes into it."""
+        reference, candidate, ops = saturation.removed(self._reference, self._candidate)
+        if not ops or type(self) is not WholeCheck:
+            return outcome
+        sharper = WholeCheck(self._runtime, self._provider, reference, candidate)._run_as_given()
+        if any(item.verdict is Verdict.INCONCLUSIVE for item in sharper.comparisons):
+            return outcome
+        for item in sharper.comparisons:
+            if item.name in ops:
+                item.detail = "; ".join(filter(None, (f"before its {ops[item.name]}", item.detail)))
+        names = ", ".join(f"'{name}' before its {op}" for name, op in ops.items())
+        sharper.notes.append(f"The outputs hardly vary on these inputs, so this judges {names}.")
+        return sharper
+
+    def _run_as_given(self) -> Outcome:
         outcome, stage = self._outcome, f"Comparing whole models on {self._provider}"
         self._settings.progress(stage, 0, 3)
         try:
             on_cpu = self._run_reference()
         except RunError as error:
-            hint = "" if isinstance(error, Crash) else "; try --inputs, --shape or --custom-ops"
+            hint = (
+                ""
+                if isinstance(error, Crash | OutOfMemory)
+                else "; try --inputs, --shape or --custom-ops"
+            )
             return self._stop(Verdict.INCONCLUSIVE, f"the reference does not run: {error}{hint}")
         outcome.feeds = self._samples[0].feeds
         for step, scope in enumerate(self._SCOPES, start=1):
@@ -72,12 +126,6 @@ class WholeCheck:
             outcome.comparisons += found
             if any(item.verdict is Verdict.DIFFER for item in found):
                 return outcome
-        loosest = max(item.limit or 0 for item in outcome.comparisons)
-        if self._generator and not self._settings.tolerance and loosest > 2 * CHAOS:
-            outcome.notes.append(
-                f"The reference is so sensitive on made-up inputs that the outputs' limit is "
-                f"{loosest:.2g}; realistic --inputs may give a tighter one."
-            )
         if self._is_constant():
             return self._stop(
                 Verdict.INCONCLUSIVE,
@@ -93,27 +141,37 @@ class WholeCheck:
     def _run_reference(self) -> list[str]:
         given, proto = self._settings.inputs, self._reference.proto
         fed = None if given is None else list(data.batches(given, proto))
-        with self._session(self._reference) as session:
-            if fed is None:
-                self._generator = Generator(self._reference, self._settings)
-                self._samples = self._generator.samples(session)
-            else:
+        opened: list[Session | Relay] = []
+
+        @contextmanager
+        def opener(budget: int) -> Iterator[Session | Relay]:
+            with self._session(self._reference, budget=budget) as session:
+                opened.append(session)
+                yield session
+
+        if fed is None:
+            self._generator = Generator(self._reference, self._settings)
+            self._samples = self._generator.samples(opener)
+        else:
+            with opener(0) as session:
                 self._samples = [Sample(feeds, session.run(feeds)) for feeds in fed]
         if fed is None and is_random(proto):  # The attempts drew random numbers too.
             fed = [sample.feeds for sample in self._samples]
             self._samples = list(map(Sample, fed, self._run(self._reference, fed)))
-        return session.ops_on_cpu
+        return opened[0].ops_on_cpu
 
-    def _run(self, model: Snapshot, feeds: list[Feeds], optimized: bool = False) -> list[Feeds]:
-        with self._session(model, optimized) as session:
+    def _run(
+        self, model: Snapshot, feeds: list[Feeds], optimized: bool = False, budget: int = 0
+    ) -> list[Feeds]:
+        with self._session(model, optimized, budget) as session:
             return [session.run(item) for item in feeds]
 
     def _session(
-        self, model: Snapshot, optimized: bool = False
+        self, model: Snapshot, optimized: bool = False, budget: int = 0
     ) -> AbstractContextManager[Session | Relay]:
-        if not optimized and relay.is_needed(model, self._provider):
-            return relay.session(self._runtime, model)
-        return self._runtime.session(model, self._provider, optimized=optimized)
+        if optimized:
+            return self._runtime.session(model, self._provider, optimized=True)
+        return relay.session(self._runtime, model, self._provider, budget)
 
     def _reference_as_shipped(self) -> list[Feeds] | None:
         try:
@@ -173,7 +231,8 @@ class WholeCheck:
         ):
             self._measure_jitter()
         is_nan = gap.problem and gap.worst is not None
-        if self._jitter[name] > CHAOS and not is_nan:
+        is_too_loose = self._widest_limit < self._limit(name) >= gap.error
+        if (self._jitter[name] > CHAOS or is_too_loose) and not is_nan:
             detail = (
                 f"the reference moves by {self._jitter[name]:.2g} when its numbers move by one "
                 "rounding step, so its outputs tell nothing; try realistic --inputs"
@@ -200,7 +259,7 @@ class WholeCheck:
 
     def _plain_and_nudged(self, feeds: list[Feeds]) -> tuple[list[Feeds], list[Feeds]]:
         nudged = jitter.with_nudged_vectors(self._reference, self._rng)
-        summing = {3: jitter.with_exact_sums, 4: jitter.with_shaken_sums}.get(self._jitter_runs)
+        summing = {3: in_float64, 4: jitter.with_shaken_sums}.get(self._jitter_runs)
         outputs = self._run(summing(nudged) if summing else nudged, feeds)
         return [sample.outputs for sample in self._samples], outputs
 
@@ -212,18 +271,28 @@ class WholeCheck:
         gap = compare.widest(
             *(compare.gap(a[name], b[name], self._settings.tolerance) for a, b in pairs)
         )
-        if drift <= limit or (
-            gap.error > limit and not (failed.error or 0) <= 3 * drift < CHAOS * 10
-        ):
+        if drift <= limit:
             return failed
-        self._outcome.notes.append(
-            f"onnxruntime's own optimizer changes the reference's '{name}' by {drift:.2g}; "
-            "the candidate is held to the reference as that optimizer leaves it."
-        )
-        subject = replace(failed, detail="", worst=None)
+        if gap.error > limit and not self._settings.tolerance:
+            moved = self._shipped_jitter(name, own)
+            limit = min(max(limit, compare.JITTER_FACTOR * moved), CHAOS)
+        changes = f"onnxruntime's own optimizer changes the reference's '{name}' by {drift:.2g}"
         if gap.error <= limit:
-            return probes.judge(subject, gap, limit)
-        return replace(subject, verdict=Verdict.AGREE, limit=3 * drift)
+            self._outcome.notes.append(
+                f"{changes}; the candidate is held to the reference as that optimizer leaves it."
+            )
+            return probes.judge(replace(failed, detail="", worst=None), gap, limit)
+        if (failed.error or 0) <= 3 * drift:
+            detail = f"{changes}, and the candidate's in another way"
+            return replace(failed, verdict=Verdict.INCONCLUSIVE, detail=detail, worst=None)
+        return failed
+
+    def _shipped_jitter(self, name: str, own: list[Feeds]) -> float:
+        """The optimizer's kernels may round more coarsely, as those for int8 do."""
+        feeds = [jitter.nudged_feeds(sample.feeds, self._rng) for sample in self._samples]
+        nudged = jitter.with_nudged_vectors(self._reference, self._rng)
+        pairs = zip(own, self._run(nudged, feeds, optimized=True))
+        return compare.widest(*(compare.gap(a[name], b[name]) for a, b in pairs)).error
 
     def _is_constant(self) -> bool:
         """Whether no output varies, from input to input or, failing that, within itself."""

@@ -6,6 +6,8 @@ import random
 import pytest
 from onnx import TensorProto, helper
 
+import normfold
+from tests.cases import extremes
 from tests.cases.builder import ints
 from tests.helpers import PRIMITIVES, TARGETS, case_of, op_types, optimized
 
@@ -16,6 +18,7 @@ LAYOUTS = {
     "matrix": (("N", 12), None, (1,), (12,)),
     "last two": (("N", 3, 4, 6), None, (2, 3), (4, 6)),
     "channels first": (("N", 6, "H", "W"), None, (1,), (6, 1, 1)),
+    "any width": (("N", "W"), None, (1,), (1,)),
     "square": ((6, 6, 6), None, (1,), (6, 1)),
     "instance": (("N", 4, "H", "W"), None, (2, 3), (1, 4, 1, 1)),
     "instance, NHWC": (("N", "H", "W", 4), None, (1, 2), (4,)),
@@ -196,3 +199,11 @@ def test_a_near_miss_keeps_its_meaning_even_unchecked(seed):
     )
     if mutation in ("outside", "floor", "no root"):
         assert not any(op.endswith("Normalization") and op != "BatchNormalization" for op in ops)
+
+
+@pytest.mark.parametrize("seed", range(120))
+def test_fused_form_holds_wherever_the_primitives_do(seed):
+    model = spelled(seed).model
+    model = extremes.with_stale_shapes(model) if seed % 3 == 0 else model
+    result = normfold.optimize(model, check=False)
+    assert result.report.rewrites and extremes.errors(model, result.model) == []

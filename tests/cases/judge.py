@@ -27,10 +27,11 @@ def op_counts(model: onnx.ModelProto) -> Counter:
     return Counter(node.op_type for body in bodies for node in walk(body.node))
 
 
-def run(model: onnx.ModelProto, feeds: list[dict]) -> list[list[np.ndarray]]:
-    """Outputs for each feed, from onnxruntime on CPU with graph optimizations off."""
+def run(model: onnx.ModelProto, feeds: list[dict], optimized=False) -> list[list[np.ndarray]]:
+    """Outputs for each feed, from onnxruntime on CPU with graph optimizations off or on."""
     options = ort.SessionOptions()
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if not optimized:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1
     options.log_severity_level = 4
     session = ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])

@@ -277,3 +277,32 @@ def test_parameters_behind_cast_like_are_stored_only_near_a_norm(is_near):
         return g.Conv(y, g.weight(2, 4, 1, 1), g.Expand(g.CastLike(0.5, y), ints(2)))
 
     assert (op_types(rewritten(build).model) == ["Conv", "Clip", "Conv"]) == is_near
+
+
+def into_one_concat(g, count, **attributes):
+    x = image(g)
+    parts = [g.bn(g.Relu(x), 4) for _ in range(count)]
+    return g.conv(g.Concat(*parts, axis=1), 4 * count, 2, **attributes)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda g: into_one_concat(g, 12),
+        lambda g: into_one_concat(g, 12, pads=[1] * 4),
+        lambda g: [g.bn(part, 2) for part in g.Split(conv(g, 24), axis=1, out=12)],
+    ],
+    ids=["Concat", "Concat and padding", "Split"],
+)
+def test_batch_norms_around_one_join_move_in_one_rewrite(build):
+    result = rewritten(build, target="generic")
+    assert len(result.report.rewrites) == 1 and BN not in op_types(result.model)
+
+
+def test_batch_norm_that_cannot_come_along_holds_no_other_back():
+    def build(g):
+        y = g.MaxPool(conv(g), kernel_shape=[2, 2])
+        first, second = g.Split(y, axis=1, out=2)
+        return g.Mul(first, abs(g.gain(2, 1, 1))), g.bn(second, 2)
+
+    assert op_types(rewritten(build).model) == ["Conv", "MaxPool", "Split", BN]

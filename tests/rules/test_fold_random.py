@@ -1,6 +1,7 @@
 """Random graphs of linear ops, layout ops, branches and affines."""
 
 import random
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -169,12 +170,36 @@ class Grower:
         for _ in range(9):
             x, shape = self.grow(x, shape, steps, 1)
             self.taps += [x] * (self.random.random() < 0.05)
-        # √(1 + y²) is never all zero, which no relative error would suit.
-        return [self.g.Cosh(self.g.Asinh(y)) for y in (x, *self.taps)]
+        # y + √(1 + y²) keeps all of y, and is never all zero, which no relative error would suit.
+        return [self.g.Exp(self.g.Asinh(y)) for y in (x, *self.taps)]
+
+
+def missed_folds(model):
+    """The BatchNorms and scalar factors that still come straight after a Conv or a Gemm."""
+    graph = model.graph
+    linear = {node.output[0] for node in graph.node if node.op_type in ("Conv", "Gemm")}
+    reads = Counter(name for node in graph.node for name in node.input)
+    scalars = {tensor.name for tensor in graph.initializer if not tensor.dims}
+    return [
+        node.op_type
+        for node in graph.node
+        if any(name in linear and reads[name] == 1 for name in node.input)
+        if node.op_type == "BatchNormalization"
+        or (node.op_type in ("Mul", "Div") and scalars.intersection(node.input))
+    ]
+
+
+def grown(seed):
+    return case_of(lambda g: Grower(g, seed).build(), f"seed {seed}")
 
 
 @pytest.mark.parametrize("seed", range(300))
-def test_random_graph_keeps_its_meaning_and_does_not_grow(seed):
-    case = case_of(lambda g: Grower(g, seed).build(), f"seed {seed}")
+def test_random_graph_keeps_its_meaning_and_is_folded(seed):
+    case = grown(seed)
     result = optimized(case, target=TARGETS[seed % 2], check=seed % 10 < 2)
     assert len(op_types(result.model)) <= len(op_types(case.model))
+    assert missed_folds(result.model) == []
+
+
+def test_many_random_graphs_have_something_to_fold():
+    assert sum(bool(missed_folds(grown(seed).model)) for seed in range(300)) > 25

@@ -67,7 +67,7 @@ def test_scale_and_shift_known_only_at_run_time(distributed):
         y = g.Mul(c, g.Mul(inverse, scale)) if distributed else g.Mul(g.Mul(c, inverse), scale)
         return g.Add(y, shift)
 
-    assert op_types(rewritten(build).model) == [IN, "Mul", "Add"]
+    assert op_types(rewritten(build, target="generic").model) == [IN, "Mul", "Add"]
 
 
 def test_weights_that_are_inputs_go_into_the_op():

@@ -67,6 +67,11 @@ EXAMPLES = {
     ),
     Reason.EPSILON_OUTSIDE_ROOT: named("trap_epsilon_outside_sqrt"),
     Reason.EPSILON_PRECISION: built(lambda g: rms_scale(g, g.input("N", 8)), dtype=np.float64),
+    Reason.EXACT_VALUES: built(
+        lambda g: g.Floor(
+            g.BatchNormalization(g.input("N", 2), *np.array([[3, 5], [0, 1], [1, 2], [9, 9.0]]))
+        )
+    ),
     Reason.ILL_CONDITIONED: built(
         lambda g: g.Gemm(g.Sub(g.Mul(g.input("N", 4), g.gain(4)), 100.0), g.weight(4, 2)), dtype=F16
     ),

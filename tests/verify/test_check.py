@@ -7,7 +7,7 @@ import normfold
 from normfold.graph.protos import copied
 from normfold.verify import process, relay
 from tests.cases import REGISTRY
-from tests.cases.builder import ints
+from tests.cases.builder import ints, standardize
 from tests.helpers import DEMO, case_of, initializer, parse, run
 from tools import faults
 
@@ -233,3 +233,65 @@ def test_long_model_run_in_stretches_gives_the_same_outputs(fault, demo, monkeyp
     monkeypatch.setattr(relay, "MANY_CONSTANTS", 0)
     monkeypatch.setattr(relay, "_NODES_PER_STRETCH", 7)
     assert normfold.check(demo[0], candidate).comparisons == whole.comparisons
+
+
+def test_reference_that_is_the_less_accurate_side_is_no_alarm():
+    def build(g):
+        x = g.Sigmoid(g.MatMul(g.input("N", "T", 8), g.weight(8, 256) / 150))
+        variance = g.Max(g.Sub(g.mean(g.Mul(x, x)), g.Mul(mean := g.mean(x), mean)), 0.0)
+        return g.affine(g.Div(g.Sub(x, mean), g.Sqrt(g.Add(variance, 1e-6))), 256)
+
+    model = case_of(build).model
+    result = normfold.optimize(model)
+    assert result.report and normfold.check(model, result.model)
+    faulty, _ = faults.with_fault(model, result.model, "scale +0.1%")
+    assert normfold.check(model, faulty).verdict == "differ"
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("is_renamed", [False, True])
+def test_layers_that_share_their_weights_are_paired_in_order(seed, is_renamed):
+    def build(g):
+        y, weight = g.input("N", 8), g.const(g.weight(8, 8) / 2)
+        statistics = [g.const(vector) for vector in g.stats(8)]
+        for _ in range(40):
+            y = standardize(g, g.Tanh(g.BatchNormalization(g.Gemm(y, weight), *statistics)))
+        return y
+
+    model = case_of(build, f"seed {seed}").model
+    result = normfold.optimize(model, check=False).model
+    report = normfold.check(model, renamed(result)[0] if is_renamed else result)
+    assert {item.verdict for item in report.comparisons if item.scope == "layer"} == {"agree"}
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "agree"), (1.002, "differ")])
+def test_saturated_output_is_judged_before_its_sigmoid(factor, verdict):
+    def build(g, factor):
+        logits = g.Gemm(g.input("N", 4), g.weight(4, 4) * factor / 9, np.full(4, -16.0))
+        return g.Sigmoid(logits, out="y")
+
+    report = normfold.check(*(case_of(lambda g, f=f: build(g, f)).model for f in (1, factor)))
+    ends = [item for item in report.comparisons if item.scope == "output"]
+    assert [item.verdict for item in ends] == [verdict] and ends[0].limit < 1e-4
+
+
+def test_float32_limit_past_five_per_cent_is_no_agreement():
+    def build(g):
+        return g.Sin(g.Mul(g.Tanh(g.input("N", 64)), 1e5))
+
+    model = case_of(build).model
+    assert normfold.check(model, model).verdict == "inconclusive"
+
+
+def test_optimizer_that_breaks_both_models_in_different_ways_excuses_nothing():
+    def build(g, exponent):
+        c = g.Sub(x := g.input("N", "T", 8), g.mean(x))
+        y = g.Div(c, g.Sqrt(g.Add(g.mean(g.Pow(c, 4.0)), 1e-5)))
+        y = g.Add(g.Mul(y, np.linspace(0.1, 0.2, 8)), np.arange(8.0))
+        other = g.Sub(x := g.Tanh(x), g.mean(x))
+        z = g.Div(other, g.Sqrt(g.Add(g.mean(exponent(g, other)), 1e-5)))
+        return g.Add(y, g.Add(g.Mul(z, np.linspace(0.01, 0.02, 8)), np.arange(8.0)), out="y")
+
+    reference = case_of(lambda g: build(g, lambda g, c: g.Mul(s := g.Mul(c, c), s))).model
+    candidate = case_of(lambda g: build(g, lambda g, c: g.Pow(c, 4.0))).model
+    assert normfold.check(reference, reference) and not normfold.check(reference, candidate)

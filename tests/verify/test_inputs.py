@@ -1,3 +1,7 @@
+import random
+from contextlib import suppress
+from functools import partial
+
 import numpy as np
 import onnx
 import pytest
@@ -6,8 +10,9 @@ from onnx import numpy_helper
 import normfold
 from normfold.graph.load import load
 from normfold.options import Settings
-from normfold.verify import data
+from normfold.verify import data, inputs, relay
 from normfold.verify.inputs import Generator
+from normfold.verify.process import RunError
 from normfold.verify.runtime import Runtime
 from tests.helpers import case_of, parse
 
@@ -26,8 +31,9 @@ A, B = np.float32([[1, 2], [3, 5]]), np.int64([5, 6])
 
 def made_up(model, **options):
     snapshot, settings = load(model), Settings.of(options)
-    with Runtime(settings) as runtime, runtime.session(snapshot, "cpu") as session:
-        return [sample.feeds for sample in Generator(snapshot, settings).samples(session)]
+    with Runtime(settings) as runtime:
+        opener = partial(relay.session, runtime, snapshot, "cpu")
+        return [sample.feeds for sample in Generator(snapshot, settings).samples(opener)]
 
 
 def test_inputs_make_sense_whatever_they_are_called():
@@ -149,3 +155,55 @@ def test_missing_empty_or_damaged_data_is_refused(tmp_path):
     path.write_bytes(path.read_bytes()[:200])
     with pytest.raises(normfold.InputError, match="damaged"):
         normfold.check(PAIR, PAIR, inputs=path)
+
+
+def random_interface(rng):
+    """Inputs of any type and rank, each either a table's index or passed through."""
+    types = ["float", "double", "float16", "bfloat16", "bool", "string", "complex64"]
+    types += [f"{sign}int{bits}" for sign in ("", "u") for bits in (4, 8, 32, 64)]
+    inputs, outputs, nodes = [], [], []
+    for index in range(rng.randint(1, 3)):
+        dims = rng.choices(["0", "1", "5", "N", "T", "?"], k=rng.choice((0, 0, 1, 2, 3, 4, 5)))
+        element, shape = rng.choice(types), f"[{', '.join(dims)}]" if dims else ""
+        kind = rng.choice(("{}", "{}", "{}", "seq({})", "optional({})")).format(element + shape)
+        is_index = kind.startswith(("int32", "int64")) and rng.random() < 0.5
+        inputs.append(f"{kind} x{index}")
+        outputs.append(f"float[] y{index}" if is_index else f"{kind} y{index}")
+        nodes.append(f"y{index} = {'Gather(table, ' if is_index else 'Identity('}x{index})")
+    signature = f"g ({', '.join(inputs)}) => ({', '.join(outputs)})"
+    return parse(f"{signature} <float[3] table = {{1, 2, 3}}> {{ {' '.join(nodes)} }}", 21, 10)
+
+
+def test_inputs_of_every_type_and_rank_are_made_or_refused_with_a_reason():
+    settings, made = Settings.of({}), 0
+    with Runtime(settings) as runtime:
+        for seed in range(200):
+            snapshot = load(random_interface(random.Random(seed)))
+            generator = Generator(snapshot, settings)
+            with suppress(RunError):
+                made += bool(generator.samples(partial(relay.session, runtime, snapshot, "cpu")))
+                generator.edges()
+    assert made > 100
+
+
+ATTENTION = parse("""g (float[N, 4, H, W] x) => (float[N, 4, ?] y) <int64[3] flat = {0, 4, -1}> {
+    k = Reshape(x, flat) q = Transpose<perm = [0, 2, 1]>(k) s = MatMul(q, k) p = Softmax(s)
+    y = MatMul(k, p) }""")
+
+
+def test_made_up_sizes_stay_within_the_budget():
+    largest = max(n * (h * w) ** 2 * 4 for n, _, h, w in (f["x"].shape for f in made_up(ATTENTION)))
+    assert 1e6 < largest < inputs.ACTIVATION_BUDGET
+
+
+def test_model_that_is_too_large_at_any_size_gets_the_smallest(monkeypatch):
+    monkeypatch.setattr(inputs, "ACTIVATION_BUDGET", 1)
+    model = parse("""g (float[N, 1, H, W] x) => (float[N, 1024, ?, ?] y)
+        { t = Tanh(x) y = SpaceToDepth<blocksize = 32>(t) }""")
+    assert {feeds["x"].shape for feeds in made_up(model)} == {(1, 1, 32, 32)}
+
+
+def test_running_out_of_memory_names_the_flag():
+    report = normfold.check(ATTENTION, ATTENTION, shape={"x": (1, 4, 4000, 4000)})
+    assert report.verdict == "inconclusive" and "out of memory" in report.explanation
+    assert "--shape" in report.explanation

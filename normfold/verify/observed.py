@@ -1,0 +1,69 @@
+"""The shapes that a model's tensors really have in one run, to hold the derived facts against.
+
+A rewrite and its check both build on `Facts`, so a wrong fact would fool them both.
+"""
+
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from functools import partial
+
+import onnx
+import onnx_ir as ir
+
+from normfold.graph.dims import Dim
+from normfold.graph.workspace import Workspace
+from normfold.options import Feeds
+from normfold.verify import data, relay
+from normfold.verify.inputs import Generator
+from normfold.verify.process import RunError
+from normfold.verify.runtime import Runtime
+
+_PREFIX = "normfold/shape_of/"
+
+
+class Observed:
+    """Knows nothing of a model that does not run, nor of tensors inside If, Loop and Scan."""
+
+    def __init__(self, workspace: Workspace, runtime: Runtime) -> None:
+        self._facts = facts = workspace.facts
+        self._seen: Feeds = {}
+        model = workspace.snapshot(as_declared=True)
+        graph, generator = model.proto.graph, Generator(model, runtime.settings)
+        outputs = {info.name for info in graph.output}
+        for value in (value for node in facts.model.graph for value in node.outputs):
+            if value in facts.sizes and value.name not in outputs:
+                graph.output.add(name=value.name)
+            elif value.name and facts.is_activation(value) and facts.shape(value) is not None:
+                graph.node.append(
+                    onnx.helper.make_node("Shape", [value.name], [_PREFIX + value.name])
+                )
+                graph.output.add(name=_PREFIX + value.name)
+        with suppress(RunError):
+            if (given := runtime.settings.inputs) is None:
+                opener = partial(relay.session, runtime, model, "cpu")
+                self._seen = generator.samples(opener, 1)[0].outputs
+            else:
+                with relay.session(runtime, model, "cpu") as session:
+                    self._seen = session.run(next(data.batches(given, model.proto)))
+
+    def contradiction(self, values: Iterable[ir.Value], assumed: Mapping[Dim, int]) -> str | None:
+        """What is wrong with the facts about these values, if anything was seen to be."""
+        sizes = dict(assumed)
+        for value in values:
+            name, is_sizes = value.name or "", value in self._facts.sizes
+            seen = self._seen.get(name if is_sizes else _PREFIX + name)
+            claimed = list(self._facts.sizes[value].flat) if is_sizes else self._facts.shape(value)
+            if seen is None or claimed is None or value.graph is not self._facts.model.graph:
+                continue
+            real = seen.reshape(-1).tolist()
+            expected = [
+                size
+                if dim is None
+                else dim
+                if isinstance(dim, int)
+                else sizes.setdefault(dim, size)
+                for dim, size in zip(claimed, real)
+            ]
+            if len(claimed) != len(real) or expected != real:
+                return f"it rests on a wrong idea of the sizes of '{name}', which are {real}"
+        return None

@@ -1,0 +1,109 @@
+"""Arithmetic whose meaning hangs on its rounding stays as it is written."""
+
+import random
+
+import numpy as np
+import pytest
+
+import normfold
+from tests.cases.builder import standardize
+from tests.helpers import TARGETS, case_of, op_types, rewritten, run
+
+ROUND = (3.0, 7.0, 0.1, 255.0, 127.5, 16000.0, 22050.0)
+
+
+def optimized(build, **options):
+    return normfold.optimize(case_of(build).model, **options).model
+
+
+def test_guard_in_a_divisor_survives():
+    model = optimized(lambda g: g.Div(x := g.input("N"), g.Add(g.Sub(x, 1.0), 1e-8)))
+    np.testing.assert_allclose(run(model, x=np.float32([1, 5]))[0], [1e8, 1.25], rtol=1e-6)
+
+
+def test_count_of_samples_stays_exact():
+    model = optimized(lambda g: g.Ceil(g.Div(g.Mul(g.input("N"), 16000.0), 22050.0)))
+    assert run(model, x=np.float32([22050, 44100]))[0].tolist() == [16000, 32000]
+
+
+def arithmetic(g, rng):
+    """Round numbers and a hand-set filter on exact values, which end in a step or a pole."""
+
+    def number():
+        return rng.choice((rng.choice(ROUND), np.reshape(rng.sample(ROUND, 3), (3, 1))))
+
+    steps = (
+        lambda y: g.Mul(y, number()),
+        lambda y: g.Div(y, number()),
+        lambda y: g.Sub(y, number()),
+        lambda y: g.Conv(y, np.ones((3, 1, 3)), group=3, pads=[1, 1]),
+        lambda y: g.Clip(y, 0.0, 255.0),
+    )
+    ends = (
+        g.Floor,
+        g.Ceil,
+        g.Round,
+        lambda y: g.Cast(y, to=7),
+        lambda y: g.Equal(y, 1.0),
+        lambda y: g.Reciprocal(g.Add(y, 1e-8)),
+        lambda y: g.Log(g.Abs(y)),
+    )
+    y = g.input("N", 3, "W")
+    for _ in range(5):
+        y = rng.choice(steps)(y)
+    return rng.choice(ends)(y)
+
+
+@pytest.mark.parametrize("seed", range(80))
+def test_exact_values_give_the_same_bits(seed):
+    model = case_of(lambda g: arithmetic(g, random.Random(seed))).model
+    result = normfold.optimize(model, target=TARGETS[seed % 2], check=False).model
+    x = np.tile(np.arange(23000, dtype=np.float32), (1, 3, 1))
+    np.testing.assert_array_equal(run(result, x=x)[0], run(model, x=x)[0])
+
+
+@pytest.mark.parametrize(("is_trained", "ops"), [(True, []), (False, ["Div"])])
+def test_only_a_trained_layer_takes_in_a_factor_before_a_step(is_trained, ops):
+    def build(g):
+        weight = g.weight(3, 3, 3) if is_trained else np.ones((3, 3, 3))
+        return g.Floor(g.Div(g.Conv(g.input("N", 3, "W"), weight), 9.0))
+
+    assert op_types(optimized(build, check=False)) == ["Conv", *ops, "Floor"]
+
+
+def test_pixels_still_fold_into_a_trained_layer_before_a_step():
+    def build(g):
+        return g.Round(g.conv(g.Div(g.input("N", 3, 6, 6), 255.0), 3, 4))
+
+    assert op_types(optimized(build, check=False)) == ["Conv", "Round"]
+
+
+@pytest.mark.parametrize(
+    ("tail", "ops"),
+    [
+        (lambda g, y: g.Add(y, 1e-8), ["Add"]),
+        (lambda g, y: g.Reciprocal(g.Add(y, 1e-3)), ["Add", "Reciprocal"]),
+        (lambda g, y: g.Tanh(g.Add(y, 1e-3)), ["Tanh"]),
+    ],
+    ids=["tiny", "before a pole", "a bias"],
+)
+def test_guard_enters_no_bias(tail, ops):
+    def after_gemm(g):
+        return tail(g, g.Gemm(g.input("N", 4), g.weight(4, 4), g.weight(4)))
+
+    def after_norm(g):
+        return tail(g, g.affine(standardize(g, g.input("N", 4)), 4))
+
+    assert op_types(optimized(after_gemm, check=False)) == ["Gemm", *ops]
+    assert op_types(optimized(after_norm, check=False)) == ["LayerNormalization", *ops]
+
+
+def test_small_shift_is_not_merged_into_a_large_one():
+    def build(g):
+        return g.Add(g.Sub(g.Mul(g.input("N", 4, 3), g.gain(4, 1)), 200.0), 1e-3)
+
+    assert op_types(rewritten(build).model) == ["BatchNormalization", "Add"]
+
+
+def test_arithmetic_with_no_linear_op_to_enter_stays():
+    assert rewritten(lambda g: g.Div(g.Mul(g.input("N", 4), 3.0), 7.0)).report.rewrites == []
