@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from normfold import testing
+    from normfold.commands.bench import bench
+    from normfold.commands.check import check
+    from normfold.commands.inspect import inspect
+    from normfold.commands.optimize import optimize
+    from normfold.commands.result import Result
     from normfold.errors import InputError, ParityError
-    from normfold.pipeline.bench import bench
-    from normfold.pipeline.check import check
-    from normfold.pipeline.inspect import inspect
-    from normfold.pipeline.optimize import optimize
-    from normfold.pipeline.result import Result
     from normfold.records import Report, Verdict
     from normfold.report.files import read_report, write_report
 
@@ -34,12 +34,12 @@ _HOMES = {
     "InputError": "errors",
     "ParityError": "errors",
     "Report": "records",
-    "Result": "pipeline.result",
+    "Result": "commands.result",
     "Verdict": "records",
-    "bench": "pipeline.bench",
-    "check": "pipeline.check",
-    "inspect": "pipeline.inspect",
-    "optimize": "pipeline.optimize",
+    "bench": "commands.bench",
+    "check": "commands.check",
+    "inspect": "commands.inspect",
+    "optimize": "commands.optimize",
     "read_report": "report.files",
     "write_report": "report.files",
 }

@@ -3,10 +3,12 @@
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 1  # Of the JSON report. Raising it needs a migration in report/json.py.
 
 
 class Verdict(StrEnum):
+    """What a check, or all of them together, found."""
+
     AGREE = "agree"
     DIFFER = "differ"
     INCONCLUSIVE = "inconclusive"

@@ -2,9 +2,9 @@
 
 from typing import Any, Unpack
 
-from normfold.graph.load import ModelLike
+from normfold.commands.check import check, check_module
+from normfold.io.load import ModelLike
 from normfold.options import RunOptions, listed
-from normfold.pipeline.check import check, check_module
 from normfold.records import Report
 from normfold.report import content, stale
 

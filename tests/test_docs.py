@@ -6,9 +6,11 @@ import shlex
 import shutil
 
 import numpy as np
+import onnx
 import pytest
 
-from tests.helpers import DEMO, ROOT
+from tests.helpers import DEMO, ROOT, command, op_types, parse
+from tools import manual
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -68,8 +70,8 @@ def test_workflow_steps_succeed(cli, tmp_path):
 
 
 def test_ci_runs_the_readmes_test_command():
-    (command,) = [block for block in blocks(ROOT / "README.md", "sh") if "pytest" in block]
-    assert command in (ROOT / ".ci" / "run").read_text("utf-8")
+    (line,) = [block for block in blocks(ROOT / "README.md", "sh") if "pytest" in block]
+    assert line in (ROOT / ".ci" / "run").read_text("utf-8")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
@@ -78,3 +80,22 @@ def test_links_lead_somewhere(page):
         text = (page.parent / (file or page.name)).read_text("utf-8")
         headings = re.findall(r"^#+ (.*)", text, re.M)
         assert anchor in ["", *(heading.lower().replace(" ", "-") for heading in headings)]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_tables_that_are_made_from_the_code_are_current(page):
+    assert page.read_text("utf-8") == manual.current(page), "run `python -m tools.manual`"
+
+
+def test_example_rule_takes_one_file_and_one_line(tmp_path):
+    page, passes = ROOT / "docs" / "architecture.md", tmp_path / "normfold" / "passes"
+    shutil.copytree(ROOT / "normfold", tmp_path / "normfold")
+    (passes / "cleanup" / "negation.py").write_text(*blocks(page, "python"))
+    listed = (passes / "registry.py").read_text("utf-8")
+    line = f"    MAKE_RUNNABLE,\n    {blocks(page, 'text')[0]}"
+    (passes / "registry.py").write_text(listed.replace("    MAKE_RUNNABLE,\n", line), "utf-8")
+    text = "g (int64[N] x) => (int64[N] y) { a = Neg(x) b = Neg(a) y = Add(b, x) }"
+    onnx.save(parse(text), "m.onnx")
+    for flags, ops in (([], ["Add"]), (["--skip", "negation"], ["Neg", "Neg", "Add"])):
+        assert command("optimize", "m.onnx", *flags).returncode == 0
+        assert op_types(onnx.load("m.opt.onnx")) == ops

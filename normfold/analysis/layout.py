@@ -11,15 +11,19 @@ from typing import TypeAlias
 import numpy as np
 import onnx_ir as ir
 
-from normfold.graph import dims, nodes, shapes
-from normfold.graph.dims import Dim, Shape
-from normfold.graph.facts import Facts
-from normfold.graph.tensors import Array
+from normfold.graph import nodes
+from normfold.graph.facts import dims, shapes
+from normfold.graph.facts.dims import Dim, Shape
+from normfold.graph.facts.facts import Facts
+from normfold.io.tensors import Array
 
 
 @dataclass(eq=False, slots=True)
 class Factor:
-    """An index. A `free` one belongs to a parameter, and is tied to the data by a broadcast."""
+    """One index of a tensor's elements, such as the group within a channel axis.
+
+    A `free` one belongs to a parameter, until a broadcast ties it to factors of the data.
+    """
 
     size: Dim
     free: bool = False

@@ -6,8 +6,8 @@ from typing import Any, NoReturn
 
 from normfold import __version__
 from normfold.options import PROVIDERS
-from normfold.rules.catalog import RULES
-from normfold.target import Target
+from normfold.passes.registry import RULES
+from normfold.targets.catalog import TARGETS
 
 _EXITS = """
 exit status:
@@ -18,6 +18,8 @@ exit status:
 
 
 class _Parser(argparse.ArgumentParser):
+    """Reports a mistake in one line, as all other errors are."""
+
     def __init__(self, **options: Any) -> None:
         super().__init__(formatter_class=argparse.RawDescriptionHelpFormatter, **options)
 
@@ -140,8 +142,8 @@ def _add_rewrite_flags(parser: argparse.ArgumentParser) -> None:
     flag = parser.add_argument
     flag(
         "--target",
-        choices=[target.value for target in Target],
-        default=Target.ONNXRUNTIME.value,
+        choices=TARGETS,
+        default="onnxruntime",
         help="the forms that onnxruntime runs fastest (default), or one standard op per norm",
     )
     flag(

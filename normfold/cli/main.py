@@ -18,8 +18,9 @@ from normfold.progress import Progress
 from normfold.records import Report, Verdict
 from normfold.report import stale
 from normfold.report.content import mode_warning, printable
-from normfold.verify.process import Worker
+from normfold.runners.onnxruntime.process import Worker
 
+# The exit statuses, which docs/commands.md promises.
 DONE, DIFFER, BAD_INPUT, COULD_NOT_TELL, INTERRUPTED = 0, 1, 2, 3, 130
 _STATUS = {Verdict.DIFFER: DIFFER, Verdict.INCONCLUSIVE: COULD_NOT_TELL}
 
@@ -76,7 +77,7 @@ def _run_command(given: argparse.Namespace) -> int:
 
 def _execute(given: argparse.Namespace, progress: Progress) -> Report:
     if given.command == "inspect":
-        from normfold.pipeline.inspect import inspect
+        from normfold.commands.inspect import inspect
 
         return inspect(
             given.model, target=given.target, opset=given.opset, skip=given.skip, progress=progress
@@ -86,7 +87,7 @@ def _execute(given: argparse.Namespace, progress: Progress) -> Report:
     flags = vars(given) | {"progress": progress}
     options: RunOptions = {name: flags[name] for name in RunOptions.__annotations__}  # type: ignore[assignment]
     if given.command == "check":
-        from normfold.pipeline.check import check
+        from normfold.commands.check import check
 
         return check(
             given.reference,
@@ -96,11 +97,11 @@ def _execute(given: argparse.Namespace, progress: Progress) -> Report:
             **options,
         )
     if given.command == "bench":
-        from normfold.pipeline.bench import bench
+        from normfold.commands.bench import bench
 
         return bench(*given.models, threads=given.threads or 1, seconds=given.seconds, **options)
-    from normfold.pipeline.optimize import OptimizeOptions, optimize_to
-    from normfold.pipeline.output import Output
+    from normfold.commands.optimize import OptimizeOptions, optimize_to
+    from normfold.commands.output import Output
 
     model = Path(given.model)
     path = given.destination or given.output or model.parent / f"{model.stem}.opt.onnx"

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from normfold.progress import Progress, silent
 
-_SECONDS_BETWEEN_LINES = 2.0
+_SECONDS_BETWEEN_LINES = 2.0  # Enough to show life in a CI log without filling it.
 
 
 @contextmanager

@@ -1,1 +1,1 @@
-"""Reading, describing, editing and writing ONNX graphs."""
+"""A model opened for editing: questions about nodes, patches, and the editor that applies them."""

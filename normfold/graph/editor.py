@@ -6,8 +6,9 @@ from collections.abc import Iterable
 import onnx_ir as ir
 
 from normfold.graph import nodes
-from normfold.graph.facts import Facts
-from normfold.graph.patch import Constant, Made, Operand, Patch, Step, make
+from normfold.graph.facts import derive
+from normfold.graph.facts.facts import Facts
+from normfold.graph.patch import Constant, Lowering, Made, Patch, Step, make, steps_behind
 
 
 class Editor:
@@ -18,7 +19,7 @@ class Editor:
         self._graph = facts.model.graph
         self._names: set[str | None] = set()
         self._suffixes: Counter[str] = Counter()
-        self.made: dict[ir.Node, str] = {}  # New nodes, and the rule behind each.
+        self.made: set[ir.Node] = set()  # New nodes that are no changed copy of an old one.
         self.removed: list[ir.Node] = []
         self.changed = False
 
@@ -31,16 +32,19 @@ class Editor:
                 results[old] = make("Identity", new)
         anchor = next(iter(results)).producer()
         assert anchor is not None
-        built: dict[Step, ir.Node] = {}
-        for step in Patch(patch.rule, results).steps():
-            built[step] = self._build(step, anchor, built)
+        lowering = Lowering(self._facts.current, self._new_name)
+        for step in steps_behind(results.values()):
+            self._insert(lowering.node(step), step, anchor)
         for old, new in results.items():
-            self._replace(
-                old, self._value(new, anchor, built), rename=not isinstance(new, ir.Value)
-            )
+            value = lowering.value(new)
+            if isinstance(new, Constant):
+                self._store(value, anchor)
+            self._replace(old, value, rename=not isinstance(new, ir.Value))
+        built = lowering.nodes
         twins = {step.twin: node for step, node in built.items() if step.twin is not None}
-        self.made.update((node, patch.rule) for step, node in built.items() if step.twin is None)
-        self.made.update((new, self.made[old]) for old, new in twins.items() if old in self.made)
+        self.made.update(
+            n for step, n in built.items() if step.twin is None or step.twin in self.made
+        )
         return self._sweep(results, twins), list(built.values())
 
     def drop_outputs(self, outputs: Iterable[ir.Value]) -> None:
@@ -69,38 +73,24 @@ class Editor:
         self._names.add(name)
         return name
 
-    def _build(self, step: Step, anchor: ir.Node, built: dict[Step, ir.Node]) -> ir.Node:
-        model = step.twin or anchor
-        assert model.graph is not None
-        stem = f"normfold/{step.op_type}"
-        node = ir.Node(
-            "",
-            step.op_type,
-            [None if item is None else self._value(item, model, built) for item in step.inputs],
-            step.ir_attributes(),
-            outputs=[ir.Value(name=self._new_name(f"{stem}_out")) for _ in range(step.outputs)],
-            name=(step.twin and step.twin.name) or self._new_name(stem),
-            doc_string=step.twin.doc_string if step.twin else None,
-            metadata_props=dict(model.metadata_props),
-        )
-        model.graph.insert_before(model, node)
-        self._facts.learn_node(node)
+    def _insert(self, node: ir.Node, step: Step, anchor: ir.Node) -> None:
+        neighbour = step.twin or anchor
+        assert neighbour.graph is not None
+        for operand, value in zip(step.inputs, node.inputs):
+            if isinstance(operand, Constant) and value is not None:
+                self._store(value, neighbour)
+        node.metadata_props.update(neighbour.metadata_props)
+        neighbour.graph.insert_before(neighbour, node)
+        derive.learn_node(node, self._facts)
         for old, new in zip(step.twin.outputs if step.twin else (), node.outputs):
             self._facts.learn_same_shape(old, new)
-        return node
 
-    def _value(self, operand: Operand, user: ir.Node, built: dict[Step, ir.Node]) -> ir.Value:
-        if isinstance(operand, Made):
-            return built[operand.step].outputs[operand.position]
-        if not isinstance(operand, Constant):
-            return self._facts.current(operand)
-        value = ir.Value(name=self._new_name("normfold/constant"), const_value=operand.tensor)
+    def _store(self, constant: ir.Value, user: ir.Node) -> None:
         # IR version 3 allows no initializers in subgraphs.
         graph = user.graph if self._facts.model.ir_version > 3 else self._graph
         assert graph is not None
-        graph.register_initializer(value)
-        self._facts.learn_initializer(value)
-        return value
+        graph.register_initializer(constant)
+        self._facts.learn_initializer(constant)
 
     def _replace(self, old: ir.Value, new: ir.Value, *, rename: bool) -> None:
         old.replace_all_uses_with(new, replace_graph_outputs=True)
@@ -143,7 +133,7 @@ class Editor:
         return value.is_graph_output() or any(nodes.reads_data(*use) for use in value._uses)
 
     def _reroute_shape_readers(self, value: ir.Value, node: ir.Node, twin: ir.Node | None) -> None:
-        """A node that wants only a shape or a type must not keep dead work alive."""
+        """Point Shape and CastLike readers at an equal tensor, so that this node can be removed."""
         for reader, index in value.uses():
             describe = self._facts.dtype if reader.op_type == "CastLike" else self._facts.shape
             if twin is not None:

@@ -10,8 +10,8 @@ from onnx_ir.passes.common import InlinePass
 from normfold.errors import InputError
 from normfold.graph import nodes
 
-MAX_DEPTH = 64
-MAX_INLINED_NODES = 1_000_000
+MAX_DEPTH = 64  # Far beyond any export, and within Python's limit on recursion.
+MAX_INLINED_NODES = 1_000_000  # A few nested functions can expand to more than memory holds.
 _HOME, _STEM = "normfold.function", "normfold.stem"
 
 

@@ -1,6 +1,6 @@
 """Small questions about nodes and values."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import onnx_ir as ir
@@ -117,6 +117,19 @@ def walk(graph: ir.Graph) -> Iterator[ir.Node]:
         yield node
 
 
+def upstream(value: ir.Value, through: Container[str]) -> Iterator[ir.Value]:
+    """The value, and then the first input of each such op behind it."""
+    yield value
+    while (node := value.producer()) is not None and op(node) in through:
+        yield (value := operand(node))
+
+
+def origin(value: ir.Value, through: Container[str]) -> ir.Value:
+    """What the value is made from, before any number of such ops."""
+    *_, first = upstream(value, through)
+    return first
+
+
 def are_twins(first: ir.Value, second: ir.Value, depth: int = 3) -> bool:
     """Whether two values are one and the same, or one cheap expression written out twice."""
     a, b = first.producer(), second.producer()
@@ -142,9 +155,11 @@ def keeps_dims(reduction: ir.Node) -> bool:
     return bool(attribute(reduction, "keepdims", 1) == 1)  # Runtimes take any other number as 0.
 
 
-def is_training(batch_norm: ir.Node) -> bool:
-    """Whether a BatchNormalization uses the statistics of the batch."""
-    return bool(attribute(batch_norm, "training_mode", len(batch_norm.outputs) > 1))
+def is_training(node: ir.Node) -> bool:
+    """Whether it is a BatchNormalization on the batch's statistics, or a Dropout with a mode."""
+    if op(node) == "BatchNormalization":
+        return bool(attribute(node, "training_mode", len(node.outputs) > 1))
+    return op(node) == "Dropout" and optional_operand(node, 2) is not None
 
 
 def epsilon(norm: ir.Node) -> float:

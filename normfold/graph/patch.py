@@ -1,6 +1,6 @@
 """A rewrite, described without touching the graph."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -9,12 +9,14 @@ import onnx_ir as ir
 from numpy.typing import ArrayLike
 
 from normfold.graph import nodes
-from normfold.graph.dims import Dim
-from normfold.graph.tensors import Tensor
+from normfold.graph.facts.dims import Dim
+from normfold.io.tensors import Tensor
 
 
 @dataclass(eq=False)
 class Constant:
+    """A tensor that a patch adds to the model."""
+
     tensor: Tensor
 
 
@@ -27,9 +29,6 @@ class Step:
     attributes: dict[str, Any]
     outputs: int = 1
     twin: ir.Node | None = None
-
-    def ir_attributes(self) -> list[ir.Attr]:
-        return list(ir.convenience.convert_attributes(self.attributes))
 
 
 class Made(NamedTuple):
@@ -46,7 +45,6 @@ Operand: TypeAlias = ir.Value | Constant | Made
 class Patch:
     """Each key of `results` is to be replaced by an operand that has the same value."""
 
-    rule: str
     results: dict[ir.Value, Operand]
     # Sizes that the rule took unknown dimensions to have; its check uses them too.
     assumed: dict[Dim, int] = field(default_factory=dict)
@@ -109,3 +107,38 @@ def constant(values: ArrayLike, dtype: ir.DataType) -> Constant:
 
 def ints(values: ArrayLike) -> Constant:
     return constant(values, ir.DataType.INT64)
+
+
+class Lowering:
+    """Turns a patch's steps into nodes. The editor and the rewrite check share it, so that the
+    check runs the very nodes that are written.
+    """
+
+    def __init__(
+        self, existing: Callable[[ir.Value], ir.Value], new_name: Callable[[str], str]
+    ) -> None:
+        """`existing` says what the nodes read in the place of a value of the graph."""
+        self._existing, self._new_name = existing, new_name
+        self.nodes: dict[Step, ir.Node] = {}
+
+    def node(self, step: Step) -> ir.Node:
+        """The steps that it reads must have been lowered."""
+        stem = f"normfold/{step.op_type}"
+        self.nodes[step] = ir.Node(
+            "",
+            step.op_type,
+            [None if item is None else self.value(item) for item in step.inputs],
+            ir.convenience.convert_attributes(step.attributes),
+            outputs=[ir.Value(name=self._new_name(f"{stem}_out")) for _ in range(step.outputs)],
+            name=(step.twin and step.twin.name) or self._new_name(stem),
+            doc_string=step.twin.doc_string if step.twin else None,
+        )
+        return self.nodes[step]
+
+    def value(self, operand: Operand) -> ir.Value:
+        """A `Constant` becomes a new value, which belongs to no graph yet."""
+        if isinstance(operand, Made):
+            return self.nodes[operand.step].outputs[operand.position]
+        if isinstance(operand, Constant):
+            return ir.Value(name=self._new_name("normfold/constant"), const_value=operand.tensor)
+        return self._existing(operand)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import onnx_ir as ir
 
 from normfold.graph import nodes
-from normfold.graph.facts import Facts
+from normfold.graph.facts.facts import Facts
 
 
 def drop_disproved(facts: Facts) -> None:

@@ -22,6 +22,8 @@ _FUTURE = {
 
 @dataclass
 class Table:
+    """Rows of text, which each view lays out in its own way."""
+
     title: str
     header: list[str]
     rows: list[list[str]]

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from normfold.errors import InputError
-from normfold.graph.staging import write_atomically
+from normfold.io.staging import write_atomically
 from normfold.options import PathLike
 from normfold.records import Report
 from normfold.report import html, json, junit, markdown

@@ -23,7 +23,7 @@ svg line { stroke: var(--line); } svg circle, svg rect { fill: var(--tone); }
 svg path { stroke: currentColor; fill: none; stroke-dasharray: 4 3; }
 footer { margin-top: 2rem; font-size: .85rem; opacity: .7; overflow-wrap: anywhere; }
 """
-_WIDTH, _HEIGHT, _LEFT, _MARGIN = 900, 300, 56, 16
+_WIDTH, _HEIGHT, _LEFT, _MARGIN = 900, 300, 56, 16  # The plot, in SVG units.
 
 
 def _escaped(text: str) -> str:

@@ -20,6 +20,8 @@ def _text(words: str, style: str = "") -> Text:
 
 
 class _Console(Console):
+    """Leaves a closed pipe to the caller."""
+
     def on_broken_pipe(self) -> None:
         raise BrokenPipeError  # rich would exit with 1, which means that the models differ.
 

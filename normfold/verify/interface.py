@@ -4,20 +4,24 @@ from collections.abc import Iterator, Sequence
 
 import onnx
 
-from normfold.graph import protos
-from normfold.graph.snapshot import Snapshot
-from normfold.verify import data
-from normfold.verify.sizes import tensor_type
+from normfold.inputs import files
+from normfold.inputs.sizes import tensor_type
+from normfold.io import protos
+from normfold.io.stored_model import StoredModel
 
 
 def differences(reference: onnx.ModelProto, candidate: onnx.ModelProto) -> list[str]:
-    inputs = data.required_inputs(reference), data.required_inputs(candidate)
-    outputs = reference.graph.output, candidate.graph.output
-    return [*_differences("input", *inputs), *_differences("output", *outputs)]
+    outputs = _differences("output", reference.graph.output, candidate.graph.output)
+    return [*input_differences(reference, candidate), *outputs]
+
+
+def input_differences(reference: onnx.ModelProto, candidate: onnx.ModelProto) -> list[str]:
+    old, new = files.required_inputs(reference), files.required_inputs(candidate)
+    return list(_differences("input", old, new))
 
 
 def input_names(model: onnx.ModelProto) -> list[str]:
-    return sorted(info.name for info in data.required_inputs(model))
+    return sorted(info.name for info in files.required_inputs(model))
 
 
 def _differences(
@@ -38,7 +42,7 @@ def _differences(
 def _described(kind: onnx.TypeProto) -> str:
     inner, outer = tensor_type(kind), str(kind.WhichOneof("value")).removesuffix("_type")
     element = onnx.TensorProto.DataType.Name(inner.tensor_type.elem_type).lower()
-    return f"a {element} {outer} {data.declared_shape(inner) or ''}".strip()
+    return f"a {element} {outer} {files.declared_shape(inner) or ''}".strip()
 
 
 def _is_compatible(old: onnx.TypeProto, new: onnx.TypeProto, *, exact: bool) -> bool:
@@ -53,13 +57,13 @@ def _is_compatible(old: onnx.TypeProto, new: onnx.TypeProto, *, exact: bool) -> 
 
 
 def _fixed_sizes(kind: onnx.TypeProto) -> list[int | None] | None:
-    shape = data.declared_shape(kind)
+    shape = files.declared_shape(kind)
     return None if shape is None else [dim if isinstance(dim, int) else None for dim in shape]
 
 
-def checker_error(snapshot: Snapshot) -> str | None:
+def checker_error(stored: StoredModel) -> str | None:
     """What onnx's full checker has against the model, without reading its large weights."""
-    model = protos.copied(snapshot.proto)
+    model = protos.copied(stored.proto)
     for tensor in filter(protos.is_external, protos.all_tensors(model)):
         protos.point_at(tensor, "#in-memory", 0, 0)  # The checker looks for no file behind a "#".
     try:

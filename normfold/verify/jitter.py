@@ -1,106 +1,60 @@
-"""Variants of a model and its inputs that differ from the original by rounding alone."""
+"""Jitter: how far rounding alone moves a reference's outputs. Limits are multiples of it."""
 
+from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
-import onnx
-import onnx_ir as ir
-from onnx import TensorProto
 
-from normfold.graph import protos, tensors
-from normfold.graph.snapshot import Snapshot
-from normfold.graph.tensors import Array
+from normfold.errors import RunError
+from normfold.inputs.generate import Sample
 from normfold.options import Feeds
-from normfold.verify import compare
-
-_MAX_VECTOR = 1 << 16
-_SHORT_SUM = 1024
-_ERROR_PER_STEP = 2.0**-24 / 4  # The roundings of N additions make a random walk of √N steps.
-
-
-def nudged(array: Array, rng: np.random.Generator) -> Array:
-    """Each element moved by one unit in the last place, up or down."""
-    step = float(tensors.limits(ir.DataType.from_numpy(array.dtype)).eps) * 0.75
-    signs = rng.integers(0, 2, array.shape, np.int8) * 2 - 1
-    with np.errstate(over="ignore"):
-        moved = (array.astype(np.float64) * (1 + step * signs)).astype(array.dtype)
-    return np.where(np.isfinite(moved), moved, array)
+from normfold.runners import rounding
+from normfold.runners.model import ModelRunner
+from normfold.runners.runner import Runner
+from normfold.verify import metrics
 
 
-def nudged_feeds(feeds: Feeds, rng: np.random.Generator) -> Feeds:
-    return {
-        name: nudged(value, rng)
-        if compare.is_float(value) and not compare.is_exact(value.flat[:4096])
-        else value
-        for name, value in feeds.items()
-    }
+class Jitter:
+    """Measured one variant at a time. It only grows, so a check stops once that is enough."""
 
+    def __init__(
+        self, reference: Runner, candidate: ModelRunner, samples: list[Sample], seed: int
+    ) -> None:
+        self._reference, self._candidate, self._samples = reference, candidate, samples
+        self._rng = np.random.default_rng(seed)
+        self._pending = self._variants()
+        self.by_output: dict[str, float] = defaultdict(float)
+        self.runs = 0
+        self.failures: list[str] = []
 
-def with_nudged_vectors(model: Snapshot, rng: np.random.Generator) -> Snapshot:
-    proto = protos.copied(model.proto)
-    zooms = {
-        n for node in proto.graph.node if node.op_type in ("Resize", "Upsample") for n in node.input
-    }
-    for name, tensor in _named_tensors(proto.graph):
-        lengths = [length for length in tensor.dims if length != 1]
-        is_vector = len(lengths) == 1 and lengths[0] <= _MAX_VECTOR
-        if is_vector and tensor.data_type in tensors.FLOAT_TYPES and name not in zooms:
-            array = tensors.read(model.tensor(tensor))
-            if array.size > 5 or not compare.is_exact(array):
-                tensor.CopyFrom(onnx.numpy_helper.from_array(nudged(array, rng), tensor.name))
-    return Snapshot(proto, model.weights)
+    def measure_more(self) -> bool:
+        """False if no variant is left."""
+        for variant, plain in self._pending:
+            # One input is enough to show chaos, and mostly to explain the error as well.
+            samples = self._samples if self.runs else self._samples[:1]
+            feeds = [rounding.nudged_feeds(sample.feeds, self._rng) for sample in samples]
+            try:
+                moved = variant.run(feeds)
+            except RunError as error:
+                self.failures.append(str(error))
+                continue
+            self.runs += 1
+            for name in plain[0]:
+                gaps = (metrics.gap(a[name], b[name]) for a, b in zip(plain, moved))
+                self.by_output[name] = max(self.by_output[name], metrics.widest(*gaps).error)
+            return True
+        return False
 
+    def as_shipped(self, name: str, own: list[Feeds]) -> float:
+        """Around the outputs of the optimized reference, whose kernels may round more coarsely."""
+        feeds = [rounding.nudged_feeds(sample.feeds, self._rng) for sample in self._samples]
+        moved = next(self._reference.variants(self._rng)).run(feeds, optimized=True)
+        return metrics.widest(*(metrics.gap(a[name], b[name]) for a, b in zip(own, moved))).error
 
-def _named_tensors(graph: onnx.GraphProto) -> Iterator[tuple[str, onnx.TensorProto]]:
-    yield from ((tensor.name, tensor) for tensor in graph.initializer)
-    for node in graph.node:
-        if node.op_type == "Constant":
-            yield from ((node.output[0], a.t) for a in node.attribute if a.name == "value")
-        for body in protos.subgraphs(node):
-            yield from _named_tensors(body)
-
-
-def with_shaken_sums(snapshot: Snapshot) -> Snapshot:
-    """Long means and sums, each moved by the error that adding term after term typically makes.
-
-    Another model, or another kernel, may add in that order even if the reference does not.
-    """
-    model = protos.copied(snapshot.proto)
-    writer = _Writer(model.graph, snapshot.opset)
-    sums = {"GlobalAveragePool", "ReduceMean", *["ReduceSum"] * (snapshot.opset >= 15)}
-    for node in [node for node in model.graph.node if node.domain in protos.STANDARD_DOMAINS]:
-        if node.op_type in sums:
-            y, node.output[0] = node.output[0], f"{node.output[0]}/plain"
-            writer.narrow(writer.shaken(node.input[0], node.output[0]), node.output[0])
-            model.graph.node[-1].output[0] = y
-    return Snapshot(model, snapshot.weights)
-
-
-class _Writer:
-    """Appends nodes in any order, since onnxruntime sorts them."""
-
-    def __init__(self, graph: onnx.GraphProto, opset: int) -> None:
-        self._graph, self._opset = graph, opset
-
-    def add(self, op_type: str, *inputs: str, **attributes: Any) -> str:
-        name = f"normfold/exact_{len(self._graph.node)}"
-        self._graph.node.append(onnx.helper.make_node(op_type, inputs, [name], **attributes))
-        return name
-
-    def narrow(self, value: str, like: str) -> str:
-        if self._opset >= 15:
-            return self.add("CastLike", value, like)
-        return self.add("Cast", value, to=TensorProto.FLOAT)
-
-    def shaken(self, terms: str, total: str) -> str:
-        add, double = self.add, TensorProto.DOUBLE
-        count = add("Div", *(add("Cast", add("Size", v), to=double) for v in (terms, total)))
-        steps = add("Relu", add("Sub", add("Sqrt", count), self._constant(_SHORT_SUM**0.5)))
-        wide = add("Cast", total, to=double)
-        chance = add("Sin", add("Mul", wide, self._constant(1e9)))
-        error = add("Mul", add("Mul", steps, self._constant(_ERROR_PER_STEP)), chance)
-        return add("Add", wide, add("Mul", wide, error))
-
-    def _constant(self, values: float) -> str:
-        return self.add("Constant", value=onnx.numpy_helper.from_array(np.array(values)))
+    def _variants(self) -> Iterator[tuple[Runner, list[Feeds]]]:
+        """Each with the outputs that it is a variant of."""
+        expected = [sample.outputs for sample in self._samples]
+        yield from ((variant, expected) for variant in self._reference.variants(self._rng))
+        if not isinstance(self._reference, ModelRunner):  # Only a graph can add in other orders.
+            own = self._candidate.run([sample.feeds for sample in self._samples])
+            yield from ((variant, own) for variant in self._candidate.other_summations(self._rng))

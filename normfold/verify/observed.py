@@ -5,18 +5,18 @@ A rewrite and its check both build on `Facts`, so a wrong fact would fool them b
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from functools import partial
 
 import onnx
 import onnx_ir as ir
 
-from normfold.graph.dims import Dim
-from normfold.graph.workspace import Workspace
+from normfold.errors import RunError
+from normfold.graph.editable_model import EditableModel
+from normfold.graph.facts.dims import Dim
+from normfold.inputs.samples import gather
+from normfold.inputs.sizes import Implied
 from normfold.options import Feeds
-from normfold.verify import data, relay
-from normfold.verify.inputs import Generator
-from normfold.verify.process import RunError
-from normfold.verify.runtime import Runtime
+from normfold.runners.model import ModelRunner
+from normfold.runners.onnxruntime.session import Runtime
 
 _PREFIX = "normfold/shape_of/"
 
@@ -24,11 +24,11 @@ _PREFIX = "normfold/shape_of/"
 class Observed:
     """Knows nothing of a model that does not run, nor of tensors inside If, Loop and Scan."""
 
-    def __init__(self, workspace: Workspace, runtime: Runtime) -> None:
-        self._facts = facts = workspace.facts
+    def __init__(self, editable: EditableModel, runtime: Runtime) -> None:
+        self._facts = facts = editable.facts
         self._seen: Feeds = {}
-        model = workspace.snapshot(as_declared=True)
-        graph, generator = model.proto.graph, Generator(model, runtime.settings)
+        model = editable.snapshot(as_declared=True)
+        graph = model.proto.graph
         outputs = {info.name for info in graph.output}
         for value in (value for node in facts.model.graph for value in node.outputs):
             if value in facts.sizes and value.name not in outputs:
@@ -39,12 +39,8 @@ class Observed:
                 )
                 graph.output.add(name=_PREFIX + value.name)
         with suppress(RunError):
-            if (given := runtime.settings.inputs) is None:
-                opener = partial(relay.session, runtime, model, "cpu")
-                self._seen = generator.samples(opener, 1)[0].outputs
-            else:
-                with relay.session(runtime, model, "cpu") as session:
-                    self._seen = session.run(next(data.batches(given, model.proto)))
+            runner = ModelRunner(runtime, "cpu", model)
+            self._seen = gather(runner, Implied.of(facts), count=1).usual[0].outputs
 
     def contradiction(self, values: Iterable[ir.Value], assumed: Mapping[Dim, int]) -> str | None:
         """What is wrong with the facts about these values, if anything was seen to be."""

@@ -2,16 +2,19 @@
 
 import onnx
 
-from normfold.graph import nodes, protos
-from normfold.graph.snapshot import Snapshot
+from normfold.graph import nodes
+from normfold.io import protos
+from normfold.io.stored_model import StoredModel
 
 # What takes the place of each. A Softmax does not see a shift of its input, and nor must we.
 _UNSATURATED = {"Sigmoid": "Identity", "Tanh": "Identity", "Softmax": "LogSoftmax"}
 
 
-def removed(reference: Snapshot, candidate: Snapshot) -> tuple[Snapshot, Snapshot, dict[str, str]]:
+def removed(
+    reference: StoredModel, candidate: StoredModel
+) -> tuple[StoredModel, StoredModel, dict[str, str]]:
     """Both models without each such op that they share, and those ops by the output they end."""
-    models = [protos.copied(snapshot.proto) for snapshot in (reference, candidate)]
+    models = [protos.copied(stored.proto) for stored in (reference, candidate)]
     old, new = map(_last_ops, models)
     shared = {
         name: node.op_type
@@ -20,7 +23,11 @@ def removed(reference: Snapshot, candidate: Snapshot) -> tuple[Snapshot, Snapsho
     }
     for node in (last[name] for last in (old, new) for name in shared):
         node.op_type = _UNSATURATED.get(node.op_type, node.op_type)
-    return Snapshot(models[0], reference.weights), Snapshot(models[1], candidate.weights), shared
+    return (
+        StoredModel(models[0], reference.weights),
+        StoredModel(models[1], candidate.weights),
+        shared,
+    )
 
 
 def _last_ops(model: onnx.ModelProto) -> dict[str, onnx.NodeProto]:

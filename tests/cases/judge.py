@@ -49,6 +49,8 @@ def validity_errors(model: onnx.ModelProto) -> list[str]:
 def structure_errors(case: Case, model: onnx.ModelProto) -> list[str]:
     counts = op_counts(model)
     wanted = dict.fromkeys(case.expect.absent, 0) | case.expect.present
+    for ops, count in case.expect.together.items():
+        counts[ops], wanted[ops] = sum(counts[op] for op in ops), count
     return [f"{op}: {counts[op]}, expected {n}" for op, n in wanted.items() if counts[op] != n]
 
 

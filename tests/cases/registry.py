@@ -1,5 +1,6 @@
 """A case is a graph, its feeds, and what must have become of it. A trap must keep its meaning."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -15,6 +16,7 @@ class Expect:
 
     absent: tuple[str, ...] = ()
     present: dict[str, int] = field(default_factory=dict)
+    together: dict[tuple[str, ...], int] = field(default_factory=dict)  # Where targets differ.
 
 
 @dataclass(frozen=True)
@@ -66,5 +68,6 @@ def train(present=None, **options):
     return register("train", Expect((BN, "Dropout"), present or {}), **options)
 
 
-def trap(**options):
-    return register("trap", Expect(), **options)
+def trap(*ops: str, **options):
+    """`ops` names those that the result must have, as often as it must, under any target."""
+    return register("trap", Expect(present=dict(Counter(ops))), **options)

@@ -2,32 +2,42 @@
 
 import numpy as np
 
-from tests.cases.builder import F16, centre, instance_norm_groups, ints, rms_scale, standardize
+from tests.cases.builder import (
+    BN,
+    F16,
+    LN,
+    RMS,
+    centre,
+    instance_norm_groups,
+    ints,
+    rms_scale,
+    standardize,
+)
 from tests.cases.registry import Expect, register, trap
 
 
-@trap()
+@trap(BN)
 def trap_conv_output_reused(g):
     """The Conv output also feeds a residual Add."""
     y = g.conv(g.input("N", 3, "H", "W"), 3, 4)
     return g.Add(g.bn(y, 4), y)
 
 
-@trap()
+@trap(BN)
 def trap_conv_output_is_graph_output(g):
     """The Conv output is also a graph output."""
     y = g.conv(g.input("N", 3, "H", "W"), 3, 4)
     return g.bn(y, 4), y
 
 
-@trap()
+@trap("Conv", "Sigmoid", "Identity")
 def trap_output_names(g):
     """Foldable, but the outputs' names and order must survive, including an alias."""
     y = g.bn(g.conv(g.input("N", 3, "H", "W"), 3, 4), 4, out="features:0")
     return g.Sigmoid(y, out="scores"), y, g.Identity(y, out="alias")
 
 
-@trap()
+@register("trap", Expect(together={("Add", BN): 2}))
 def trap_bn_before_padded_conv(g):
     """Padding zeros do not get BN's shift, whether from `pads` or from `auto_pad`."""
     x = g.input("N", 3, "H", "W")
@@ -35,32 +45,32 @@ def trap_bn_before_padded_conv(g):
     return explicit, g.conv(g.bn(x, 3), 3, 4, auto_pad="SAME_UPPER")
 
 
-@trap()
+@register("trap", Expect(together={("Add", BN): 1}))
 def trap_bn_before_convtranspose(g):
     """Even without padding, BN's shift reaches the output pixels unevenly."""
     return g.ConvTranspose(g.bn(g.input("N", 3, "H", "W"), 3), g.weight(3, 3, 3, 3), strides=[2, 2])
 
 
-@trap()
+@trap(BN)
 def trap_matmul_rank3_bn(g):
     """BN scales axis 1, MatMul produces axis 2, and the two have the same size."""
     return g.bn(g.MatMul(g.input("N", 4, 5), g.weight(5, 4)), 4)
 
 
-@trap()
+@trap("Mul", "Add")
 def trap_affine_on_width(g):
     """Rank-1 Mul and Add constants broadcast over the width, which equals the channel count."""
     return g.affine(g.conv(g.input("N", 3, 6, 6), 3, 4), 4)
 
 
-@trap(opset=8)
+@trap(BN, opset=8)
 def trap_bn_not_spatial(g):
     """spatial=0 keeps statistics per pixel, not per channel."""
     y = g.conv(g.input("N", 3, 5, 5), 3, 4)
     return g.BatchNormalization(y, *g.stats(4, 3, 3), spatial=0)
 
 
-@trap()
+@trap(BN)
 def trap_overridable_initializer(g):
     """From IR version 4, an initializer that is also an input is only a default."""
     y = g.conv(g.input("N", 3, "H", "W"), 3, 4)
@@ -70,7 +80,7 @@ def trap_overridable_initializer(g):
     return g.BatchNormalization(y, scale, bias, mean, variance)
 
 
-@trap(dtype=F16)
+@trap(BN, dtype=F16)
 def trap_fp16_fold_overflow(g):
     """Activations fit float16, but the folded weights would exceed 65504."""
     x = g.input("N", 3, "H", "W")
@@ -80,7 +90,7 @@ def trap_fp16_fold_overflow(g):
     return g.BatchNormalization(y, scale * 20, bias, mean, variance * 1e-3)
 
 
-@trap()
+@register("trap", Expect(absent=(BN,)))
 def trap_zero_variance_zero_scale(g):
     """One channel has zero variance and another zero scale."""
     scale, bias, mean, variance = g.stats(4)
@@ -97,7 +107,7 @@ def trap_qdq_weight(g):
     return g.bn(g.Conv(g.input("N", 3, "H", "W"), weight), 4)
 
 
-@trap()
+@trap(BN)
 def trap_train_bn_without_statistics(g):
     """An untracked BN: training_mode=1 with placeholder 0/1 statistics has no eval form."""
     y = g.conv(g.input("N", 3, "H", "W"), 3, 4)
@@ -105,7 +115,7 @@ def trap_train_bn_without_statistics(g):
     return g.BatchNormalization(y, *parameters, training_mode=1, out=3)[0]
 
 
-@trap()
+@trap(BN)
 def trap_train_bn_as_instancenorm(g):
     """InstanceNorm exported as a training-mode BN over a (1, N * C, H, W) view."""
     x = g.Reshape(g.input(2, 3, 4, 5), ints(1, 6, 4, 5))
@@ -117,14 +127,14 @@ def trap_train_bn_as_instancenorm(g):
 # Opset 23 offers every fused op. Square inputs let a wrong axis pass shape checks.
 
 
-@trap(opset=23)
+@trap("Sqrt", opset=23)
 def trap_epsilon_outside_sqrt(g):
     """Divides by deviation + eps."""
     d = centre(g, g.input("N", "T", 8))
     return g.affine(g.Div(d, g.Add(g.Sqrt(g.mean(g.Pow(d, 2.0))), 1e-3)), 8)
 
 
-@trap(opset=23)
+@trap(LN, opset=23)
 def trap_unbiased_variance(g):
     """The sum of squares is divided by N - 1."""
     d = centre(g, g.input("N", "T", 8))
@@ -132,7 +142,7 @@ def trap_unbiased_variance(g):
     return g.affine(g.Div(d, g.Sqrt(g.Add(variance, 1e-5))), 8)
 
 
-@trap(opset=23)
+@trap("Sqrt", "Sqrt", opset=23)
 def trap_exponent_not_two(g):
     """LayerNorm and RMSNorm look-alikes that take a fourth power."""
     x = g.input("N", "T", 8)
@@ -140,26 +150,26 @@ def trap_exponent_not_two(g):
     return centred, g.Mul(rms_scale(g, x, exponent=4.0), g.gain(8))
 
 
-@trap(opset=23)
+@trap("Sub", RMS, opset=23)
 def trap_different_axes(g):
     """The mean is over axis 1, the variance over axis 2."""
     return g.affine(rms_scale(g, centre(g, g.input("N", 6, 6), (1,)), (2,)), 6)
 
 
-@trap(opset=23)
+@trap(RMS, *["Transpose"] * 4, opset=23)
 def trap_non_trailing_axis(g):
     """Statistics over axis 1 alone; a fused op with axis=1 would cover axes 1 and 2."""
     x = g.input("N", 6, 6)
     return g.affine(standardize(g, x, (1,)), 6), g.Mul(rms_scale(g, x, (1,)), g.gain(6))
 
 
-@trap(opset=23)
+@trap(LN, opset=23)
 def trap_axes_omitted(g):
     """ReduceMean without axes reduces everything, batch included."""
     return g.affine(standardize(g, g.input("N", "T", 8), None), 8)
 
 
-@trap(opset=23)
+@trap("Sqrt", "Sqrt", opset=23)
 def trap_keepdims_zero(g):
     """With keepdims=0 on a square input, row statistics are applied to columns."""
     x = g.input(6, 6)
@@ -167,28 +177,28 @@ def trap_keepdims_zero(g):
     return centred, g.Mul(rms_scale(g, x, keepdims=0), g.gain(6))
 
 
-@trap(opset=23)
+@trap(RMS, "Mul", opset=23)
 def trap_scale_on_other_axis(g):
     """The scale has the right number of values but runs along axis 1."""
     x = g.input("N", 6, 6)
     return g.affine(standardize(g, x), 6, 1), g.Mul(rms_scale(g, x), g.gain(6, 1))
 
 
-@trap(opset=23)
+@trap(LN, RMS, "Mul", opset=23)
 def trap_scale_raises_rank(g):
     """The scale has more dimensions than the input, so the output does too."""
     x = g.input("N", 8)
     return g.affine(standardize(g, x), 1, 1, 8), g.Mul(rms_scale(g, x), g.gain(2, 1, 8))
 
 
-@trap(opset=23)
+@trap(LN, opset=23)
 def trap_sub_reversed(g):
     """mean - x flips the sign of the result."""
     x = g.input("N", "T", 8)
     return g.affine(rms_scale(g, g.Sub(g.mean(x), x)), 8)
 
 
-@trap(opset=23)
+@trap(LN, "Pow", opset=23)
 def trap_statistics_reused(g):
     """The mean is read by another node and the variance is a graph output."""
     x = g.input("N", "T", 8)
@@ -199,7 +209,7 @@ def trap_statistics_reused(g):
     return g.Add(y, mean), variance
 
 
-@trap(opset=23)
+@register("trap", Expect(absent=("Mul", "Add")), opset=23)
 def trap_gn_inner_affine(g):
     """The inner InstanceNormalization has its own per-group scale and bias."""
     x = g.input("N", 6, "H", "W")

@@ -4,8 +4,10 @@ import pytest
 from onnx import numpy_helper
 
 import normfold
-from normfold.graph.protos import copied
-from normfold.verify import process, relay
+from normfold.io.load import load
+from normfold.io.protos import copied
+from normfold.runners import rounding, stepwise
+from normfold.runners.onnxruntime import process
 from tests.cases import REGISTRY
 from tests.cases.builder import ints, standardize
 from tests.helpers import DEMO, case_of, initializer, parse, run
@@ -177,8 +179,8 @@ def test_training_batch_norm_neither_crashes_nor_overwrites_its_statistics(tmp_p
 
 
 def test_crash_inside_onnxruntime_is_reported_as_one(monkeypatch):
-    crashing = "import os; from normfold.verify.worker import Server\n"
-    crashing += "from normfold.verify.server import serve\n"
+    crashing = "import os; from normfold.runners.onnxruntime.worker import Server\n"
+    crashing += "from normfold.runners.onnxruntime.server import serve\n"
     crashing += "Server.run = lambda *_: os.abort(); serve()"
     monkeypatch.setattr(process, "_START", crashing)
     monkeypatch.setattr(process.Worker, "_spare", None)
@@ -230,8 +232,8 @@ def test_fault_in_a_table_that_only_some_tokens_reach():
 def test_long_model_run_in_stretches_gives_the_same_outputs(fault, demo, monkeypatch):
     candidate = faults.with_fault(*demo, fault)[0] if fault else demo[1]
     whole = normfold.check(demo[0], candidate)
-    monkeypatch.setattr(relay, "MANY_CONSTANTS", 0)
-    monkeypatch.setattr(relay, "_NODES_PER_STRETCH", 7)
+    monkeypatch.setattr(stepwise, "MANY_CONSTANTS", 0)
+    monkeypatch.setattr(stepwise, "_NODES_PER_LOAD", 7)
     assert normfold.check(demo[0], candidate).comparisons == whole.comparisons
 
 
@@ -295,3 +297,17 @@ def test_optimizer_that_breaks_both_models_in_different_ways_excuses_nothing():
     reference = case_of(lambda g: build(g, lambda g, c: g.Mul(s := g.Mul(c, c), s))).model
     candidate = case_of(lambda g: build(g, lambda g, c: g.Pow(c, 4.0))).model
     assert normfold.check(reference, reference) and not normfold.check(reference, candidate)
+
+
+def test_candidate_that_refuses_an_input_differs_and_one_that_does_not_load_is_unjudged():
+    fixed = SAME.replace("{ y = Tanh(x)", "<int64[2] s = {2, 4}> { t = Tanh(x) y = Reshape(t, s)")
+    assert normfold.check(parse(SAME), parse(fixed)).verdict == "differ"
+    unknown = parse(SAME.replace("Tanh", "local.Mystery"))
+    assert normfold.check(parse(SAME), unknown).verdict == "inconclusive"
+
+
+def test_jitter_that_cannot_be_measured_is_no_verdict_against_the_candidate(demo, monkeypatch):
+    monkeypatch.setattr(rounding, "with_nudged_vectors", lambda model, rng: load(parse(SAME)))
+    faulty, _ = faults.with_fault(*demo, "scale +0.1%")
+    ends = [c for c in normfold.check(demo[0], faulty).comparisons if c.scope == "output"]
+    assert {c.verdict for c in ends} == {"inconclusive"} and "move slightly" in ends[0].detail

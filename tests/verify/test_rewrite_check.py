@@ -5,31 +5,60 @@ import onnx_ir as ir
 import pytest
 
 import normfold
-from normfold.graph import adapters, shapes
-from normfold.graph.load import load
+from normfold.graph.editable_model import EditableModel
+from normfold.graph.facts import shapes
+from normfold.graph.opset import adapters
 from normfold.graph.patch import Constant, Patch, copy_of, outputs_of
-from normfold.graph.workspace import Workspace
+from normfold.io.load import load
 from normfold.options import Settings
-from normfold.pipeline.driver import Driver
-from normfold.remarks import Refusal
-from normfold.verify.runtime import Runtime
+from normfold.passes.driver import Driver
+from normfold.passes.jobs import Job, Proposal
+from normfold.passes.recipe import Recipe
+from normfold.passes.registry import Pass
+from normfold.records import Report
+from normfold.runners.onnxruntime.session import Runtime
 from tests.cases.builder import standardize
 from tests.helpers import case_of, op_types, reasons
 
 
-@pytest.mark.parametrize("row", [None, 1, 49])
-def test_every_row_of_a_table_is_read(row):
+def tables_changed(rows):
+    """Propose as one group to zero one row in each of several tables; None leaves a table alone."""
     table = np.random.default_rng(0).normal(size=(50, 4)).astype(np.float32)
-    case = case_of(lambda g: g.Gather(table, g.input(2, values=[np.zeros(2, np.int64)] * 2)))
-    changed = table * (np.arange(50) != row)[:, None]
+
+    def build(g):
+        ids = g.input(2, values=[np.zeros(2, np.int64)] * 2)
+        return [g.Gather(table, ids) for _ in rows]
+
+    model, report = EditableModel(load(case_of(build).model)), Report("optimize", None)
+    patches = [
+        Patch(
+            outputs_of(
+                copy_of(node, {0: Constant(ir.Tensor(table * (np.arange(50) != row)[:, None]))})
+            )
+        )
+        for node, row in zip(model.model.graph, rows)
+    ]
     with Runtime(Settings.of({})) as runtime:
-        driver = Driver(Workspace(load(case.model)), runtime, check=True)
-        step = copy_of(driver.nodes()[0], {0: Constant(ir.Tensor(changed))})
-        if row is None:
-            assert driver.apply(Patch("test", outputs_of(step)))
-        else:
-            with pytest.raises(Refusal, match="failed its own check"):
-                driver.apply(Patch("test", outputs_of(step)))
+        Driver(model, Recipe(check=True), runtime, report).do(
+            Job(lambda: Proposal(patches)), Pass("test", "")
+        )
+    return report
+
+
+@pytest.mark.parametrize(("row", "verdict"), [(None, "agree"), (1, "differ"), (49, "differ")])
+def test_every_row_of_a_table_is_read(row, verdict):
+    assert [item.verdict for item in tables_changed([row]).comparisons] == [verdict]
+
+
+def test_group_of_patches_is_checked_in_one_session_for_each_side(monkeypatch):
+    loads, run = [], Runtime.run
+    monkeypatch.setattr(Runtime, "run", lambda *given: loads.append(1) or run(*given))
+    assert len(tables_changed([None] * 5).rewrites) == 5 and len(loads) == 2
+
+
+def test_group_of_patches_applies_together_or_not_at_all():
+    report = tables_changed([None, 7, None])
+    assert report.rewrites == [] and [c.verdict for c in report.comparisons] == ["agree", "differ"]
 
 
 def test_rewrite_that_rests_on_a_wrong_shape_is_not_applied(monkeypatch):

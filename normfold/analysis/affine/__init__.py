@@ -1,0 +1,1 @@
+"""Constant scales and shifts per channel, of which BatchNorm is one."""

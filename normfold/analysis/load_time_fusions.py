@@ -1,0 +1,66 @@
+"""Constant factors that belong to a pattern which runtimes fuse, and so must stay put."""
+
+from itertools import islice
+
+import onnx_ir as ir
+
+from normfold.graph import nodes
+from normfold.graph.facts.facts import Facts
+
+_REACH = 4  # Layout ops between an attention scale and its MatMul.
+
+
+def protected_nodes(facts: Facts) -> set[ir.Node]:
+    protected: set[ir.Node] = set()
+    for node in nodes.walk(facts.model.graph):
+        kind = nodes.op(node)
+        if kind in ("Erf", "Tanh"):
+            protected.update(_gelu(node, facts))
+        elif kind == "Div" and nodes.op(nodes.operand(node, 1).producer()) == "Sqrt":
+            protected.update(_textbook_affine(node, facts))
+        elif kind == "MatMul" and all(map(facts.is_activation, nodes.operands(node))):
+            protected.update(_attention_scales(node, facts))
+    return protected
+
+
+def _is_scalar_op(node: ir.Node | None, facts: Facts, *kinds: str, only: float = 0) -> bool:
+    if node is None or nodes.op(node) not in kinds:
+        return False
+    numbers = [number for number in map(facts.scalar, node.inputs) if number is not None]
+    return bool(numbers) and only in (0, numbers[0])
+
+
+def _textbook_affine(division: ir.Node, facts: Facts) -> list[ir.Node]:
+    """The scale and shift of a norm that is left for the runtime to fuse."""
+    found = []
+    node = nodes.sole_reader(division.outputs[0])
+    is_norm = facts.is_activation(nodes.operand(division, 1))
+    for kind in ("Cast", "Mul", "Add") if is_norm else ():
+        if node is not None and nodes.op(node) == kind:
+            found.append(node)
+            node = nodes.sole_reader(node.outputs[0])
+    return found
+
+
+def _gelu(curve: ir.Node, facts: Facts) -> list[ir.Node]:
+    """The + 1 and the halving in x · ½ · (1 + erf(…)), in whichever order they come."""
+    node = nodes.sole_reader(curve.outputs[0])
+    if node is None or not _is_scalar_op(node, facts, "Add", only=1):
+        return []
+    found = [node]
+    for _ in range(2):
+        node = nodes.sole_reader(node.outputs[0])
+        if node is None or nodes.op(node) not in ("Mul", "Div"):
+            break
+        for item in (node, *node.predecessors()):
+            halves = _is_scalar_op(item, facts, "Mul", only=0.5)
+            found += [item] if halves or _is_scalar_op(item, facts, "Div", only=2) else []
+    return found
+
+
+def _attention_scales(scores: ir.Node, facts: Facts) -> list[ir.Node]:
+    """The 1/√d on queries or keys, which a runtime takes into the MatMul for free."""
+    through = nodes.LAYOUT_OPS | nodes.CASTS
+    views = (islice(nodes.upstream(value, through), _REACH) for value in nodes.operands(scores))
+    sources = (value.producer() for view in views for value in view)
+    return [node for node in sources if node and _is_scalar_op(node, facts, "Mul", "Div")]

@@ -1,0 +1,1 @@
+"""Recognise norms by algebra, however they are spelled."""

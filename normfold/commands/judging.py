@@ -1,0 +1,76 @@
+"""Send two models through the gate on each provider, and put the verdict into a report."""
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from normfold.inputs.sizes import Implied
+from normfold.io.stored_model import StoredModel
+from normfold.records import Comparison, Report, Verdict
+from normfold.runners.model import ModelRunner
+from normfold.runners.onnxruntime.session import Runtime
+from normfold.runners.runner import Runner
+from normfold.verify import metrics
+from normfold.verify.gate import gate
+from normfold.verify.outcome import Outcome, first
+
+
+def judge(
+    report: Report,
+    runtime: Runtime,
+    reference: StoredModel | Runner,
+    candidate: StoredModel,
+    implied: Implied,
+    *,
+    layers: bool,
+    found: Sequence[Comparison] = (),
+) -> list[Outcome]:
+    """One outcome for each provider. Comparisons `found` before count towards the verdict too."""
+    outcomes = []
+    for provider in runtime.settings.providers:
+        new = ModelRunner(runtime, provider, candidate)
+        old = reference if isinstance(reference, Runner) else new.of(reference)
+        outcomes.append(gate(old, new, implied, layers=layers))
+    comparisons = [*found, *(item for outcome in outcomes for item in outcome.comparisons)]
+    report.comparisons += comparisons
+    _note_runtime(report, candidate if isinstance(reference, Runner) else reference, runtime)
+    report.notes += [note for outcome in outcomes for note in outcome.notes]
+    _conclude(report, comparisons)
+    return outcomes
+
+
+def has_providers(report: Report, runtime: Runtime) -> bool:
+    """If one is absent, the report says so and why."""
+    if missing := runtime.missing_provider():
+        report.verdict, report.explanation = Verdict.INCONCLUSIVE, f"{missing}."
+    return not missing
+
+
+def _note_runtime(report: Report, reference: StoredModel, runtime: Runtime) -> None:
+    report.providers = runtime.settings.providers
+    report.versions["onnxruntime"] = runtime.worker.call("version")
+    precision = metrics.precision(reference.proto)
+    if precision == ir.DataType.BFLOAT16:
+        report.notes.append("bfloat16 was computed in float32, so its own rounding is untested.")
+    elif precision == ir.DataType.FLOAT16 and "cuda" not in report.providers:
+        report.notes.append(
+            "The CPU computes most float16 ops in float32; only --provider cuda tests overflow."
+        )
+
+
+def _conclude(report: Report, comparisons: list[Comparison]) -> None:
+    """A failure outweighs a doubt, and a doubt any number of passes."""
+    for verdict, lead in (
+        (Verdict.DIFFER, "The models differ at"),
+        (Verdict.INCONCLUSIVE, "Could not judge"),
+    ):
+        if found := first(comparisons, verdict):
+            report.verdict, report.explanation = verdict, f"{lead} {found.describe()}."
+            return
+    outputs = [item for item in comparisons if item.scope in ("output", "shipped")]
+    closest = max(outputs, key=lambda item: (item.error or 0) / (item.limit or 1))
+    report.verdict = Verdict.AGREE
+    report.explanation = (
+        f"The models agree on {' and '.join(report.providers)}: "
+        f"output error {closest.error:.2g}, limit {closest.limit:.2g}."
+    )

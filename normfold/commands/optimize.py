@@ -1,0 +1,157 @@
+"""Run the passes on a model, and hand out the result only if it passes the gate."""
+
+from collections.abc import Sequence, Set
+from dataclasses import replace
+from typing import Literal, NamedTuple, TypeVar, Unpack, overload
+
+import onnx
+import onnx_ir as ir
+
+from normfold.commands import judging, paths, reporting
+from normfold.commands.output import Output
+from normfold.commands.result import Result
+from normfold.errors import InputError, ParityError
+from normfold.graph import functions
+from normfold.graph.editable_model import EditableModel
+from normfold.inputs.generate import require_usable
+from normfold.inputs.sizes import Implied
+from normfold.io.load import ModelLike, Program, load
+from normfold.io.stored_model import StoredModel
+from normfold.options import Data, PathLike, RunOptions, Settings, listed
+from normfold.passes.driver import Driver
+from normfold.passes.recipe import Recipe
+from normfold.passes.registry import PASSES
+from normfold.records import Comparison, Report, Verdict
+from normfold.report import stale
+from normfold.report.files import write_report
+from normfold.runners.onnxruntime.session import Runtime
+from normfold.targets.target import OLDEST_RUNNABLE_OPSET
+from normfold.verify import interface
+
+Model = TypeVar("Model", bound=onnx.ModelProto | ir.Model | Program)
+
+
+class OptimizeOptions(RunOptions, total=False):
+    """The keyword arguments that mirror the flags of `normfold optimize`."""
+
+    target: str
+    opset: Literal["auto", "keep"] | int
+    skip: str | Sequence[str]
+    calibrate: Data | None
+    check: bool
+    strict: bool
+
+
+@overload
+def optimize(model: PathLike, **options: Unpack[OptimizeOptions]) -> Result[onnx.ModelProto]: ...
+@overload
+def optimize(model: Model, **options: Unpack[OptimizeOptions]) -> Result[Model]: ...
+def optimize(model: ModelLike, **options: Unpack[OptimizeOptions]) -> Result[ModelLike]:  # type: ignore[misc]
+    """Fold, fuse and check a model's norms. The model that is given is left untouched.
+
+    The options mirror the flags of `normfold optimize`; `check=False` is `--no-check`. Raises
+    `InputError` for a bad model or option, and `ParityError` if the result must not be used.
+    """
+    with stale.removed(listed(options.get("report")), model):
+        return optimize_to(None, model, options)
+
+
+def optimize_to(
+    output: Output | None, model: ModelLike, options: OptimizeOptions
+) -> Result[ModelLike]:
+    """`optimize`, which also saves the result before it writes the reports."""
+    options = options.copy()
+    recipe = Recipe.of(
+        options.pop("target", "onnxruntime"), options.pop("opset", "auto"), options.pop("skip", ())
+    )
+    recipe = replace(
+        recipe, calibrate=options.pop("calibrate", None), check=options.pop("check", True)
+    )
+    strict = options.pop("strict", False)
+    if strict and not recipe.check:
+        raise InputError("--strict needs the checks that --no-check skips; give only one of them")
+    if recipe.calibrate is not None and "batchnorm" in recipe.skip:
+        raise InputError("--calibrate changes what --skip batchnorm keeps; give only one of them")
+    settings = Settings.of(options)
+    source = load(model)
+    paths.require_writable_reports(settings, source)
+    if output is not None:
+        output.require_usable(source, settings, recipe.calibrate)
+    report = reporting.new_report("optimize", source, settings)
+    reporting.add_hashes(report.reference, source.origin.stamps if settings.reports else ())
+    try:
+        with Runtime(settings) as runtime:
+            candidate = _rewrite_and_check(source, recipe, runtime, report)
+        if report.verdict is Verdict.DIFFER or (strict and not report):
+            raise ParityError(report)
+    except ParityError:
+        write_report(report, *settings.reports)
+        raise
+    result: Result[ModelLike] = Result(model, candidate, report, hashes=bool(settings.reports))
+    if output is not None:
+        output.require_replaceable(source, candidate)
+        settings.progress("Writing", 0, 1)
+        result.save(output.path, external_data=output.external_data)
+    write_report(report, *settings.reports)
+    return result
+
+
+def _rewrite_and_check(
+    source: StoredModel, recipe: Recipe, runtime: Runtime, report: Report
+) -> StoredModel:
+    runs = recipe.check or recipe.calibrate is not None
+    if runs and not judging.has_providers(report, runtime):
+        raise ParityError(report)
+    if recipe.check:
+        runtime.settings = require_usable(source, runtime.settings)
+    reference, candidate, implied = rewrite(source, recipe, runtime, report)
+    if not recipe.check:
+        report.explanation = "Not checked, as --no-check was given."
+        return candidate
+    found = []
+    if (error := interface.checker_error(candidate)) and not interface.checker_error(source):
+        detail = f"the result fails onnx's checker, which the input passes: {error}"
+        found.append(Comparison("model", "the whole model", "cpu", Verdict.DIFFER, detail=detail))
+    # Each layer that differs was checked as a rewrite.
+    outcomes = judging.judge(
+        report, runtime, reference, candidate, implied, layers=False, found=found
+    )
+    if any(outcome.candidate_fails for outcome in outcomes):  # The input runs, and this does not.
+        raise ParityError(report)
+    return candidate
+
+
+class Rewritten(NamedTuple):
+    """The model with only its mode switched, the model with every rewrite, and what inputs fit."""
+
+    reference: StoredModel
+    candidate: StoredModel
+    implied: Implied
+
+
+def rewrite(source: StoredModel, recipe: Recipe, runtime: Runtime, report: Report) -> Rewritten:
+    report.target = recipe.target.name
+    model = EditableModel(source, _functions_to_inline(source, recipe, runtime))
+    reference, implied = source, Implied.of(model.facts)
+    if 0 < source.opset < OLDEST_RUNNABLE_OPSET and recipe.opset == "keep":
+        report.notes.append(f"Nothing was done: opset {source.opset} must be raised to 7 first.")
+    else:
+        driver = Driver(model, recipe, runtime, report)
+        driver.run(item for item in PASSES if item.changes_outputs)
+        if recipe.check and (report.mode_changes or source.opset < OLDEST_RUNNABLE_OPSET):
+            reference = model.snapshot()
+        driver.run(item for item in PASSES if not item.changes_outputs)
+    candidate = model.snapshot() if model.editor.changed else source
+    report.candidate = reporting.model_info(candidate, on_disk=False)
+    return Rewritten(reference, candidate, implied)
+
+
+def _functions_to_inline(
+    source: StoredModel, recipe: Recipe, runtime: Runtime
+) -> Set[ir.OperatorIdentifier] | None:
+    """Those in which a trial run changes something. The others stay functions."""
+    if not source.proto.functions or recipe.calibrate is not None:
+        return None
+    trial, unread = EditableModel(source), Report("optimize", reporting.model_info(source))
+    Driver(trial, replace(recipe, check=False), runtime, unread).run(PASSES)
+    return functions.homes(trial.editor.removed)

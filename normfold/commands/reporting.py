@@ -1,0 +1,45 @@
+"""The parts of a report that say what was run, and on what."""
+
+import hashlib
+import platform
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+import normfold
+from normfold.io import protos
+from normfold.io.stored_model import StoredModel
+from normfold.options import Settings
+from normfold.records import ModelInfo, Report
+from normfold.targets.onnxruntime import oldest_onnxruntime
+
+
+def model_info(stored: StoredModel, *, on_disk: bool = True) -> ModelInfo:
+    proto, origin = stored.proto, stored.origin
+    is_file = on_disk and origin.path is not None
+    return ModelInfo(
+        str(origin.path) if is_file else None,
+        sum(1 for _ in protos.all_nodes(proto)),
+        sum(size for _, size, _ in origin.stamps.values()) if is_file else stored.size(),
+        stored.opset,
+        proto.ir_version,
+        oldest_onnxruntime(stored.opset, proto.ir_version),
+    )
+
+
+def new_report(command: str, reference: StoredModel, settings: Settings) -> Report:
+    versions = {
+        "normfold": normfold.__version__,
+        "python": platform.python_version(),
+        **{module.__name__: module.__version__ for module in (np, onnx, ir)},
+    }
+    return Report(command, model_info(reference), seed=settings.seed, versions=versions)
+
+
+def add_hashes(info: ModelInfo, paths: Iterable[Path]) -> None:
+    for path in paths:
+        with path.open("rb") as file:
+            info.sha256[path.name] = hashlib.file_digest(file, "sha256").hexdigest()

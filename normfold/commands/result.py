@@ -1,0 +1,54 @@
+"""What `optimize` returns."""
+
+import copy
+import os
+from functools import cached_property
+from pathlib import Path
+from typing import Generic, TypeVar, cast
+
+import onnx
+import onnx_ir as ir
+
+from normfold.commands import reporting
+from normfold.io import load, save
+from normfold.io.stored_model import StoredModel
+from normfold.options import PathLike
+from normfold.records import Report
+
+Model = TypeVar("Model")
+
+
+class Result(Generic[Model]):
+    """An optimized model, whose unchanged weights are still in the input's files."""
+
+    def __init__(
+        self, given: load.ModelLike, stored: StoredModel, report: Report, *, hashes: bool
+    ) -> None:
+        self.report = report
+        self._given, self._snapshot, self._hashes = given, stored, hashes
+
+    @cached_property
+    def model(self) -> Model:
+        """Of the same kind as the model that was given; for a path, a ModelProto."""
+        save.require_unchanged(self._snapshot.origin)
+        if isinstance(self._given, str | os.PathLike | onnx.ModelProto):
+            return cast(Model, self._snapshot.to_proto())
+        model = self._snapshot.for_caller().to_ir()
+        if isinstance(self._given, ir.Model):
+            return cast(Model, model)
+        program = copy.copy(self._given)
+        program.model = model
+        vars(program)["_inference_session"] = None  # It would go on running the old model.
+        return cast(Model, program)
+
+    def save(self, path: PathLike, *, external_data: bool = False) -> None:
+        """Write the model atomically. Weights go into a data file if they came from one."""
+        path, origin = Path(path), self._snapshot.origin
+        in_place = save.is_origin(path, origin)
+        written = save.save(self._snapshot, path, external_data=external_data)
+        if in_place:
+            self._snapshot = load.load(path)
+        info = self.report.candidate
+        assert info is not None
+        info.path, info.size, info.sha256 = str(path), sum(f.stat().st_size for f in written), {}
+        reporting.add_hashes(info, written if self._hashes else ())

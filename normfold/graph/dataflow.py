@@ -1,0 +1,101 @@
+"""A sorted model as a flow of named tensors, any stretch of which can be run alone."""
+
+from collections import defaultdict
+from collections.abc import Container, Iterable
+from typing import Any
+
+import numpy as np
+import onnx
+
+from normfold.errors import RunError
+from normfold.graph import extract
+from normfold.io import protos
+from normfold.io.stored_model import StoredModel
+from normfold.options import Feeds
+
+
+class Dataflow:
+    """Who writes and who reads each tensor of a stored model, given the inputs that are fed."""
+
+    def __init__(self, model: StoredModel, fed: Iterable[str]) -> None:
+        graph = model.proto.graph
+        self.model = model
+        self.nodes = list(graph.node)
+        self.reads = [protos.reads(node) for node in self.nodes]
+        self.initializers = {tensor.name: tensor for tensor in graph.initializer}
+        self.outputs = dict.fromkeys(info.name for info in graph.output)
+        self.inputs = set(fed)
+        self.position: dict[str, int] = {}
+        self.readers: dict[str, list[int]] = defaultdict(list)
+        self.dynamic = set(self.inputs)  # Not the same on every run.
+        self.varying = set(self.inputs)  # Depends on the inputs' elements, not only their shapes.
+        for index, (node, reads) in enumerate(zip(self.nodes, self.reads)):
+            outputs = list(filter(None, node.output))
+            self.position.update(dict.fromkeys(outputs, index))
+            for name in reads:
+                self.readers[name].append(index)
+            is_random = node.op_type in protos.RANDOM_OPS - {"Dropout"}
+            if is_random or self.dynamic.intersection(reads):
+                self.dynamic.update(outputs)
+            data = {"Shape": 0, "Size": 0, "CastLike": 1}.get(node.op_type)
+            if is_random or self.varying.intersection(reads[:data]):
+                self.varying.update(outputs)
+
+    def stored(self, name: str) -> onnx.TensorProto | None:
+        """The tensor behind a name, through ops that keep its shape."""
+        while name in self.position:
+            node = self.nodes[self.position[name]]
+            if node.op_type == "Constant":
+                return next((a.t for a in node.attribute if a.name == "value"), None)
+            if node.op_type not in ("Identity", "Cast", "CastLike", "DequantizeLinear"):
+                return None
+            name = node.input[0]
+        return self.initializers.get(name)
+
+    def behind(self, outputs: Iterable[str], stops: Container[str]) -> tuple[list[int], set[str]]:
+        """The nodes that compute the outputs, and the stops or inputs from which they start."""
+        ends = set(outputs)
+
+        def producer(name: str) -> int | None:
+            return None if name in stops and name not in ends else self.position.get(name)
+
+        indices, sources = extract.behind(sorted(ends), producer, self.reads.__getitem__)
+        made = {name for index in indices for name in self.nodes[index].output}
+        starts = {name for name in sources if name in self.inputs or name in self.position}
+        return sorted(indices), starts - made
+
+    def piece(self, indices: Iterable[int], like: Feeds, outputs: Iterable[str]) -> StoredModel:
+        """Some nodes as a model whose inputs have the types of these values."""
+        whole = self.model.proto
+        piece = extract.Piece((entry.domain, entry.version) for entry in whole.opset_import)
+        piece.model.weights = self.model.weights
+        declared = {info.name: info for info in whole.graph.input}
+        for name, value in like.items():
+            piece.add_declared_input(declared.get(name) or _info(name, value))
+        read = dict.fromkeys(outputs)
+        for name in read:
+            piece.add_output(name)
+        for index in indices:
+            piece.add_node(self.nodes[index])
+            read.update(dict.fromkeys(self.reads[index]))
+        stored = (name for name in read if name in self.initializers and name not in like)
+        piece.graph.initializer.extend(self.initializers[name] for name in stored)
+        sparse = whole.graph.sparse_initializer
+        piece.graph.sparse_initializer.extend(item for item in sparse if item.values.name in read)
+        return piece.model
+
+
+def is_list_of_sizes(value: object) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind == "i" and value.ndim == 1
+
+
+def _info(name: str, value: Any) -> onnx.ValueInfoProto:
+    first = value[0] if isinstance(value, list) and value else value
+    if not isinstance(first, np.ndarray):
+        raise RunError(f"'{name}' is an empty sequence, an optional or a map, and cannot be fed")
+    dtype = onnx.helper.np_dtype_to_tensor_dtype(first.dtype)
+    if isinstance(value, list):
+        return onnx.helper.make_tensor_sequence_value_info(name, dtype, None)
+    # Without ranks, onnxruntime infers wrong lengths for lists of sizes, and refuses a Resize.
+    shape = first.shape if is_list_of_sizes(first) else [None] * first.ndim
+    return onnx.helper.make_tensor_value_info(name, dtype, shape)

@@ -1,0 +1,42 @@
+"""Work out the facts of a model, node by node."""
+
+import onnx_ir as ir
+
+from normfold.graph import nodes
+from normfold.graph.facts import constants, shape_values, shapes
+from normfold.graph.facts.facts import Facts
+
+_NEVER_EMPTY = ("Conv", "ConvTranspose")  # These fail rather than give an image with no pixels.
+
+
+def facts_of(model: ir.Model) -> Facts:
+    facts = Facts(model)
+    _learn_graph(model.graph, None, facts)
+    return facts
+
+
+def learn_node(node: ir.Node, facts: Facts) -> None:
+    if node.attributes:
+        for body in nodes.bodies(node):
+            _learn_graph(body, node, facts)
+    for value, (dtype, shape) in zip(node.outputs, shapes.infer(node, facts)):
+        facts.dtypes[value], facts.shapes[value] = dtype, shape
+    if nodes.op(node) in _NEVER_EMPTY:
+        before, after = (facts.shape(v) or () for v in (nodes.operand(node), node.outputs[0]))
+        for dim in after[2:]:
+            if dim not in before:
+                facts.learn_nonzero(dim)
+    if constants.is_constant(node, facts.constants):
+        facts.constants.update(node.outputs)
+    elif (entries := shape_values.infer(node, facts)) is not None:
+        facts.learn_sizes(node.outputs[0], entries)
+
+
+def _learn_graph(graph: ir.Graph, owner: ir.Node | None, facts: Facts) -> None:
+    for value in graph.initializers.values():
+        if not value.is_graph_input():
+            facts.learn_initializer(value)
+    for index, value in enumerate(graph.inputs):
+        facts.dtypes[value], facts.shapes[value] = shapes.of_input(value, index, owner, facts)
+    for node in graph:
+        learn_node(node, facts)

@@ -1,0 +1,1 @@
+"""Move a model to another opset without changing what it computes."""

@@ -1,0 +1,210 @@
+"""Find inputs that a model accepts and that exercise it: the user's, or ones made up here."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import onnx
+
+from normfold.errors import Crash, OutOfMemory, RunError
+from normfold.graph.dataflow import Dataflow
+from normfold.inputs import files, roles
+from normfold.inputs.roles import Role, Use
+from normfold.inputs.sizes import Family, Implied, Shapes, Sizer, tensor_type
+from normfold.io import tensors
+from normfold.io.stored_model import StoredModel
+from normfold.io.tensors import Array
+from normfold.options import Feeds, Settings
+from normfold.runners.runner import Runner, Running
+
+SAMPLES = 4  # With fewer, the jitter of a model was too often underestimated.
+MAX_GENERATED_ELEMENTS = 1 << 27  # Half a gigabyte in float32.
+# Bytes for one run on made-up sizes. The layer checks hold a few times as much.
+ACTIVATION_BUDGET = 192 << 20
+_WORDS = np.array(["norm", "fold", "mean", "Scale", "shift", "the", "of", "a"], object)
+
+
+@dataclass
+class Sample:
+    """One input, and the reference's outputs for it."""
+
+    feeds: Feeds
+    outputs: Feeds
+
+
+def require_usable(model: StoredModel, settings: Settings) -> Settings:
+    """Find fault with --inputs and --shape before the work starts. Reads the inputs, once."""
+    Sizer(model.proto, settings, {})
+    if settings.inputs is None:
+        return settings
+    return replace(settings, inputs=list(files.batches(settings.inputs, model.proto)))
+
+
+class Generator:
+    """Makes up inputs for one model."""
+
+    def __init__(self, model: StoredModel, settings: Settings, implied: Implied) -> None:
+        self._inputs = files.required_inputs(model.proto)
+        flow = Dataflow(model, (info.name for info in self._inputs))
+        self._uses = {info.name: roles.use_of(info.name, flow) for info in self._inputs}
+        self._implied = implied
+        self._model, self._settings = model, settings
+        self._accepted = Family([], [])
+        self.ops_on_cpu: list[str] = []
+        # onnxruntime may copy or widen the weights within the same memory.
+        self.budget = ACTIVATION_BUDGET + model.size()
+
+    def samples(self, runner: Runner, count: int = SAMPLES) -> list[Sample]:
+        """Try sizes until the model runs within the budget, then values until it gives numbers."""
+        errors: list[RunError] = []
+        too_large: list[Shapes] = []
+        guesses = list(self._guesses())
+        has_choice = any(shapes != guesses[0].usual[0] for g in guesses for shapes in g.usual)
+        with runner.open(budget=self.budget if has_choice else 0) as session:
+            for family in guesses:
+                first = family.usual[0]
+                if too_large and _elements(first) >= min(map(_elements, too_large)):
+                    too_large.append(first)
+                elif found := self._try(session, family, count, errors):
+                    return found
+                elif isinstance(errors[-1], OutOfMemory):
+                    too_large.append(first)
+        if too_large and has_choice:  # Even the smallest sizes that run need more than the budget.
+            errors.clear()
+            with runner.open() as session:
+                for shapes in sorted(too_large, key=_elements):
+                    if found := self._try(session, Family([shapes] * SAMPLES, []), count, errors):
+                        return found
+                    if isinstance(errors[-1], OutOfMemory):
+                        break
+        if isinstance(errors[-1], OutOfMemory):
+            raise errors[-1]
+        raise RunError(f"it accepts none of the inputs that normfold made up ({errors[0]})")
+
+    def _try(
+        self, session: Running, family: Family, count: int, errors: list[RunError]
+    ) -> list[Sample]:
+        """Samples of the family's sizes; none, if the model refuses the first."""
+        found: list[Sample] = []
+        for number, shapes in enumerate(family.usual[:count]):
+            try:
+                found.append(self._sample(session, shapes, number))
+            except Crash:
+                raise
+            except RunError as error:
+                errors.append(error)
+                if not found:
+                    return []
+                found.append(self._sample(session, family.usual[0], number))
+        self._accepted = family
+        return found
+
+    def extremes(self) -> list[list[Feeds]]:
+        """After `samples`: for each extreme case, inputs that the model may or may not accept."""
+        found = [
+            [self.feeds(shapes, 1) for shapes in choices if _is_within_limit(shapes)]
+            for choices in self._accepted.extremes
+        ]
+        absent = {info.name: None for info in self._inputs if info.type.HasField("optional_type")}
+        found += [[self.feeds(shapes, 1) | absent] for shapes in self._accepted.usual[:1] if absent]
+        return list(filter(None, found))
+
+    def _guesses(self) -> Iterator[Family]:
+        """First with the sizes that constants anywhere in the graph imply, which may be wrong."""
+        hinted, required = self._implied.by_any_constant, self._implied.by_weights
+        for implied in (hinted, required) if hinted != required else (required,):
+            yield from Sizer(self._model.proto, self._settings, implied).guesses()
+
+    def _sample(self, session: Running, shapes: Shapes, number: int) -> Sample:
+        self.ops_on_cpu = session.ops_on_cpu
+        for positive in (False, True):  # Roots and logarithms want positive numbers.
+            feeds = self.feeds(shapes, number, positive=positive)
+            outputs = session.run(feeds)
+            if not tensors.has_nan(list(outputs.values())):
+                break
+        return Sample(feeds, outputs)
+
+    def feeds(self, shapes: Shapes, number: int, *, positive: bool = False) -> Feeds:
+        if not _is_within_limit(shapes):
+            raise RunError(f"its inputs have over {MAX_GENERATED_ELEMENTS} elements, the limit")
+        maker = _Maker(
+            np.random.default_rng([self._settings.seed, number]), shapes, number, positive
+        )
+        return {
+            info.name: maker.value(info.type, info.name, self._uses[info.name])
+            for info in self._inputs
+        }
+
+
+def _elements(shapes: Shapes) -> int:
+    return sum(map(math.prod, shapes.values()))
+
+
+def _is_within_limit(shapes: Shapes) -> bool:
+    return _elements(shapes) <= MAX_GENERATED_ELEMENTS
+
+
+@dataclass
+class _Maker:
+    """Draws the values of sample `number`, each input by its role."""
+
+    rng: np.random.Generator
+    shapes: Shapes
+    number: int
+    positive: bool
+
+    def value(self, kind: onnx.TypeProto, name: str, use: Use) -> Any:
+        if kind.HasField("sequence_type"):
+            return [self.value(kind.sequence_type.elem_type, name, use) for _ in range(2)]
+        if kind.HasField("optional_type"):
+            return self.value(kind.optional_type.elem_type, name, use)
+        element = tensor_type(kind).tensor_type.elem_type
+        if element not in onnx.helper.get_all_tensor_dtypes():
+            raise RunError(f"the input '{name}' is a map or has no type, and cannot be made up")
+        dtype, shape = onnx.helper.tensor_dtype_to_np_dtype(element), self.shapes[name]
+        if dtype.kind == "O":
+            return _WORDS[self.rng.integers(len(_WORDS), size=math.prod(shape))].reshape(shape)
+        return np.asarray(self._numbers(dtype, shape, use)).astype(dtype)
+
+    def _numbers(self, dtype: "np.dtype[Any]", shape: tuple[int, ...], use: Use) -> Any:
+        if use.role is Role.INDICES and dtype.kind != "b":
+            return self._indices(min(use.rows, 2 ** (8 * dtype.itemsize - 1) - 1), shape)
+        if use.role is Role.MASK:
+            return self._mask(shape)
+        if dtype.kind not in "iub":
+            if len(shape) < 2 and math.prod(shape) <= 4:  # A speed, a temperature or the like.
+                return self.rng.uniform(0.6, 1.1, shape)
+            noise = self.rng.standard_normal(shape, np.float32).astype(np.float64)
+            return np.abs(noise) / 4 + 0.05 if self.positive else noise
+        if dtype.kind == "b":
+            return self._mask(shape) if shape[1:] else np.full(shape, self.number % 2 == 0)
+        if use.role is Role.POSITIONS:
+            return np.broadcast_to(np.arange(shape[-1]), shape) if shape else self.number + 1
+        if use.role is Role.SIGNAL or (dtype.itemsize == 1 and len(shape) > 2):
+            return self.rng.integers(256 if dtype == np.uint8 else 100, size=shape)
+        return self._mask(shape) if shape[1:] else self._lengths(shape)
+
+    def _indices(self, rows: int, shape: tuple[int, ...]) -> Array:
+        """The first ids, which stand for padding and the like, end the last row of one sample."""
+        indices = self.rng.integers(rows, size=shape)
+        if self.number == 2 and np.size(indices) > 8 and shape[-1] > 4:
+            indices.flat[-3:] = np.array([2, 1, 0]) % rows
+        return indices
+
+    def _mask(self, shape: tuple[int, ...]) -> Array:
+        """Ones, with padding at the end of the last row in every other sample."""
+        mask = np.ones(shape)
+        if shape[1:] and mask.size and not self.number % 2:
+            mask[-1, ..., shape[-1] - shape[-1] // 4 :] = 0
+        return mask
+
+    def _lengths(self, shape: tuple[int, ...]) -> Array:
+        others = [other for other in self.shapes.values() if other[1:]]
+        rows = [other[1] for other in others if other[:1] == shape]
+        rows += [other[0] for other in others if other[1:2] == shape]  # Time first.
+        lengths = np.full(shape, rows[0] if rows else 2 + self.number % 2)
+        if rows and lengths.size > 1 and not self.number % 2:
+            lengths[-1] -= rows[0] // 4
+        return lengths

@@ -1,0 +1,43 @@
+"""The inputs on which two models are compared: the user's, or else made-up ones."""
+
+from dataclasses import dataclass, field
+from itertools import islice
+
+from normfold.inputs import files
+from normfold.inputs.generate import SAMPLES, Generator, Sample
+from normfold.inputs.sizes import Implied
+from normfold.options import Feeds
+from normfold.runners.model import ModelRunner
+from normfold.runners.onnxruntime.prepare import is_random
+
+
+@dataclass
+class Samples:
+    """Inputs that a model accepts, with its outputs."""
+
+    usual: list[Sample]
+    ops_on_cpu: list[str]
+    # For each extreme case, such as a single token, inputs to try until one is accepted.
+    extremes: list[list[Feeds]] = field(default_factory=list)
+    budget: int = 0  # Bytes that a run on one of those may take.
+
+    @property
+    def feeds(self) -> list[Feeds]:
+        return [sample.feeds for sample in self.usual]
+
+
+def gather(runner: ModelRunner, implied: Implied, count: int | None = None) -> Samples:
+    """Raises `RunError` if the model takes none. Without a `count`, all given inputs are used."""
+    settings = runner.runtime.settings
+    if settings.inputs is not None:
+        given = list(islice(files.batches(settings.inputs, runner.model.proto), count))
+        with runner.open() as running:
+            return Samples(
+                [Sample(feeds, running.run(feeds)) for feeds in given], running.ops_on_cpu
+            )
+    generator = Generator(runner.model, settings, implied)
+    usual = generator.samples(runner, count or SAMPLES)
+    if count is None and is_random(runner.model.proto):  # The attempts drew random numbers too.
+        feeds = [sample.feeds for sample in usual]
+        usual = list(map(Sample, feeds, runner.run(feeds)))
+    return Samples(usual, generator.ops_on_cpu, generator.extremes(), generator.budget)

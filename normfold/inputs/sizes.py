@@ -1,0 +1,158 @@
+"""Guesses at sizes for dynamic dimensions, in the order in which to try them."""
+
+import itertools
+import re
+from collections.abc import Iterator
+from typing import NamedTuple, TypeAlias
+
+import onnx
+import onnx_ir as ir
+
+from normfold.errors import InputError
+from normfold.graph import nodes
+from normfold.graph.facts import dims
+from normfold.graph.facts.dims import Dim
+from normfold.graph.facts.facts import Facts
+from normfold.inputs import files
+from normfold.options import Settings
+
+Shapes: TypeAlias = dict[str, tuple[int, ...]]
+
+# A base size, and the step between different dimensions. Strided models want round numbers.
+_SEQUENCES = ((8, 4), (16, 0), (64, 32), (128, 0), (512, 0), (4000, 0), (16000, 0))
+# Small ones first, as they run fast; the last two are for want of memory.
+_IMAGES = ((64, 32), (32, 0), (48, 0), (128, 0), (224, 0), (256, 0), (512, 0), (16, 0), (8, 0))
+_VOLUMES = ((8, 8), (16, 0), (32, 0), (64, 0))  # Three dimensions grow fast, so these stay small.
+_LONG = (160, 70)  # Tokens: past 128, where many windows end; else as long as 77 positions allow.
+_MAX_SUMS = 24  # Guesses at which dimension is the sum of two others; each costs a run.
+
+
+class Family(NamedTuple):
+    """Sizes for the usual samples; and for each extreme case, sizes to try until one runs."""
+
+    usual: list[Shapes]
+    extremes: list[list[Shapes]]
+
+
+class Implied(NamedTuple):
+    """Sizes that the graph asks of its inputs, by input and axis; 0 if any will do."""
+
+    by_weights: dict[str, dict[int, int]]
+    by_any_constant: dict[str, dict[int, int]]  # These may be wrong, as a size of 1 broadcasts too.
+
+    @classmethod
+    def of(cls, facts: Facts) -> "Implied":
+        def sizes(known: dict[Dim, int]) -> dict[str, dict[int, int]]:
+            return {
+                value.name or "": _axes(value, known, facts) for value in facts.model.graph.inputs
+            }
+
+        return cls(sizes(facts.required), sizes(facts.implied))
+
+
+def _axes(value: ir.Value, known: dict[Dim, int], facts: Facts) -> dict[int, int]:
+    if (shape := facts.shape(value)) is not None:
+        return {axis: known.get(dim, 0) for axis, dim in enumerate(shape)}
+    # These ops take any rank, so the facts cannot say which axis their weight fixes.
+    for node in nodes.readers(value):
+        axis = {"MatMul": -2, "LayerNormalization": -1, "RMSNormalization": -1}.get(nodes.op(node))
+        weight = dims.static(facts.shape(nodes.operand(node, 1))) if axis else None
+        if axis and weight and len(weight) >= -axis and node.inputs[0] is value:
+            return {1: weight[axis]}
+    return {}
+
+
+def tensor_type(kind: onnx.TypeProto) -> onnx.TypeProto:
+    """The type inside any sequence or optional."""
+    while (outer := kind.WhichOneof("value")) in ("sequence_type", "optional_type"):
+        kind = getattr(kind, outer).elem_type
+    return kind
+
+
+class Sizer:
+    """Works out which dimensions are free, after --shape and what the graph implies."""
+
+    def __init__(
+        self, model: onnx.ModelProto, settings: Settings, implied: dict[str, dict[int, int]]
+    ):
+        self._fixed = dict(settings.sizes)
+        self._declared: dict[str, list[int | str]] = {}
+        for info in files.required_inputs(model):
+            shape = files.declared_shape(tensor_type(info.type))
+            given = settings.shapes.get(info.name)
+            if given is not None and shape is not None and not files.fits(given, shape):
+                raise InputError(
+                    f"'{info.name}' cannot have the shape {list(given)}; it is {shape}"
+                )
+            known = implied.get(info.name, {})
+            if shape is None:
+                shape = [""] * (len(given) if given is not None else max(known, default=1) + 1)
+            # Unnamed dimensions agree across inputs by position.
+            named = [
+                f"axis {axis}" if dim in ("", "?", "None", "-1") else dim
+                for axis, dim in enumerate(shape)
+            ]
+            self._declared[info.name] = named if given is None else list(given)
+            for axis, dim in enumerate(named):
+                if isinstance(dim, str) and given is not None:
+                    self._fixed.setdefault(dim, given[axis])
+                elif isinstance(dim, str) and known.get(axis) and dim not in self._fixed:
+                    self._declared[info.name][axis] = known[axis]
+        self._require_known(model, settings)
+        placed = [(axis, d) for shape in self._declared.values() for axis, d in enumerate(shape)]
+        self._free = list(
+            dict.fromkeys(d for _, d in placed if isinstance(d, str) and d not in self._fixed)
+        )
+        self._batches = {d for axis, d in placed if axis == 0} - {d for axis, d in placed if axis}
+
+    def _require_known(self, model: onnx.ModelProto, settings: Settings) -> None:
+        infos = files.required_inputs(model)
+        shapes = (files.declared_shape(tensor_type(info.type)) or () for info in infos)
+        names = {dim for shape in shapes for dim in shape if isinstance(dim, str) and dim}
+        for what, wanted, known in (
+            ("input", settings.shapes, set(self._declared)),
+            ("dimension", settings.sizes, names),
+        ):
+            if unknown := [name for name in wanted if name not in known]:
+                choices = ", ".join(f"'{name}'" for name in sorted(known)) or "none"
+                raise InputError(f"the model has no {what} '{unknown[0]}'; it has {choices}")
+
+    def guesses(self) -> Iterator[Family]:
+        """Families of sizes. If the model takes a family's first, it probably takes the others."""
+        spatial = max(
+            (sum(isinstance(d, str) for d in s[2:]) for s in self._declared.values()), default=0
+        )
+        is_image = (
+            any(len(shape) == 4 for shape in self._declared.values()) and len(self._declared) < 4
+        )
+        ladder = _VOLUMES if spatial > 2 else _IMAGES if is_image else _SEQUENCES
+        inner = [dim for dim in self._free if dim not in self._batches]
+        # The mask of a model with a cache is as long as the past and the present together.
+        addends = [*inner, *self._fixed]
+        sums = [
+            {c: pair} for c in inner for pair in itertools.combinations(addends, 2) if c not in pair
+        ]
+        sums.sort(key=lambda rule: not re.search(r"\+", next(iter(rule))))
+        plans: list[tuple[int, int, dict[str, tuple[str, str]]]] = [(*ladder[0], {})]
+        plans += [(*ladder[0], rule) for rule in sums[:_MAX_SUMS]]
+        plans += [(base, step, {}) for base, step in (*ladder[1:], (3, 0), (1, 0))]
+        seen = []
+        for batches, (base, step, rule) in itertools.product(((2, 3, 2, 2), (1,) * 4), plans):
+            bases = (base, base, base + base // 2, base + 1)
+            usual = [self._shapes(batch, size, step, rule) for batch, size in zip(batches, bases)]
+            small = [self._shapes(1, size, 0, rule) for size in (1, base)]
+            long = [self._shapes(1, size, 0, rule) for size in _LONG if size > 2 * base]
+            if usual[0] not in seen:
+                seen.append(usual[0])
+                extremes = (small, long) if ladder is _SEQUENCES else (small[1:],)
+                yield Family(usual, [[s for s in case if s not in usual] for case in extremes])
+
+    def _shapes(self, batch: int, base: int, step: int, sums: dict[str, tuple[str, str]]) -> Shapes:
+        inner = (dim for dim in self._free if dim not in self._batches)
+        sizes = dict.fromkeys(self._free, batch)
+        sizes |= {dim: base + step * (index % 3) for index, dim in enumerate(inner)} | self._fixed
+        sizes |= {total: sizes[a] + sizes[b] for total, (a, b) in sums.items()}
+        return {
+            name: tuple(dim if isinstance(dim, int) else sizes[dim] for dim in shape)
+            for name, shape in self._declared.items()
+        }

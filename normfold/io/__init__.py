@@ -1,0 +1,1 @@
+"""Read and write model files, without loading their large weights."""

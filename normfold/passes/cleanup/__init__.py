@@ -1,0 +1,1 @@
+"""Passes that store constants which a model computes on every run."""

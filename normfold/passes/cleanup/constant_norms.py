@@ -1,0 +1,57 @@
+"""Evaluate norms of constants, such as weight normalization and weight standardization."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import onnx_ir as ir
+
+from normfold.analysis.norms import anchors
+from normfold.graph import nodes
+from normfold.graph.facts.facts import Facts
+from normfold.graph.patch import Constant, Patch
+from normfold.passes import weights
+from normfold.passes.jobs import Context, Job, Proposal
+
+_NORM_OPS = nodes.FUSED_NORMS | {"BatchNormalization", "LpNormalization"}
+_CHEAP = nodes.ARITHMETIC | nodes.LAYOUT_OPS | nodes.CASTS | {"Reciprocal", "Clip", "Max", "Expand"}
+_REACH = 6  # Ops between a reduction and its root, in any spelling of a norm.
+
+
+def evaluate_constant_norms(context: Context) -> Iterator[Job]:
+    def plan(node: ir.Node) -> Proposal:
+        return Proposal([evaluate(node, context.facts)], "evaluated")
+
+    for node in context.walk("Evaluating", partial(is_constant_norm, facts=context.facts)):
+        site = context.findings.site("Norm of a constant", node.outputs[0])
+        yield Job(partial(plan, node), [site])
+
+
+def is_constant_norm(node: ir.Node, facts: Facts) -> bool:
+    if not node.outputs or not facts.is_constant(node.outputs[0]):
+        return False
+    if nodes.op(node) in _NORM_OPS:
+        return True
+    if not anchors.is_root_op(node, facts):
+        return False
+    layer = [node]
+    for _ in range(_REACH):
+        if any(item.op_type in nodes.REDUCTIONS for item in layer):
+            return True
+        layer = list({source: None for item in layer for source in item.predecessors()})
+    return False
+
+
+def evaluate(node: ir.Node, facts: Facts) -> Patch:
+    """Replace the norm, with the scale and shift that follow it, by its result."""
+    value = node.outputs[0]
+    is_whole = nodes.op(node) in _NORM_OPS
+    while (reader := nodes.sole_reader(value)) is not None and nodes.op(reader) in _CHEAP:
+        if not facts.is_constant(reader.outputs[0]) or (is_whole and reader.op_type == "Expand"):
+            break
+        is_whole |= reader.op_type in ("Div", "Mul") and facts.shape(value) != facts.shape(
+            reader.outputs[0]
+        )
+        value = reader.outputs[0]
+    tensor = ir.Tensor(facts.array(value).copy(order="C"))
+    weights.require_cheap_copy(value, tensor.nbytes, facts, own_readers=False)
+    return Patch({value: Constant(tensor)})

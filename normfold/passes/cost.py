@@ -1,0 +1,75 @@
+"""A rough measure of work, in passes over an activation: enough to tell better from worse."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+import onnx_ir as ir
+
+from normfold.graph import nodes
+from normfold.graph.facts.facts import Facts
+from normfold.graph.patch import Made, Patch, Step
+from normfold.targets.target import Target
+
+VIEW = 0.01  # A Reshape moves no data, but a graph is better without it.
+NOTICEABLE = VIEW / 2  # A saving must be at least one view.
+_EVERYWHERE = {
+    **dict.fromkeys(nodes.RESHAPES | {"Identity"}, VIEW),
+    **dict.fromkeys(("Shape", "DequantizeLinear", "Gather", "Expand"), 0.0),  # Mostly on constants.
+}
+
+
+class Costs:
+    """What the nodes of one model cost on one target."""
+
+    def __init__(self, facts: Facts, target: Target) -> None:
+        self._facts, self._by_op = facts, _EVERYWHERE | dict(target.costs)
+
+    def of_node(self, node: ir.Node) -> float:
+        facts, output = self._facts, node.outputs[0]
+        if not facts.is_activation(output):
+            return 0
+        if node.op_type in nodes.CASTS and facts.dtype(output) == facts.dtype(nodes.operand(node)):
+            return VIEW
+        return self._by_op.get(node.op_type, 1)
+
+    def of_steps(self, steps: Iterable[Step]) -> float:
+        return sum(
+            self.of_node(step.twin) if step.twin else self._by_op.get(step.op_type, 1)
+            for step in steps
+            if not _is_tiny(step)
+        )
+
+    def saving(self, patch: Patch) -> float:
+        removed = dying(patch.results, patch.inputs(), self._facts)
+        return sum(map(self.of_node, removed)) - self.of_steps(patch.steps())
+
+
+def _is_tiny(step: Step) -> bool:
+    """Whether a new step computes a shape, or takes the first element of each set."""
+    made = [item.step for item in step.inputs if isinstance(item, Made)]
+    if step.op_type in ("Concat", "Gather", "Max", "Mul") and step.twin is None:
+        return any(map(_is_tiny, made))
+    return step.op_type == "Shape" or (step.op_type == "Slice" and step.twin is None)
+
+
+def dying(replaced: Iterable[ir.Value], kept: Iterable[ir.Value], facts: Facts) -> list[ir.Node]:
+    """The nodes on activations that nothing needs once some values are replaced."""
+    needed = set(kept)
+    found = dict.fromkeys(node for value in replaced if (node := value.producer()) is not None)
+    lost: Counter[ir.Value] = Counter()
+    pending = list(found)
+    while pending:
+        for value in set(nodes.data_operands(pending.pop())):
+            source = value.producer()
+            if source is None or source in found or not facts.is_activation(value):
+                continue
+            lost[value] += 1
+            if all(
+                item not in needed
+                and not item.is_graph_output()
+                and lost[item] == len(nodes.readers(item))
+                for item in source.outputs
+            ):
+                found[source] = None
+                pending.append(source)
+    return list(found)

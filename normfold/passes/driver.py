@@ -1,0 +1,101 @@
+"""Runs the passes: checks each proposal, has the editor apply it, and records what became of it."""
+
+from collections.abc import Iterable
+from importlib import import_module
+
+import onnx_ir as ir
+
+from normfold.graph.editable_model import EditableModel
+from normfold.graph.opset import upgrade
+from normfold.passes.findings import Findings, leave, settle
+from normfold.passes.jobs import Context, Job, PassFunction, Proposal
+from normfold.passes.recipe import Recipe
+from normfold.passes.registry import Pass
+from normfold.records import Comparison, Report, Rewrite, Verdict
+from normfold.remarks import Reason, Refusal
+from normfold.runners.onnxruntime.session import Runtime
+from normfold.verify.rewrite import RewriteCheck
+
+
+class Driver:
+    """The only caller of the editor, and the only part of `passes/` that knows of checks."""
+
+    def __init__(
+        self, model: EditableModel, recipe: Recipe, runtime: Runtime, report: Report
+    ) -> None:
+        self._model, self._recipe, self._report = model, recipe, report
+        self._providers = runtime.settings.providers if recipe.check else []
+        self.context = Context(model, recipe, runtime, Findings(model.facts, report))
+        self._check = RewriteCheck(model, runtime, self.context.exactness, recipe.target)
+
+    def run(self, passes: Iterable[Pass]) -> None:
+        for item in passes:
+            module, name = item.home.split(":")
+            jobs: PassFunction = getattr(import_module(f"normfold.passes.{module}"), name)
+            while True:
+                before = len(self._report.rewrites)
+                for job in jobs(self.context):
+                    self.do(job, item)
+                if not item.until_stable or len(self._report.rewrites) == before:
+                    break
+
+    def do(self, job: Job, item: Pass) -> None:
+        try:
+            if (proposal := job.plan()) is None:
+                return
+            if proposal.patches and item.name in self._recipe.skip:
+                raise Refusal(Reason.SKIPPED, f"--skip {item.name} was given")
+            if not item.changes_outputs:
+                self._verify(proposal)
+        except Refusal as refusal:
+            job.refusal = refusal
+            for site in job.sites:
+                leave(site, refusal)
+            return
+        job.added = self._apply(proposal, item.name)
+        self.context.added[item.name].update(job.added)
+        for site in job.sites:
+            settle(site, proposal.outcome, proposal.form, proposal.remainder)
+        if kind := proposal.mode_change:
+            self._report.mode_changes[kind] = self._report.mode_changes.get(kind, 0) + 1
+
+    def _verify(self, proposal: Proposal) -> None:
+        """Refuses unless every patch passes its own check on every provider."""
+        patches = proposal.patches
+        if proposal.opset is not None and self._providers:
+            patches = upgrade.one_of_each_kind(patches, self._model.facts)
+        for provider in self._providers:
+            for found in self._check.run(patches, provider, proposal.opset):
+                # An op such as NonMaxSuppression needs valid inputs; the whole model has them.
+                if proposal.opset is not None and found.verdict is Verdict.INCONCLUSIVE:
+                    continue
+                self._report.comparisons.append(found)
+                if found.verdict is not Verdict.AGREE:
+                    raise _refusal(found, proposal)
+
+    def _apply(self, proposal: Proposal, rule: str) -> list[ir.Node]:
+        editor, facts, added = self._model.editor, self._model.facts, []
+        if proposal.opset is not None:
+            editor.begin()
+            upgrade.declare(facts.model, proposal.opset)
+        if proposal.obsolete:
+            outputs = [value for value in proposal.obsolete if value.is_graph_output()]
+            self._report.dropped_outputs += [value.name or "" for value in outputs]
+            editor.drop_outputs(outputs)
+            editor.discard(proposal.obsolete)
+        for patch in proposal.patches:
+            place = facts.current(patch.anchor).name or ""
+            old, new = editor.apply(patch)
+            kinds = [[node.op_type for node in group] for group in (old, new)]
+            self._report.rewrites.append(Rewrite(rule, place, *kinds))
+            added += new
+        return added
+
+
+def _refusal(found: Comparison, proposal: Proposal) -> Refusal:
+    if proposal.opset is not None:
+        return Refusal(Reason.OPSET_TOO_LOW, f"'{found.name}' would change its values there")
+    if found.verdict is Verdict.DIFFER:
+        return Refusal(Reason.CHECK_FAILED, f"it failed its own check: {found.facts()}")
+    because = f"its rewrite could not be checked: {found.facts()}"
+    return Refusal(Reason.CHECK_IMPOSSIBLE, because, "--no-check applies it unchecked")

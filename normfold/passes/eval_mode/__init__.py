@@ -1,0 +1,1 @@
+"""Passes that turn a training graph into an inference graph."""

@@ -1,0 +1,53 @@
+"""The sites that the passes come across, as they go into the report."""
+
+import onnx_ir as ir
+
+from normfold.analysis.affine import batch_norm
+from normfold.graph import nodes
+from normfold.graph.facts.facts import Facts
+from normfold.records import Report, Site
+from normfold.remarks import Refusal
+
+
+class Findings:
+    """Adds to a report. A site that several passes work on stands in it once."""
+
+    def __init__(self, facts: Facts, report: Report) -> None:
+        self._facts, self.report = facts, report
+        self._by_name: dict[str, Site] = {}
+
+    def site(self, kind: str, value: ir.Value, *, shared: bool = True) -> Site:
+        """The site that ends in this value; always a new one, unless it is `shared`."""
+        name, graph = value.name or "", value.graph
+        is_main = graph is self._facts.model.graph
+        key = name if is_main else f"{name} in {id(graph)}"
+        if key not in self._by_name or not shared:
+            dtype = self._facts.dtype(value)
+            scope = "" if is_main or graph is None else graph.name or "body"
+            site = Site(kind, name, scope=scope, dtype=dtype.numpy().name if dtype else None)
+            self._by_name[key] = site
+            self.report.sites.append(site)
+        return self._by_name[key]
+
+    def batch_norm(self, node: ir.Node) -> Site:
+        is_instance = batch_norm.is_instance_norm(node, self._facts)
+        site = self.site("InstanceNorm" if is_instance else "BatchNorm", node.outputs[0])
+        if rank := self._facts.rank(node.outputs[0]):
+            site.axes = [*([] if is_instance else [0]), *range(2, rank)]
+        site.epsilon = nodes.epsilon(node)
+        site.mode = "train" if nodes.is_training(node) else site.mode
+        return site
+
+    def note(self, text: str) -> None:
+        self.report.notes.append(text)
+
+
+def settle(site: Site, outcome: str, form: str = "", refusal: Refusal | None = None) -> None:
+    site.outcome, site.form = outcome, form
+    site.reason = refusal.reason.value if refusal else None
+    site.because, site.remedy = (refusal.because, refusal.remedy) if refusal else ("", "")
+
+
+def leave(site: Site, refusal: Refusal) -> None:
+    """Record why nothing more was done. What was done to the site before still stands."""
+    settle(site, site.outcome, site.form, refusal)

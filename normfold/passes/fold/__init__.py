@@ -1,0 +1,1 @@
+"""Passes that fold constant scales and shifts into linear ops."""

@@ -1,0 +1,198 @@
+"""Carry a channel affine upstream until linear ops absorb it."""
+
+import itertools
+from collections.abc import Mapping
+
+import numpy as np
+import onnx_ir as ir
+
+from normfold.analysis.affine import chains, crossings
+from normfold.analysis.affine.chains import IDENTITY, Chain, ChannelAffine
+from normfold.graph import nodes
+from normfold.graph.facts import dims
+from normfold.graph.facts.facts import Facts
+from normfold.graph.patch import Made, Operand, copy_of, outputs_of
+from normfold.io import tensors
+from normfold.passes import weights
+from normfold.passes.fold import absorb
+from normfold.remarks import Reason, Refusal
+
+MAX_HOPS = 16  # Ops that an affine may cross; it bounds the search from each.
+_JOINS = ("Add", "Sub", "Sum", "Mul", "Mean", "Max", "Min")
+
+
+class Backward:
+    """With `together`, chains on the other parts of a Split come along as `companions`.
+
+    Taking n of them one by one would rewrite the Split and its weights n times.
+    """
+
+    def __init__(self, facts: Facts, barriers: set[ir.Node], together: bool = False) -> None:
+        self._facts, self._barriers, self._together = facts, barriers, together
+        self.companions: list[Chain] = []
+        self.side_results: dict[ir.Value, Operand] = {}
+
+    def carry(self, value: ir.Value, affine: ChannelAffine, hops: int = 0) -> Operand:
+        """affine(value), made by changing what computes the value."""
+        facts, node = self._facts, value.producer()
+        if affine.is_identity:
+            return value
+        if (array := facts.small(value)) is not None:
+            scale, shift = affine.broadcastable(affine.scale), affine.broadcastable(affine.shift)
+            return weights.rounded(array * scale + shift, absorb.float_type(value, facts))
+        if node is not None and nodes.sole_reader(value) is None:
+            if nodes.op(node) not in absorb.OF_OUTPUT:
+                raise crossings.blocked_by(node)
+            raise Refusal(
+                Reason.ACTIVATION_SHARED,
+                f"the output of the {node.op_type} before it is also needed as it is",
+            )
+        return self._into_producer(value, affine, hops)
+
+    def _into_producer(self, value: ir.Value, affine: ChannelAffine, hops: int) -> Operand:
+        facts, node = self._facts, value.producer()
+        if node is None or node in self._barriers or hops > MAX_HOPS:
+            raise crossings.blocked_by(None)
+        kind = nodes.op(node)
+        if kind in absorb.OF_OUTPUT:
+            return absorb.OF_OUTPUT[kind](node, affine, facts)
+        if link := chains.quiet_link(node, facts):
+            if (both := link.affine.then(affine)) is None:
+                raise crossings.blocked_by(node)
+            return self.carry(link.input, both, hops + 1)
+        if kind == "Concat":
+            return self._concat(node, affine, hops + 1)
+        if kind == "Split":
+            return self._split(node, value, affine, hops + 1)
+        if kind in _JOINS and facts.dtype(value) not in tensors.HALF_TYPES:
+            return self._branches(node, affine, hops + 1)
+        run, moved = crossings.cross(node, affine, facts, forward=False)
+        x = nodes.operand(run[0])
+        if others := self._other_slices(node, moved):
+            changed = self._into_producer(x, moved, hops + 1)
+            self.side_results |= {other.outputs[0]: copies([other], changed) for other in others}
+            return copies(run, changed)
+        return copies(run, self.carry(x, moved, hops + 1))
+
+    def _other_slices(self, node: ir.Node, affine: ChannelAffine) -> list[ir.Node]:
+        """The other readers of a Slice's input, if none takes a channel that the affine changes."""
+        x = nodes.operand(node)
+        if nodes.op(node) != "Slice" or affine.axis is None or x.is_graph_output():
+            return []
+        others = [reader for reader in nodes.readers(x) if reader is not node]
+        for other in others:
+            is_slice = nodes.op(other) == "Slice" and other.graph is node.graph
+            taken = crossings.picked_channels(other, affine.axis, self._facts) if is_slice else None
+            if taken is None or not affine.picked(taken).is_identity:
+                return []
+        if any(output in self.side_results for n in (node, *others) for output in n.outputs):
+            return []
+        return others
+
+    def _concat(self, node: ir.Node, affine: ChannelAffine, hops: int) -> Operand:
+        inputs, self._together = _distinct_operands(node), False  # The paths might meet again.
+        parts = [affine] * len(inputs)
+        if affine.axis is not None and affine.axis == joining_axis(node, self._facts):
+            parts = [affine.part(*span) for span in spans(inputs, affine.axis, self._facts)]
+        changed = [self.carry(value, part, hops) for value, part in zip(inputs, parts)]
+        return Made(copy_of(node, dict(enumerate(changed))))
+
+    def _split(self, node: ir.Node, value: ir.Value, affine: ChannelAffine, hops: int) -> Operand:
+        axis = joining_axis(node, self._facts)
+        if any(output in self.side_results for output in node.outputs):
+            raise crossings.blocked_by(node)
+        others = [output for output in node.outputs if output is not value]
+        chains = self._companions_after(others, axis)
+        parts = {value: affine} | {output: chain.affine for output, chain in chains.items()}
+        whole = widened(parts, list(node.outputs), axis, self._facts)
+        step = copy_of(node, {0: self.carry(nodes.operand(node), whole, hops)})
+        for old, new in outputs_of(step).items():
+            if old is not value:
+                self.side_results[chains[old].output if old in chains else old] = new
+        return Made(step, value.index() or 0)
+
+    def _companions_after(self, values: list[ir.Value], axis: int) -> dict[ir.Value, Chain]:
+        found = {
+            value: chain
+            for value in (values if self._together else ())
+            if (chain := chains.chain_after(value, self._facts, self._barriers))
+            if chain.affine.runs_along(axis)
+        }
+        self.companions += found.values()
+        return found
+
+    def _branches(self, node: ir.Node, affine: ChannelAffine, hops: int) -> Operand:
+        """A sum needs the scale in every branch and the shift in one; a product, one scale."""
+        inputs, is_product = _distinct_operands(node), node.op_type == "Mul"
+        refusal, self._together = crossings.blocked_by(node), False
+        if (is_product and affine.shifts) or not all_span(inputs, affine, self._facts):
+            raise refusal
+        if node.op_type in ("Mean", "Max", "Min"):  # These need all of it in every branch.
+            if node.op_type != "Mean" and not (affine.scale > 0).all():
+                raise refusal
+            return Made(
+                copy_of(node, {i: self.carry(v, affine, hops) for i, v in enumerate(inputs)})
+            )
+        # With a scale in every branch, trying each for the shift would take exponential time.
+        for chosen in range(len(inputs) if is_product or not affine.scales else 1):
+            parts = [IDENTITY if is_product else affine.scale_only()] * len(inputs)
+            sign = -1 if chosen and node.op_type == "Sub" else 1
+            parts[chosen] = ChannelAffine(affine.scale, sign * affine.shift, affine.axis)
+            before = dict(self.side_results)
+            try:
+                changed = [self.carry(value, part, hops) for value, part in zip(inputs, parts)]
+                return Made(copy_of(node, dict(enumerate(changed))))
+            except Refusal:
+                self.side_results = before
+        raise refusal
+
+
+def _distinct_operands(node: ir.Node) -> list[ir.Value]:
+    inputs = nodes.operands(node)
+    if len(set(inputs)) < len(inputs):  # Its producer would have to be copied.
+        raise crossings.blocked_by(node)
+    return inputs
+
+
+def copies(run: list[ir.Node], x: Operand) -> Operand:
+    """Nodes in a row, on another input."""
+    for node in run:
+        x = Made(copy_of(node, {0: x}))
+    return x
+
+
+def joining_axis(node: ir.Node, facts: Facts) -> int:
+    """The axis of a Concat or a Split, counted from the end."""
+    if not (rank := facts.rank(nodes.operand(node))):
+        raise crossings.blocked_by(node)
+    return int(nodes.attribute(node, "axis", 0)) % rank - rank
+
+
+def spans(parts: list[ir.Value], axis: int, facts: Facts) -> list[tuple[int, int]]:
+    shapes = [facts.shape(part) or () for part in parts]
+    lengths = dims.static(shape[axis] if len(shape) >= -axis else dims.fresh() for shape in shapes)
+    if lengths is None or 0 in lengths:
+        raise crossings.blocked_by(None)
+    return list(itertools.pairwise([0, *itertools.accumulate(lengths)]))
+
+
+def widened(
+    own: Mapping[ir.Value, ChannelAffine], parts: list[ir.Value], axis: int, facts: Facts
+) -> ChannelAffine:
+    """The affines of some parts, as an affine of the whole that leaves the other parts alone."""
+    if not all(affine.runs_along(axis) for affine in own.values()):
+        raise crossings.blocked_by(None)
+    bounds = spans(parts, axis, facts)
+    scale, shift = np.ones(bounds[-1][1]), np.zeros(bounds[-1][1])
+    for part, (start, stop) in zip(parts, bounds):
+        if part in own:
+            scale[start:stop], shift[start:stop] = own[part].scale, own[part].shift
+    return ChannelAffine.of(scale, shift, axis)
+
+
+def all_span(values: list[ir.Value], affine: ChannelAffine, facts: Facts) -> bool:
+    """Whether each value has the affine's axis in full, rather than by broadcast."""
+    if affine.axis is None:
+        return True
+    shapes = [facts.shape(value) or () for value in values]
+    return all(len(s) >= -affine.axis and s[affine.axis] == affine.scale.size for s in shapes)

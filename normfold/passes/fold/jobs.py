@@ -1,0 +1,93 @@
+"""The pass that folds BatchNorm and other constant scales and shifts."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import onnx_ir as ir
+
+from normfold.analysis import load_time_fusions
+from normfold.analysis.affine import chains, fragile
+from normfold.analysis.affine.batch_norm import is_batch_norm
+from normfold.graph import nodes
+from normfold.passes import cost
+from normfold.passes.findings import leave
+from normfold.passes.fold import absorb
+from normfold.passes.fold.plan import Folder
+from normfold.passes.jobs import Context, Job, Proposal
+from normfold.records import Site
+from normfold.remarks import Reason, Refusal
+
+_ABSORBERS = {*absorb.OF_OUTPUT, "HardSigmoid"}
+_AFFINE_OPS = ("Mul", "Add", "BatchNormalization")
+
+
+class Folding:
+    """What the sweeps over one model share."""
+
+    def __init__(self, context: Context) -> None:
+        facts = context.facts
+        delicate = fragile.fragile_nodes(facts)
+        self.barriers = (
+            load_time_fusions.protected_nodes(facts) | delicate
+        )  # No affine crosses these.
+        self.sites: dict[ir.Node, list[Site]] = {}  # The sites that each node still stands for.
+        for node in context.nodes():
+            if is_batch_norm(node, facts) and not nodes.is_training(node):
+                self.sites[node] = [site := context.findings.batch_norm(node)]
+                if node in delicate:
+                    because = "other rounding could tip exact values over a later step or division"
+                    leave(site, Refusal(Reason.EXACT_VALUES, because))
+
+
+def fold_affines(context: Context) -> Iterator[Job]:
+    """One sweep. Each fold removes work, so repeating it comes to an end."""
+    folding = context.shared(Folding)
+    sweep = _Sweep(context, folding)
+    for node in context.walk("Folding", chains.is_candidate):
+        if node in sweep.handled:
+            continue
+        sites = list(folding.sites.get(node, ()))
+        yield (job := Job(partial(sweep.plan, node, sites), sites))
+        if job.refusal and job.refusal.reason in (Reason.CHECK_FAILED, Reason.CHECK_IMPOSSIBLE):
+            folding.barriers.update(sweep.last_chain)  # Trying it again would fail again.
+        rest = [added for added in job.added if chains.quiet_link(added, context.facts)]
+        if rest and any(site.reason for site in sites):
+            folding.sites[rest[-1]] = sites
+
+
+class _Sweep:
+    """Plans the folds of one walk over the graph, in which each chain is looked at once."""
+
+    def __init__(self, context: Context, folding: Folding) -> None:
+        self._context, self._folding = context, folding
+        self._folder = Folder(context.facts, context.target, folding.barriers)
+        self.handled = set(folding.barriers)
+        self.last_chain: list[ir.Node] = []
+
+    def plan(self, node: ir.Node, sites: list[Site]) -> Proposal | None:
+        """For the chain that starts at the node. Puts the sites that it concerns into `sites`."""
+        facts, known = self._context.facts, self._folding.sites
+        if (link := chains.link(node, facts)) is None:
+            return None
+        chain = chains.chain_from(link, facts, self._folding.barriers)
+        own = self.last_chain = [item.node for item in chain.links]
+        self.handled.update(own)
+        fold = self._folder.fold(chain)
+        if not any(item in known for item in own) and (fold.patch or chain.is_like_a_norm):
+            site = self._context.findings.site("Scale/shift", chain.output, shared=False)
+            known[own[-1]] = [site]
+        concerned = (
+            own
+            if fold.patch is None
+            else cost.dying(fold.patch.results, fold.patch.inputs(), facts)
+        )
+        sites[:] = [site for item in concerned for site in known.get(item, ())]
+        if fold.patch is None:
+            assert fold.remainder is not None
+            raise fold.remainder
+        steps = fold.patch.steps()
+        if fold.remainder is None:
+            absorbers = dict.fromkeys(step.op_type for step in steps if step.op_type in _ABSORBERS)
+            return Proposal([fold.patch], "folded", ", ".join(absorbers))
+        rest = (step.op_type for step in steps if step.op_type in _AFFINE_OPS and not step.twin)
+        return Proposal([fold.patch], "respelled", " + ".join(rest), fold.remainder)

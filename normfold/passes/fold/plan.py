@@ -1,0 +1,184 @@
+"""Fold a chain of constant scales and shifts away, or else leave it in its cheapest form."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import onnx_ir as ir
+
+from normfold.analysis.affine.chains import Chain, ChannelAffine
+from normfold.graph import nodes
+from normfold.graph.facts.facts import Facts
+from normfold.graph.patch import Operand, Patch, make
+from normfold.io import tensors
+from normfold.passes import cost, weights
+from normfold.passes.fold import absorb
+from normfold.passes.fold.backward import Backward
+from normfold.passes.fold.forward import DeadEnds, Forward, max_shift
+from normfold.passes.fold.hard_swish import as_hard_sigmoid
+from normfold.remarks import Reason, Refusal
+from normfold.targets.target import Target
+
+# x·a + b == (x + b/a)·a rounds no worse, as long as b/a stays well inside the type's range.
+_MAX_OFFSET = 1e4
+_MAX_HALF_OFFSET = 1e2  # Likewise for float16, which ends at 65504.
+
+
+@dataclass
+class Fold:
+    """`remainder` says why some of the chain is left, if any is."""
+
+    patch: Patch | None
+    remainder: Refusal | None
+
+
+class Folder:
+    """Serves one sweep over the graph, during which it remembers dead ends."""
+
+    def __init__(self, facts: Facts, target: Target, barriers: set[ir.Node]) -> None:
+        self._facts, self._target, self._barriers = facts, target, barriers
+        self._costs = cost.Costs(facts, target)
+        self._dead_ends: DeadEnds = {}
+
+    def fold(self, chain: Chain) -> Fold:
+        refusals: list[Refusal] = []
+        for whole in (*self._with_casts(chain), chain):
+            if patch := self._first_gain(whole, (self._backward, self._forward), refusals):
+                return Fold(patch, None)
+        if self._target.prefers_hard_sigmoid and (
+            patch := as_hard_sigmoid(chain, self._facts, self._barriers)
+        ):
+            return Fold(patch, None)
+        reason = next((r for r in refusals if r.reason is not Reason.NO_LINEAR_NEIGHBOUR), None)
+        reason = reason or next(iter(refusals), None)
+        reason = reason or Refusal(Reason.NO_FASTER_FORM, "folding it would remove no work")
+        for part, way in self._scalar_ends(chain):
+            if patch := self._first_gain(part, (way,), []):
+                return Fold(patch, reason)
+        ways = [self._scale_forward, self._scale_backward] if self._may_split(chain, reason) else []
+        # Other arithmetic that has no linear op to enter stays as its author wrote it.
+        ways += [self._cheapest] if chain.is_like_a_norm else []
+        return Fold(self._first_gain(chain, tuple(ways), []), reason)
+
+    def _first_gain(
+        self, chain: Chain, ways: tuple[Callable[[Chain], Patch], ...], refusals: list[Refusal]
+    ) -> Patch | None:
+        for way in ways:
+            try:
+                patch = way(chain)
+            except Refusal as refusal:
+                refusals.append(refusal)
+                continue
+            if self._costs.saving(patch) > cost.NOTICEABLE:
+                return patch
+        return None
+
+    def _with_casts(self, chain: Chain) -> Iterator[Chain]:
+        """A half-precision tensor that is widened only for the affine, and narrowed after it."""
+        before, after = chain.input.producer(), nodes.sole_reader(chain.output)
+        if (
+            before is None
+            or after is None
+            or not {nodes.op(before), nodes.op(after)} <= nodes.CASTS
+        ):
+            return
+        x, y, dtype = nodes.operand(before), after.outputs[0], self._facts.dtype
+        widens = tensors.holds(dtype(chain.input), dtype(x))
+        if widens and dtype(x) == dtype(y) and nodes.sole_reader(chain.input):
+            yield replace(chain, input=x, output=y)
+
+    def _scalar_ends(self, chain: Chain) -> Iterator[tuple[Chain, Callable[[Chain], Patch]]]:
+        """Scalars at either end can go where the per-channel middle cannot."""
+        for step, way in ((1, self._backward), (-1, self._forward)):
+            links = list(itertools.takewhile(lambda x: x.affine.axis is None, chain.links[::step]))
+            if 0 < len(links) < len(chain.links) and (part := Chain.of(links[::step])):
+                yield part, way
+
+    def _may_split(self, chain: Chain, reason: Refusal) -> bool:
+        if not (chain.affine.scales and chain.affine.shifts):
+            return False
+        if self._is_fastest_as_batch_norm(chain):
+            return False
+        return not chain.batch_norms or reason.reason is Reason.PADDING
+
+    def _is_fastest_as_batch_norm(self, chain: Chain) -> bool:
+        """onnxruntime runs one faster than Mul and Add, and between Convs even than Add alone."""
+        affine, rank = chain.affine, self._facts.rank(chain.input) or 0
+        return (
+            self._target.prefers_batch_norm
+            and self._facts.dtype(chain.input) == ir.DataType.FLOAT
+            and rank > 2
+            and affine.axis == 1 - rank
+            and affine.scales
+            and affine.shifts
+        )
+
+    def _backward(self, chain: Chain, together: bool = True) -> Patch:
+        backward = Backward(self._facts, self._barriers, together)
+        try:
+            result = backward.carry(chain.input, chain.affine)
+        except Refusal:
+            if backward.companions:
+                return self._backward(chain, together=False)
+            raise
+        return Patch({chain.output: result, **backward.side_results})
+
+    def _forward(self, chain: Chain) -> Patch:
+        return self._carry_forward(chain, lambda whole: (whole.input, whole.affine))
+
+    def _scale_forward(self, chain: Chain) -> Patch:
+        """A zero-padded Conv takes the scale, and the shift stays in front of it."""
+        return self._carry_forward(chain, self._shift_then_scale)
+
+    def _carry_forward(
+        self, chain: Chain, moving: Callable[[Chain], tuple[Operand, ChannelAffine]]
+    ) -> Patch:
+        def take(other: Chain) -> tuple[Operand, ChannelAffine] | None:
+            if self._first_gain(other, (partial(self._backward, together=False),), []):
+                return None  # It has a linear op of its own.
+            with suppress(Refusal):
+                return moving(other)
+            return None
+
+        for how in (take, None):
+            forward = Forward(self._facts, self._barriers, self._dead_ends, how)
+            try:
+                forward.carry(chain.output, *moving(chain))
+            except Refusal:
+                if how is None or not forward.met_a_concat:
+                    raise
+            else:
+                break
+        return Patch(forward.results)
+
+    def _shift_then_scale(self, chain: Chain) -> tuple[Operand, ChannelAffine]:
+        affine, dtype = chain.affine, absorb.float_type(chain.input, self._facts)
+        limit = _MAX_HALF_OFFSET if dtype in tensors.HALF_TYPES else _MAX_OFFSET
+        if not affine.scale.all() or (np.abs(affine.shift) > limit * np.abs(affine.scale)).any():
+            raise Refusal(Reason.ILL_CONDITIONED, "a scale is zero or tiny beside its shift")
+        offset = ChannelAffine.of(1.0, affine.shift / affine.scale, affine.axis)
+        return absorb.plain(chain.input, offset, dtype), affine.scale_only()
+
+    def _scale_backward(self, chain: Chain) -> Patch:
+        patch = self._backward(replace(chain, affine=chain.affine.scale_only()))
+        dtype, scaled = absorb.float_type(chain.input, self._facts), patch.results[chain.output]
+        patch.results[chain.output] = absorb.plain(scaled, chain.affine.shift_only(), dtype)
+        return patch
+
+    def _cheapest(self, chain: Chain) -> Patch:
+        affine, dtype = chain.affine, absorb.float_type(chain.input, self._facts)
+        if chain.links[1:] and np.abs(affine.shift).max() > max_shift(dtype):
+            raise Refusal(Reason.ILL_CONDITIONED, "scaling before centring would lose precision")
+        rank = self._facts.rank(chain.input) or 0
+        if self._is_fastest_as_batch_norm(chain) or (chain.batch_norms and affine.axis == 1 - rank):
+            zeros = np.zeros_like(affine.scale)
+            # A variance and an epsilon that add up to exactly 1, with an epsilon that cuDNN takes.
+            vectors = affine.scale, affine.shift, zeros, zeros + (1 - 2**-8)
+            parameters = [weights.rounded(vector, dtype) for vector in vectors]
+            result: Operand = make("BatchNormalization", chain.input, *parameters, epsilon=2**-8)
+        else:
+            result = absorb.plain(chain.input, affine, dtype)
+        return Patch({chain.output: result})

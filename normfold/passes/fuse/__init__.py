@@ -1,0 +1,1 @@
+"""Passes that write a decomposed norm as one op."""

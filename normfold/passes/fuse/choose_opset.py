@@ -1,0 +1,100 @@
+"""Choose the opset: the lowest that the fusions need, and only if nothing is lost by it."""
+
+from collections.abc import Iterator, Set
+from functools import partial
+
+from normfold.errors import InputError, RunError
+from normfold.graph import nodes
+from normfold.graph.opset import upgrade
+from normfold.passes.fuse.survey import Survey
+from normfold.passes.jobs import Context, Job, Proposal
+from normfold.remarks import Reason, Refusal
+from normfold.targets import onnxruntime
+from normfold.targets.target import OLDEST_RUNNABLE_OPSET
+
+
+def make_runnable(context: Context) -> Iterator[Job]:
+    """Lift a model from an opset that onnxruntime has dropped."""
+    if 0 < (old := context.facts.opset) < OLDEST_RUNNABLE_OPSET:
+        yield (job := Job(partial(_move, context, OLDEST_RUNNABLE_OPSET)))
+        if job.refusal is not None:
+            raise InputError(
+                f"{context.model.label} has opset {old}, which onnxruntime does not run, and "
+                f"{job.refusal.because}; export it again at a newer opset"
+            )
+
+
+def choose_opset(context: Context) -> Iterator[Job]:
+    """Move to the opset that was asked for, or to the highest safe one that some fusion wants."""
+    survey = context.shared(Survey)
+    plans = [] if "fuse" in context.recipe.skip else [item.plan for item in survey.norms]
+    new_ops = {plan.form.op_type for plan in plans}
+    if isinstance(wish := context.recipe.opset, int):
+        yield from _force(context, wish, new_ops)
+        return
+    wanted = {plan.opset for plan in plans if plan.opset > context.facts.opset}
+    for version in sorted(wanted, reverse=True):
+        yield (job := Job(partial(_move_if_safe, context, version, new_ops)))
+        if job.refusal is None:
+            return
+        survey.obstacles[version] = job.refusal
+
+
+def _force(context: Context, version: int, new_ops: Set[str]) -> Iterator[Job]:
+    if version < context.facts.opset:
+        raise InputError(
+            f"the model has opset {context.facts.opset}, and normfold does not lower opsets; "
+            "use --opset keep"
+        )
+    if version == context.facts.opset:
+        return
+    context.runtime.require_opset(version)
+    if loss := _loss(context, version, new_ops):
+        context.findings.note(f"Opset {version} was asked for, but {loss}.")
+    yield (job := Job(partial(_move, context, version)))
+    if job.refusal is not None:
+        because = job.refusal.because
+        raise InputError(f"the model cannot have opset {version}: {because}; use --opset auto")
+
+
+def _move(context: Context, version: int) -> Proposal:
+    return Proposal(upgrade.plan(context.facts, version), opset=version)
+
+
+def _move_if_safe(context: Context, version: int, new_ops: Set[str]) -> Proposal:
+    if context.recipe.opset == "keep":
+        raise Refusal(Reason.OPSET_TOO_LOW, "--opset keep was given", "use --opset auto")
+    if loss := _loss(context, version, new_ops):
+        raise Refusal(Reason.OPSET_TOO_LOW, loss, f"--opset {version} raises it anyway")
+    return _move(context, version)
+
+
+def _loss(context: Context, version: int, new_ops: Set[str]) -> str | None:
+    """What the model would lose in that opset, on its target or where it is checked."""
+    old, op_types = context.facts.opset, {nodes.op(node) for node in context.nodes()} | set(new_ops)
+    for target in (context.target, onnxruntime.checker(context.runtime.settings.providers)):
+        for device, lost in target.kernels_lost(op_types, old, version).items():
+            return f"{target.name} has no {device} kernel for {', '.join(lost)} there"
+    last = context.target.last_opset_with_attention_fusion
+    if last is not None and old <= last < version and context.shared(_gets_attention_fusion):
+        return f"onnxruntime fuses this model's attention only up to opset {last}"
+    return None
+
+
+def _gets_attention_fusion(context: Context) -> bool:
+    present = context.nodes()
+    masked = (
+        nodes.op(nodes.operand(node).producer()) in ("Add", "Where")
+        for node in present
+        if nodes.op(node) == "Softmax" and context.facts.rank(node.outputs[0]) in (4, None)
+    )
+    if not any(masked) or any(node.op_type == "Attention" for node in present):
+        return False
+    try:
+        return "Attention" in context.runtime.ops_after_loading(context.model.snapshot())
+    except RunError as error:
+        context.findings.note(
+            f"The model's attention may be fused only up to opset 12, but that could not be tried: "
+            f"{error}. Compare its speed with that under --opset keep."
+        )
+        return False

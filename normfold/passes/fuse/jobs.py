@@ -1,0 +1,51 @@
+"""The pass that writes each decomposed norm as one op."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from normfold.graph import nodes
+from normfold.passes import cost
+from normfold.passes.fuse.plan import Plan
+from normfold.passes.fuse.survey import Planned, Survey
+from normfold.passes.jobs import Context, Job, Proposal
+from normfold.progress import track
+from normfold.remarks import Reason, Refusal
+
+
+def fuse_norms(context: Context) -> Iterator[Job]:
+    for planned in track(context.shared(Survey).norms, "Fusing", context.runtime.settings.progress):
+        yield Job(partial(_propose, context, planned), [planned.site])
+
+
+def _propose(context: Context, planned: Planned) -> Proposal:
+    facts, wanted, planner = context.facts, planned.plan, planned.planner
+    if "fuse" in context.recipe.skip:  # So the opset was not raised for it either.
+        return Proposal([wanted.patch])
+    plan = wanted if _still_holds(context, wanted) else planner.best(facts.opset)
+    is_native = planner.norm.anchor.op_type in nodes.FUSED_NORMS
+    refusal = _why_not(context, wanted) if wanted.opset > facts.opset else None
+    # Another op may stand in for a GroupNorm, but a LayerNorm is better left for the runtime.
+    if refusal is not None and (plan is None or planned.site.kind != "GroupNorm"):
+        if context.target.fuses_textbook_norms and not is_native and (patch := planner.textbook()):
+            return Proposal([patch], "respelled", "what onnxruntime fuses at load", refusal)
+        raise refusal
+    if plan is None or (is_native and plan.saving < cost.NOTICEABLE):
+        raise refusal or Refusal(Reason.NO_FASTER_FORM, "no other form would be faster")
+    planned.site.place = facts.current(plan.patch.anchor).name or ""
+    return Proposal([plan.patch], "fused", plan.form.op_type, refusal)
+
+
+def _still_holds(context: Context, plan: Plan) -> bool:
+    """Whether the opset that was chosen suits the plan, and no neighbour's fusion took its ends."""
+    facts = context.facts
+    used = (facts.current(value) for value in (*plan.patch.inputs(), plan.patch.anchor))
+    has_kernel = not context.target.kernels_lost({plan.form.op_type}, 0, facts.opset)
+    return plan.opset <= facts.opset and has_kernel and all(map(nodes.is_alive, used))
+
+
+def _why_not(context: Context, plan: Plan) -> Refusal:
+    obstacle = context.shared(Survey).obstacles.get(plan.opset) or Refusal(
+        Reason.OPSET_TOO_LOW, f"the opset is {context.facts.opset}", f"use --opset {plan.opset}"
+    )
+    because = f"{plan.form.op_type} needs opset {plan.opset}, but {obstacle.because}"
+    return Refusal(Reason.OPSET_TOO_LOW, because, obstacle.remedy)

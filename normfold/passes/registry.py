@@ -1,0 +1,40 @@
+"""The passes, in the order in which they run.
+
+`--skip`, the help and the manual's table all come from this list. It imports no pass until that
+runs, so that `--help` is instant.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One step of `optimize`. Passes may share a name, and are then skipped together."""
+
+    name: str
+    home: str  # Where its function is, as MODULE:NAME below `normfold.passes`.
+    summary: str = ""  # Without one, it is not for users to skip.
+    changes_outputs: bool = False  # On purpose, so its patches cannot be checked.
+    until_stable: bool = False  # One of its patches can open the way for another.
+
+
+# onnxruntime does not run the model before this pass, so there is nothing to check it against.
+MAKE_RUNNABLE = Pass("raise-opset", "fuse.choose_opset:make_runnable", changes_outputs=True)
+
+# fmt: off
+PASSES = (
+    MAKE_RUNNABLE,
+    Pass("dropout", "eval_mode.dropout:remove_dropouts", "remove Dropout, channel dropout and stochastic depth", changes_outputs=True),
+    Pass("batchnorm", "eval_mode.calibrate:calibrate", changes_outputs=True),
+    Pass("batchnorm", "eval_mode.batch_norm:freeze_batch_norms", "switch training-mode BatchNormalization to its running statistics", changes_outputs=True),
+    Pass("constants", "cleanup.constant_norms:evaluate_constant_norms", "evaluate norms of constants, and store parameters hidden behind CastLike"),
+    Pass("raise-opset", "fuse.choose_opset:choose_opset"),
+    Pass("fuse", "fuse.jobs:fuse_norms", "fuse decomposed norms into single ops"),
+    Pass("transposes", "fuse.transposes:cancel_transposes", "cancel the Transposes that a fusion added against their neighbours"),
+    Pass("fold", "fold.untile:untile_batch_norms"),
+    Pass("fold", "fold.jobs:fold_affines", "fold BatchNorm and constant scales and shifts into linear ops", until_stable=True),
+    Pass("constants", "cleanup.hidden_constants:store_hidden_constants"),
+)
+# fmt: on
+
+RULES = {item.name: item.summary for item in PASSES if item.summary}

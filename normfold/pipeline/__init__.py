@@ -1,1 +1,0 @@
-"""The commands as library functions, and the driver that applies patches."""

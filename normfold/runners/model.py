@@ -1,0 +1,56 @@
+"""A runner for an ONNX model, which can also run pieces and variants of it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from normfold.io.stored_model import StoredModel
+from normfold.options import Feeds
+from normfold.runners import rounding, stepwise
+from normfold.runners.float64 import in_float64
+from normfold.runners.onnxruntime.session import Runtime
+from normfold.runners.runner import Runner, Running
+
+
+@dataclass
+class ModelRunner(Runner):
+    """One model on one provider."""
+
+    runtime: Runtime
+    provider: str
+    model: StoredModel
+
+    def of(self, model: StoredModel) -> "ModelRunner":
+        """Another model, run in the same way."""
+        return replace(self, model=model)
+
+    @contextmanager
+    def open(self, *, optimized: bool = False, budget: int = 0) -> Iterator[Running]:
+        with ExitStack() as cleanup:
+            if self._needs_stretches and not optimized:
+                yield stepwise.LongSession(self.runtime, self.model, cleanup)
+            else:
+                options = {"optimized": optimized, "budget": budget}
+                yield cleanup.enter_context(
+                    self.runtime.session(self.model, self.provider, **options)
+                )
+
+    def run_piece(self, samples: Sequence[Feeds]) -> list[Feeds]:
+        """`run` in one call to the worker, for a model that is small."""
+        return self.runtime.run(self.model, self.provider, samples)
+
+    def variants(self, rng: np.random.Generator) -> Iterator[Runner]:
+        for _ in range(2):
+            yield self.of(rounding.with_nudged_vectors(self.model, rng))
+        yield from self.other_summations(rng)
+
+    def other_summations(self, rng: np.random.Generator) -> Iterator[Runner]:
+        """A long sum has an error that no nudge of its terms shows."""
+        for change in (in_float64, rounding.with_shaken_sums):
+            yield self.of(change(rounding.with_nudged_vectors(self.model, rng)))
+
+    @property
+    def _needs_stretches(self) -> bool:
+        return self.provider == "cpu" and stepwise.is_too_long(self.model)

@@ -1,0 +1,39 @@
+"""One side of a comparison: something that turns inputs into outputs."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+import numpy as np
+
+from normfold.options import Feeds
+
+
+class Running(Protocol):
+    """A runner that is ready to take one input after another."""
+
+    @property
+    def ops_on_cpu(self) -> list[str]:
+        """The ops that a session on a GPU leaves to the CPU."""
+
+    def run(self, feeds: Feeds) -> Feeds: ...
+
+
+class Runner(ABC):
+    """Whatever fails in a runner raises `RunError`."""
+
+    provider: str
+
+    @abstractmethod
+    def open(self, *, optimized: bool = False, budget: int = 0) -> AbstractContextManager[Running]:
+        """With the runtime's optimizer on or off. A `budget` limits the bytes of one run."""
+
+    @abstractmethod
+    def variants(self, rng: np.random.Generator) -> Iterator["Runner"]:
+        """Runners that differ from this one by rounding alone, cheapest first."""
+
+    def run(self, samples: Sequence[Feeds], *, optimized: bool = False) -> list[Feeds]:
+        """Outputs from a fresh start, at which random ops draw the same numbers again."""
+        with self.open(optimized=optimized) as running:
+            return [running.run(feeds) for feeds in samples]

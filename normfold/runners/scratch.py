@@ -1,0 +1,57 @@
+"""A folder in TMPDIR for changed weights and for activations that wait their turn."""
+
+import itertools
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from normfold.errors import InputError
+from normfold.io.tensors import Array, Tensor
+
+
+class Scratch:
+    """A full disk here is an error of the whole command: it says nothing about any one check."""
+
+    def __init__(self, cleanup: ExitStack) -> None:
+        self._cleanup = cleanup
+        self._numbers = itertools.count()
+        self._spilled: dict[int, tuple[Tensor, int]] = {}  # Holds each tensor, so its id stays.
+
+    @cached_property
+    def folder(self) -> Path:
+        with _needing_room():
+            folder = tempfile.TemporaryDirectory(prefix="normfold-", ignore_cleanup_errors=True)
+        return Path(self._cleanup.enter_context(folder)).resolve()
+
+    def keep(self, array: Array) -> Path:
+        """A new file for `numpy.load`."""
+        path = self.folder / f"{next(self._numbers)}.npy"
+        with _needing_room():
+            np.save(path, array)
+        return path
+
+    def spill(self, weight: Tensor) -> tuple[Path, int]:
+        """The file and the offset at which the weight's bytes lie. Each is written only once."""
+        path = self.folder / "weights.spilled"
+        if id(weight) not in self._spilled:
+            with _needing_room(), path.open("r+b" if self._spilled else "wb") as file:
+                offset = file.seek(-(-file.seek(0, os.SEEK_END) // 64) * 64)
+                weight.tofile(file)  # type: ignore[attr-defined]
+            self._spilled[id(weight)] = weight, offset
+        return path, self._spilled[id(weight)][1]
+
+
+@contextmanager
+def _needing_room() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(
+            f"cannot write temporary files: {error.strerror or error}; "
+            "set TMPDIR to a folder with more room"
+        ) from None

@@ -1,0 +1,164 @@
+"""Run a model one stretch of nodes after another.
+
+That bounds memory when every tensor is wanted, lets calibration change the model on the way, and
+spares onnxruntime a load whose time is quadratic in the number of constants.
+"""
+
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from normfold.graph.dataflow import Dataflow, is_list_of_sizes
+from normfold.io.stored_model import StoredModel
+from normfold.options import Feeds
+from normfold.runners.onnxruntime.session import Runtime, Session
+from normfold.runners.scratch import Scratch
+
+MANY_CONSTANTS = 8000  # From about here on, loading takes longer than running in stretches.
+_NODES_PER_LOAD = 1000  # Few enough to load in linear time.
+_NODES_PER_TRACE = 48  # Bounds the activations that are alive at once.
+
+
+class Stepwise:
+    """Holds, for each batch, the tensors that later stretches need; on disk if given a scratch."""
+
+    def __init__(self, scratch: Scratch | None = None) -> None:
+        self._scratch = scratch
+        self.batches: list[dict[str, Any]] = []
+
+    def add_batch(self, feeds: Feeds) -> None:
+        self.batches.append({name: self._held(value) for name, value in feeds.items()})
+
+    def advance(
+        self,
+        load: Callable[[Feeds], AbstractContextManager[Session]],
+        inputs: Iterable[str],
+        kept: Sequence[str],
+        sampled: Sequence[str] = (),
+    ) -> Iterator[tuple[Feeds, Feeds]]:
+        """Run one stretch, which `load` makes from its first inputs, and hold what is `kept`.
+
+        Yields for each batch the outputs, and some elements of those that are only `sampled`.
+        """
+        with ExitStack() as stack:
+            session = None
+            for batch in self.batches:
+                feeds = {name: _fetched(batch[name]) for name in inputs}
+                session = session or stack.enter_context(load(feeds))
+                outputs, samples = session.sample(feeds, sampled, kept)
+                batch.update((name, self._held(outputs[name])) for name in kept)
+                yield outputs, samples
+
+    def forget(self, names: Iterable[str]) -> None:
+        for name in names:
+            for batch in self.batches:
+                if isinstance(held := batch.pop(name, None), Path):
+                    held.unlink()
+
+    def _held(self, value: Any) -> Any:
+        is_numeric = isinstance(value, np.ndarray) and value.dtype.kind in "fiub"
+        return self._scratch.keep(value) if self._scratch and is_numeric else value
+
+
+def _fetched(held: Any) -> Any:
+    return np.load(held) if isinstance(held, Path) else held
+
+
+class _Stretch(NamedTuple):
+    """Nodes in a row. Later stretches read what is `passed_on`, and no longer what is `done`."""
+
+    nodes: list[int]
+    inputs: list[str]
+    made: list[str]
+    passed_on: list[str]
+    done: list[str]
+
+
+def _stretches(flow: Dataflow, ends: Collection[str], length: int) -> Iterator[_Stretch]:
+    """Constants are computed anew in each stretch that reads them."""
+    needed, _ = flow.behind(ends, ())
+    active = [
+        i for i in needed if any(n in flow.dynamic or n in ends for n in flow.nodes[i].output)
+    ]
+    last_read = {name: index for index in active for name in flow.reads[index]}
+    live = set(flow.inputs)
+    for start in range(0, len(active), length):
+        own = active[start : start + length]
+        outputs = (name for index in own for name in flow.nodes[index].output if name)
+        made = [name for name in outputs if name in last_read or name in ends]
+        nodes, starts = flow.behind(made, live)
+        passed_on = [name for name in made if last_read.get(name, -1) > own[-1]]
+        done = [name for name in live - flow.inputs if last_read[name] <= own[-1]]
+        live = (live | set(passed_on)) - set(done)
+        yield _Stretch(nodes, sorted(starts), made, passed_on, done)
+
+
+def trace(
+    runtime: Runtime, provider: str, flow: Dataflow, feeds: Feeds, whole: Collection[str] | None
+) -> Iterator[Feeds]:
+    """The tensors in `whole`, some at a time; or, for None, a few elements of every activation."""
+
+    def load(stretch: _Stretch, wanted: list[str], like: Feeds) -> AbstractContextManager[Session]:
+        return runtime.session(flow.piece(stretch.nodes, like, wanted), provider)
+
+    steps = Stepwise()
+    steps.add_batch(feeds)
+    yield {name: value for name, value in feeds.items() if name in (whole or ())}
+    for stretch in _stretches(flow, flow.outputs if whole is None else whole, _NODES_PER_TRACE):
+        asked = [
+            name for name in stretch.made if name in (flow.varying if whole is None else whole)
+        ]
+        sampled = asked if whole is None else []
+        kept = list(dict.fromkeys([*stretch.passed_on, *([] if whole is None else asked)]))
+        if wanted := list(dict.fromkeys([*kept, *asked])):
+            loader = partial(load, stretch, wanted)
+            ((outputs, samples),) = steps.advance(loader, stretch.inputs, kept, sampled)
+            yield samples if whole is None else {name: outputs[name] for name in asked}
+        steps.forget([*stretch.done, *set(kept).difference(stretch.passed_on)])
+
+
+def is_too_long(model: StoredModel) -> bool:
+    """Whether a `LongSession` is faster than one session, and can run this model."""
+    if len(model.proto.graph.initializer) <= MANY_CONSTANTS or model.proto.functions:
+        return False
+    flow = Dataflow(model, ())
+    is_sorted = all(flow.position.get(name, -1) < at[0] for name, at in flow.readers.items())
+    return is_sorted and flow.position.keys() >= flow.outputs.keys()
+
+
+class LongSession:
+    """Stands in for one unoptimized session on the CPU. Each stretch is loaded only once."""
+
+    def __init__(self, runtime: Runtime, model: StoredModel, cleanup: ExitStack) -> None:
+        self._runtime, self._model, self._cleanup = runtime, model, cleanup
+        self._plans: dict[frozenset[str], tuple[Dataflow, list[_Stretch]]] = {}
+        self._sessions: dict[Hashable, Session] = {}
+        self.ops_on_cpu: list[str] = []
+
+    def run(self, feeds: Feeds) -> Feeds:
+        if (fed := frozenset(feeds)) not in self._plans:
+            flow = Dataflow(self._model, fed)
+            self._plans[fed] = flow, list(_stretches(flow, flow.outputs, _NODES_PER_LOAD))
+        flow, stretches = self._plans[fed]
+        steps, results = Stepwise(), dict[str, Any]()
+        steps.add_batch(feeds)
+        for stretch in stretches:
+            ends = [name for name in stretch.made if name in flow.outputs]
+            load = partial(self._load, flow, stretch, list(dict.fromkeys(stretch.passed_on + ends)))
+            ((outputs, _),) = steps.advance(load, stretch.inputs, stretch.passed_on)
+            results |= {name: outputs[name] for name in ends}
+            steps.forget(stretch.done)
+        return {name: results[name] for name in flow.outputs}
+
+    def _load(
+        self, flow: Dataflow, stretch: _Stretch, outputs: list[str], like: Feeds
+    ) -> AbstractContextManager[Session]:
+        lengths = (value.shape for value in like.values() if is_list_of_sizes(value))
+        if (key := (id(stretch), *lengths)) not in self._sessions:
+            opening = self._runtime.session(flow.piece(stretch.nodes, like, outputs), "cpu")
+            self._sessions[key] = self._cleanup.enter_context(opening)
+        return nullcontext(self._sessions[key])

@@ -1,0 +1,46 @@
+"""The outputs at the ends of what a model accepts: one row, one token, a long text."""
+
+from contextlib import ExitStack
+
+from normfold.errors import Crash, RunError
+from normfold.inputs.generate import Sample
+from normfold.inputs.samples import Samples
+from normfold.io import tensors
+from normfold.runners.model import ModelRunner
+from normfold.runners.onnxruntime.prepare import is_random
+from normfold.verify.outcome import Outcome
+from normfold.verify.outputs import OutputCheck
+
+
+def check(
+    reference: ModelRunner, candidate: ModelRunner, samples: Samples, usual: Outcome
+) -> Outcome:
+    """Many models mean nothing at such sizes, so only a mismatch or a failed candidate counts."""
+    if not (accepted := _accepted(reference, samples)):
+        return Outcome()
+    if is_random(reference.model.proto):  # As the candidate gets them, so that both draw alike.
+        feeds = [sample.feeds for sample in accepted]
+        accepted = list(map(Sample, feeds, reference.run(feeds)))
+    limits = {item.name: item.limit or 0 for item in usual.comparisons if item.scope == "output"}
+    found = OutputCheck(reference, candidate, Samples(accepted, samples.ops_on_cpu)).failures(
+        limits
+    )
+    found.notes.clear()
+    return found
+
+
+def _accepted(reference: ModelRunner, samples: Samples) -> list[Sample]:
+    found, running = [], None
+    with ExitStack() as stack:
+        for choices in samples.extremes:
+            for feeds in choices:
+                try:
+                    running = running or stack.enter_context(reference.open(budget=samples.budget))
+                    outputs = running.run(feeds)
+                except RunError as error:  # It does not take these sizes.
+                    running = None if isinstance(error, Crash) else running
+                    continue
+                if not tensors.has_nan(list(outputs.values())):
+                    found.append(Sample(feeds, outputs))
+                    break
+    return found

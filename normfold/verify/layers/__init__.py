@@ -1,0 +1,1 @@
+"""Cut two models into matching segments, and compare those that differ."""

@@ -1,0 +1,147 @@
+"""How far two results are apart, and how far rounding alone could have taken them."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from normfold.io import protos
+from normfold.io.tensors import Array
+from normfold.records import Comparison, Verdict, Worst
+
+JITTER_FACTOR = 10  # Correct rewrites reached 3.9 times the jitter, in 340 trials.
+GAIN_LIMIT = 1e-6  # A wrong ε of 1e-6 for 1e-5 moves a gain by 4.5e-6 at unit variance.
+MASKED = 9e3  # Masks are filled with -1e4 and beyond.
+_MASK_GAP = 30  # Masked entries must stand this far above all others to count as such.
+_GAIN_POINTS = 2048  # For each channel; rounding averages out to below the limit over these.
+_GAIN_SIGMAS = 8  # So that no channel among a model's thousands fails by chance.
+PIECE_LIMITS = {
+    ir.DataType.BFLOAT16: 3.2e-2,
+    ir.DataType.FLOAT16: 4e-3,
+    ir.DataType.FLOAT: 1e-5,
+    ir.DataType.DOUBLE: 1e-12,
+}
+
+
+@dataclass
+class Gap:
+    """`error` is max|difference| / max|reference|, and infinite if there is a `problem`."""
+
+    error: float = 0.0
+    worst: Worst | None = None
+    problem: str = ""
+
+
+def widest(*gaps: Gap) -> Gap:
+    return max(gaps, key=lambda item: item.error, default=Gap())
+
+
+def gap(reference: Any, candidate: Any, tolerance: tuple[float, float] | None = None) -> Gap:
+    """With a tolerance (rtol, atol), the error is in units of atol + rtol·|reference|."""
+    if isinstance(reference, dict) and isinstance(candidate, dict):
+        if reference.keys() != candidate.keys():
+            return Gap(math.inf, problem="the maps have different keys")
+        reference, candidate = (np.array([m[k] for k in reference]) for m in (reference, candidate))
+    elif isinstance(reference, list) or reference is None:
+        if type(candidate) is not type(reference) or len(candidate or ()) != len(reference or ()):
+            return Gap(math.inf, problem="the sequences or optionals differ in length")
+        return widest(*(gap(a, b, tolerance) for a, b in zip(reference or (), candidate or ())))
+    a, b = np.asarray(reference), np.asarray(candidate)
+    if (a.shape, a.dtype) != (b.shape, b.dtype):
+        return Gap(math.inf, problem=f"it is {_typed(b)}, and should be {_typed(a)}")
+    if np.array_equal(a, b):
+        return Gap()
+    if a.dtype.kind not in "fiub":
+        return Gap(math.inf, problem="the strings differ")
+    return _numeric_gap(a, b, tolerance)
+
+
+def _numeric_gap(a: Array, b: Array, tolerance: tuple[float, float] | None) -> Gap:
+    wide = np.float32 if a.dtype in (np.float16, np.float32) else np.float64
+    x, y = np.atleast_1d(a.astype(wide, copy=False), b.astype(wide, copy=False))
+    with np.errstate(all="ignore"):
+        apart, size = np.abs(x - y), np.abs(x)
+        if not np.isfinite(apart.max()):
+            alike = (x == y) | (np.isnan(x) & np.isnan(y))
+            apart = np.where(alike, 0, np.nan_to_num(apart, nan=np.inf, posinf=np.inf))
+            size = np.where(np.isfinite(x), size, 0)
+        if tolerance is not None:
+            apart = np.where(apart > 0, apart / (tolerance[1] + tolerance[0] * size), 0)
+        elif a.dtype.kind == "f":
+            apart = apart / _scale(size, a.dtype)
+        else:  # float64 cannot tell all large integers apart.
+            apart = np.maximum(apart, a != b)
+    index = np.unravel_index(apart.argmax(), apart.shape)
+    worst = Worst([int(i) for i in index[: a.ndim]], float(x[index]), float(y[index]))
+    if math.isfinite(worst.reference) and not math.isfinite(worst.candidate):
+        return Gap(math.inf, worst, "the candidate has NaN or infinity where the reference has not")
+    return Gap(float(apart[index]), worst)
+
+
+def _scale(size: Array, dtype: "np.dtype[Any]") -> Array | float:
+    """The largest entry, apart from masked ones, which would hide every other difference."""
+    largest = float(size.max())
+    if largest >= MASKED:
+        is_masked = size >= max(MASKED, largest / 1e3)
+        rest = float(size.max(where=~is_masked, initial=0))
+        if 0 < rest * _MASK_GAP < size.min(where=is_masked, initial=largest):
+            return np.where(is_masked, size, rest)
+    return max(largest, float(np.finfo(dtype).smallest_normal))
+
+
+def gain_error(reference: Array, candidate: Array, axis: int) -> tuple[int, float]:
+    """The channel whose gain is furthest off, and by how much at least.
+
+    Rounding is uncorrelated with the signal and averages out, while a wrong scale does not. So
+    this sees scale errors that are smaller than the largest rounding error.
+    """
+    old, new = (
+        np.moveaxis(array, axis, 0).reshape(array.shape[axis], -1)[:, :_GAIN_POINTS].astype(float)
+        for array in (reference, candidate)
+    )
+    if (count := old.shape[1]) < 16:
+        return 0, 0.0
+    signal, apart = old - old.mean(1, keepdims=True), new - old
+    with np.errstate(all="ignore"):
+        energy = (signal**2).sum(1)
+        gain = (signal * apart).sum(1) / energy
+        doubt = np.sqrt((apart - gain[:, None] * signal).var(1) / energy)
+        # A signal that moves by only a few rounding steps says nothing about gain.
+        is_resolved = np.sqrt(energy / count) > 1e-2 * np.abs(old).max(1)
+        certain = np.where(is_resolved, np.abs(gain) - _GAIN_SIGMAS * doubt, 0)
+    channel = int(np.nan_to_num(certain).argmax())
+    return channel, float(certain[channel])
+
+
+def _typed(array: Array) -> str:
+    return f"{array.dtype}{list(array.shape)}"
+
+
+def precision(model: onnx.ModelProto) -> ir.DataType:
+    """The coarsest float type that the model's activations pass through."""
+    graph = model.graph
+    used = {info.type.tensor_type.elem_type for info in (*graph.input, *graph.output)}
+    casts = (node for node in protos.all_nodes(model) if node.op_type == "Cast")
+    used.update(a.i for node in casts for a in node.attribute if a.name == "to")
+    return next((dtype for dtype in PIECE_LIMITS if dtype in used), ir.DataType.FLOAT)
+
+
+def quantizes(model: onnx.ModelProto) -> bool:
+    """Whether activations are rounded to integers, where a last bit can move them a whole step."""
+    kinds = {node.op_type for node in protos.all_nodes(model)}
+    return any("Quantize" in kind and "Dequantize" not in kind for kind in kinds)
+
+
+def judge(subject: Comparison, gap: Gap, limit: float) -> Comparison:
+    agrees = gap.error <= limit
+    return replace(
+        subject,
+        verdict=Verdict.AGREE if agrees else Verdict.DIFFER,
+        error=gap.error,
+        limit=limit,
+        worst=None if agrees else gap.worst,
+        detail="; ".join(filter(None, (gap.problem, subject.detail))),
+    )

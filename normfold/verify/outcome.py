@@ -1,0 +1,32 @@
+"""What a check hands back to the gate."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from normfold.options import Feeds
+from normfold.records import Comparison, Verdict
+
+
+@dataclass
+class Outcome:
+    """Comparisons, and the inputs that show the first of them to fail."""
+
+    comparisons: list[Comparison] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    feeds: Feeds | None = None
+    layer_feeds: Feeds | None = None  # Those of the faulty layer.
+    candidate_fails: bool = False  # It does not run, although the reference does.
+
+    def has(self, verdict: Verdict) -> bool:
+        return first(self.comparisons, verdict) is not None
+
+    def stop(self, provider: str, verdict: Verdict, detail: str) -> "Outcome":
+        """End with a finding about the models as a whole."""
+        self.comparisons.append(
+            Comparison("model", "the whole model", provider, verdict, detail=detail)
+        )
+        return self
+
+
+def first(comparisons: Iterable[Comparison], verdict: Verdict) -> Comparison | None:
+    return next((item for item in comparisons if item.verdict is verdict), None)

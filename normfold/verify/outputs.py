@@ -1,0 +1,193 @@
+"""Compare two runners output by output, against the reference's own sensitivity to rounding."""
+
+from collections import Counter
+from dataclasses import replace
+from functools import cached_property
+
+from normfold.errors import Killed, LoadError, OutOfMemory, RunError, TimedOut
+from normfold.inputs import files
+from normfold.inputs.samples import Samples
+from normfold.io import tensors
+from normfold.options import Feeds
+from normfold.records import Comparison, Verdict
+from normfold.runners.model import ModelRunner
+from normfold.runners.runner import Runner
+from normfold.verify import metrics
+from normfold.verify.jitter import Jitter
+from normfold.verify.metrics import Gap
+from normfold.verify.outcome import Outcome
+
+CHAOS = (
+    0.05  # Jitter beyond which no difference would mean anything; in float32, also such a limit.
+)
+_SHIPPED_SAMPLES = 2  # A runtime's fusions go wrong by shape, not by value, so few inputs will do.
+_LIKE_THE_REFERENCE = 3  # An error within this many times the reference's own may have its cause.
+
+
+class OutputCheck:
+    """One comparison of the whole models on some samples."""
+
+    def __init__(self, reference: Runner, candidate: ModelRunner, samples: Samples) -> None:
+        self._reference, self._candidate, self._provider = reference, candidate, candidate.provider
+        self._samples, self._ops_on_cpu = samples.usual, samples.ops_on_cpu
+        self._settings = candidate.runtime.settings
+        self._jitter = Jitter(reference, candidate, samples.usual, self._settings.seed)
+        graph = (reference if isinstance(reference, ModelRunner) else candidate).model.proto
+        self.precision = metrics.precision(graph)
+        is_coarse = self.precision in tensors.HALF_TYPES or metrics.quantizes(graph)
+        self._widest_limit = metrics.JITTER_FACTOR * CHAOS if is_coarse else CHAOS
+        self._outcome = Outcome(feeds=samples.usual[0].feeds)
+        self._accepted: dict[str, float] = {}
+
+    def run(self) -> Outcome:
+        """With the runtime's optimizer off, and then on as it is in production."""
+        outcome, stage = self._outcome, f"Comparing whole models on {self._provider}"
+        for step, scope in enumerate(("output", "shipped"), start=1):
+            self._settings.progress(stage, step, 3)
+            if not self._run_scope(scope):
+                return outcome
+        if self._is_constant():
+            detail = (
+                "the reference's outputs are constant, so agreement proves nothing; try --inputs"
+            )
+            outcome.stop(self._provider, Verdict.INCONCLUSIVE, detail)
+        return outcome
+
+    def failures(self, accepted: dict[str, float]) -> Outcome:
+        """Only what is clearly wrong, with the optimizer off. Errors up to `accepted` are not."""
+        self._accepted, outcome = accepted, self._outcome
+        self._run_scope("output")
+        if not outcome.candidate_fails:
+            outcome.comparisons = [c for c in outcome.comparisons if c.verdict is Verdict.DIFFER]
+        return outcome
+
+    def _run_scope(self, scope: str) -> bool:
+        """Whether there is any point in going on."""
+        outcome, is_shipped = self._outcome, scope == "shipped"
+        try:
+            with self._candidate.open(optimized=is_shipped) as running:
+                chosen = self._samples[: _SHIPPED_SAMPLES if is_shipped else None]
+                actual = [running.run(sample.feeds) for sample in chosen]
+        except RunError as error:
+            self._record_failure(error, is_shipped)
+            return False
+        if not is_shipped and (moved := Counter(running.ops_on_cpu) - Counter(self._ops_on_cpu)):
+            listed = ", ".join(f"{count} {op}" for op, count in sorted(moved.items()))
+            outcome.notes.append(f"These nodes moved from the GPU to the CPU: {listed}.")
+        for name in self._samples[0].outputs:
+            outcome.comparisons.append(self._compare(scope, name, actual))
+        return not outcome.has(Verdict.DIFFER)
+
+    def _record_failure(self, error: RunError, is_shipped: bool) -> None:
+        level = " at the default optimization level" if is_shipped else ""
+        if is_shipped and self._reference_as_shipped is None:
+            self._outcome.stop(
+                self._provider, Verdict.INCONCLUSIVE, f"neither model runs{level}: {error}"
+            )
+            return
+        # A missing op or a lack of memory may be this machine's fault. A refused input is not.
+        is_unclear = isinstance(error, LoadError | OutOfMemory | Killed | TimedOut)
+        verdict = Verdict.INCONCLUSIVE if is_unclear else Verdict.DIFFER
+        self._outcome.candidate_fails = True
+        self._outcome.stop(self._provider, verdict, f"the candidate does not run{level}: {error}")
+
+    @cached_property
+    def _reference_as_shipped(self) -> list[Feeds] | None:
+        try:
+            return self._reference.run([sample.feeds for sample in self._samples], optimized=True)
+        except RunError:
+            return None
+
+    def _gaps(self, name: str, expected: list[Feeds], actual: list[Feeds]) -> list[Gap]:
+        return [
+            metrics.gap(a[name], b[name], self._settings.tolerance)
+            for a, b in zip(expected, actual)
+        ]
+
+    def _compare(self, scope: str, name: str, actual: list[Feeds]) -> Comparison:
+        gaps = self._gaps(name, [sample.outputs for sample in self._samples], actual)
+        gap = metrics.widest(*gaps)
+        result = self._judge(Comparison(scope, name, self._provider, Verdict.INCONCLUSIVE), gap)
+        if result.verdict is Verdict.DIFFER and scope == "shipped":
+            result = self._held_to_shipped_reference(result, actual)
+        if result.verdict is Verdict.DIFFER and not self._outcome.has(Verdict.DIFFER):
+            self._outcome.feeds = self._samples[gaps.index(gap)].feeds
+            shown = f"with {files.described(self._outcome.feeds)}"
+            result.detail = "; ".join(filter(None, (result.detail, shown)))
+        return result
+
+    def _judge(self, subject: Comparison, gap: Gap) -> Comparison:
+        name, jitter = subject.name, self._jitter
+        if any(tensors.has_nan(sample.outputs[name]) for sample in self._samples):
+            if gap.problem:
+                return metrics.judge(subject, gap, 0)
+            return replace(
+                subject, detail="the reference gives NaN or infinity; try other --inputs"
+            )
+        if self._settings.tolerance is not None:
+            return metrics.judge(
+                replace(subject, detail="in units of atol + rtol·|reference|"), gap, 1
+            )
+        if gap.error <= self._accepted.get(name, -1):
+            return metrics.judge(subject, gap, self._accepted[name])
+        while (not jitter.runs or self._limit(name) < gap.error) and jitter.measure_more():
+            pass
+        limit, moved = self._limit(name), jitter.by_output[name]
+        if not jitter.runs and not gap.problem:
+            failure = f"the reference fails when its numbers move slightly: {jitter.failures[0]}"
+            if gap.error > limit:
+                return replace(subject, detail=failure)
+            self._outcome.notes.append(f"The strictest limit was used, as {failure}.")
+        is_nan = gap.problem and gap.worst is not None
+        if (moved > CHAOS or self._widest_limit < limit >= gap.error) and not is_nan:
+            detail = (
+                f"the reference moves by {moved:.2g} when its numbers move by one "
+                "rounding step, so its outputs tell nothing; try realistic --inputs"
+            )
+            return replace(subject, detail=detail)
+        return metrics.judge(subject, gap, min(limit, 1))
+
+    def _limit(self, name: str) -> float:
+        epsilon = float(tensors.limits(self.precision).eps)
+        return metrics.JITTER_FACTOR * max(self._jitter.by_output[name], epsilon)
+
+    def _held_to_shipped_reference(self, failed: Comparison, actual: list[Feeds]) -> Comparison:
+        """The runtime's optimizer may change the reference just as it changes the candidate."""
+        name, limit, own = failed.name, failed.limit or 0, self._reference_as_shipped
+        if own is None:
+            return failed
+        drift = metrics.widest(*self._gaps(name, [s.outputs for s in self._samples], own)).error
+        gap = metrics.widest(*self._gaps(name, own, actual))
+        if drift <= limit:
+            return failed
+        if gap.error > limit and not self._settings.tolerance:
+            moved = self._jitter.as_shipped(name, own)
+            limit = min(max(limit, metrics.JITTER_FACTOR * moved), CHAOS)
+        changes = f"onnxruntime's own optimizer changes the reference's '{name}' by {drift:.2g}"
+        if gap.error <= limit:
+            self._outcome.notes.append(
+                f"{changes}; the candidate is held to the reference as that optimizer leaves it."
+            )
+            return metrics.judge(replace(failed, detail="", worst=None), gap, limit)
+        if (failed.error or 0) <= _LIKE_THE_REFERENCE * drift:
+            detail = f"{changes}, and the candidate's in another way"
+            return replace(failed, verdict=Verdict.INCONCLUSIVE, detail=detail, worst=None)
+        return failed
+
+    def _is_constant(self) -> bool:
+        """Whether no output varies, from input to input or, failing that, within itself."""
+        first, *others = self._samples
+        inputs_vary = any(
+            metrics.gap([*first.feeds.values()], [*s.feeds.values()]).error for s in others
+        )
+        for name, value in first.outputs.items():
+            arrays = [
+                a for s in self._samples for a in tensors.arrays_in(s.outputs[name]) if a.size
+            ]
+            is_flat = all((array == arrays[0].flat[0]).all() for array in arrays)
+            if inputs_vary:
+                if not is_flat and any(metrics.gap(value, s.outputs[name]).error for s in others):
+                    return False
+            elif not is_flat or (arrays and arrays[0].size == 1):
+                return False
+        return True

@@ -1,0 +1,157 @@
+"""A patch as two small models: the nodes that it replaces, and those that it adds."""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import onnx_ir as ir
+
+from normfold.graph import extract, nodes
+from normfold.graph.extract import Piece
+from normfold.graph.facts import dims
+from normfold.graph.facts.facts import Facts
+from normfold.graph.patch import Lowering, Patch
+from normfold.io import tensors
+from normfold.io.stored_model import StoredModel
+
+MAX_PROBE_ELEMENTS = 1 << 28  # A gigabyte in float32.
+# Ops that do the same at every position, so that a crop of their input tests all of them.
+_POSITIONLESS = nodes.ARITHMETIC | {"Conv", "ConvTranspose", "BatchNormalization", "Relu", "Cast"}
+_CROP = 12  # Wider than the usual kernels, so that some positions see no padding.
+
+
+class PatchPieces:
+    """Cuts the old nodes out of the graph, from the values that the patch reads to its results."""
+
+    def __init__(self, patch: Patch, facts: Facts) -> None:
+        self._patch, self._facts = patch, facts
+        self._results = {facts.current(old): new for old, new in patch.results.items()}
+        self.outputs = list(self._results)
+        # One branch of a patch may read what another replaces.
+        self._read = [v for v in map(facts.current, patch.inputs()) if v not in self._results]
+        cut = [value for value in self._read if facts.is_activation(value)]
+        self._twins: dict[ir.Value, ir.Value] = {}
+
+        def stops(value: ir.Value) -> bool:
+            if value not in cut and value not in self.outputs:
+                self._twins.update((value, item) for item in cut if nodes.are_twins(value, item))
+            return value in cut or value in self._twins or self._is_size(value)
+
+        self._nodes, sources = extract.behind(
+            self.outputs,
+            lambda value: None if stops(value) else value.producer(),
+            nodes.data_operands,
+        )
+        self._sources = [v for v in dict.fromkeys([*sources, *self._read]) if v not in self._twins]
+        self.inputs = [
+            value
+            for value in self._sources
+            if not (facts.is_constant(value) or self._is_size(value))
+        ]
+        made = (step.op_type for step in patch.steps() if step.twin is None)
+        self.writes_a_norm = not nodes.FUSED_NORMS.isdisjoint(made)
+
+    def values(self) -> list[ir.Value]:
+        """All of which the rule or this check may have relied on some fact."""
+        return [*self._sources, *(value for node in self._nodes for value in node.outputs)]
+
+    def _is_size(self, value: ir.Value) -> bool:
+        return value in self._facts.sizes and None not in self._facts.sizes[value].flat
+
+    def attempts(self) -> Iterator[tuple["Sizes", bool]]:
+        """Sizes for the unknown dimensions: distinct ones first, as equal ones hide wrong axes."""
+        fixed = self._facts.implied, self._patch.assumed
+        active = (node for node in self._nodes if self._facts.is_activation(node.outputs[0]))
+        kinds = {node.op_type for node in active}
+        if kinds <= _POSITIONLESS and kinds & nodes.LINEAR_OPS:
+            yield Sizes(fixed, _CROP, 0), True
+        yield Sizes(fixed, 5, 1), False
+        for size in (8, 32, 96, 1):
+            yield Sizes(fixed, size, 0), False
+
+    def blank_inputs(self, sizes: "Sizes", crop: bool) -> dict[str, tensors.Array] | None:
+        blank = {}
+        for value in self.inputs:
+            shape, dtype = self._facts.shape(value), self._facts.dtype(value)
+            assert dtype is not None
+            if shape is None:
+                shape = (2, 3, next(reversed(self._patch.assumed.values()), 16))
+            lengths = [sizes.of(dim) for dim in shape]
+            if crop and len(lengths) > 2:
+                lengths = [min(lengths[0], 2), lengths[1], *(min(n, _CROP) for n in lengths[2:])]
+            if math.prod(lengths) > MAX_PROBE_ELEMENTS:
+                return None
+            blank[value.name or ""] = np.zeros(lengths, dtype.numpy())
+        return blank
+
+    def _start(self, sizes: "Sizes", opset: int | None) -> Piece:
+        piece = Piece((self._facts.model.opset_imports | ({"": opset} if opset else {})).items())
+        for value in self.inputs:
+            piece.add_input(value.name or "", self._facts.dtype(value) or ir.DataType.FLOAT)
+        for value in filter(self._is_size, self._sources):
+            entries, dtype = self._facts.sizes[value], self._facts.dtype(value) or ir.DataType.INT64
+            numbers = np.array([sizes.of(dim) for dim in entries.flat], dtype.numpy())
+            piece.add_constant(value.name or "", ir.Tensor(numbers.reshape(entries.shape)))
+        return piece
+
+    def old(self, sizes: "Sizes") -> StoredModel:
+        piece = self._start(sizes, None)
+        made = {value for node in self._nodes for value in node.outputs}
+        for node in self._nodes:
+            proto = piece.add_node(node)
+            for index, value in enumerate(node.inputs):
+                if value is None or value in made:
+                    continue
+                if value in self._twins:
+                    proto.input[index] = self._twins[value].name or ""
+                elif node.op_type == "CastLike" and index == 1:
+                    dtype = self._facts.dtype(value) or ir.DataType.FLOAT
+                    proto.input[1] = f"normfold/like_{dtype.name}"
+                    piece.add_constant(proto.input[1], ir.Tensor(np.zeros((), dtype.numpy())))
+                elif value.const_value is not None:
+                    piece.add_constant(value.name or "", value.const_value)
+        for value in self.outputs:
+            piece.add_output(value.name or "")
+        return piece.model
+
+    def new(self, sizes: "Sizes", opset: int | None) -> StoredModel:
+        piece = self._start(sizes, opset)
+        facts, numbers = self._facts, itertools.count()
+        stand_ins: dict[ir.Value, ir.Value] = {}
+
+        def stand_in(value: ir.Value) -> ir.Value:
+            """A node that read the graph's own value would count among its readers."""
+            value = facts.current(value)
+            is_stored = facts.is_constant(value) and value not in self._results
+            tensor = facts.tensor(value) if is_stored and value not in stand_ins else None
+            return stand_ins.setdefault(value, ir.Value(name=value.name, const_value=tensor))
+
+        lowering = Lowering(stand_in, lambda stem: f"{stem}/probe_{next(numbers)}")
+        added = [lowering.node(step) for step in self._patch.steps()]
+        for old, result in self._results.items():
+            # Under the old name, as one branch of a patch may read what another replaces.
+            added.append(ir.Node("", "Identity", [lowering.value(result)], outputs=[stand_in(old)]))
+            piece.add_output(old.name or "")
+        for node in added:
+            piece.add_node(node)
+            for value in nodes.operands(node):
+                if value.const_value is not None:
+                    piece.add_constant(value.name or "", value.const_value)
+        return piece.model
+
+
+class Sizes(dict[int, int]):
+    """Gives each symbol a size when it is first asked for."""
+
+    def __init__(self, fixed: tuple[dict[dims.Dim, int], ...], first: int, step: int) -> None:
+        self._fixed, self._next, self._step = fixed, first, step
+
+    def __missing__(self, symbol: int) -> int:
+        alone = dims.Unknown(dims.parts(1).coefficient, (symbol,))
+        self[symbol] = next((known[alone] for known in self._fixed if alone in known), self._next)
+        self._next += self._step
+        return self[symbol]
+
+    def of(self, dim: dims.Dim) -> int:
+        return dims.evaluate(dim, self)

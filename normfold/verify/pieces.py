@@ -1,0 +1,191 @@
+"""Run one piece of a model alone, old against new, on the same inputs."""
+
+import math
+from contextlib import suppress
+from dataclasses import replace
+from typing import TypeAlias
+
+import numpy as np
+import onnx_ir as ir
+
+from normfold.errors import RunError
+from normfold.graph import nodes
+from normfold.graph.extract import side_by_side
+from normfold.io import tensors
+from normfold.io.stored_model import StoredModel
+from normfold.options import Feeds
+from normfold.records import Comparison, Verdict
+from normfold.runners.float64 import in_float64
+from normfold.runners.model import ModelRunner
+from normfold.runners.rounding import nudged_feeds
+from normfold.verify import metrics
+from normfold.verify.metrics import Gap, judge
+
+Pieces: TypeAlias = tuple[ModelRunner, ModelRunner]
+"""The old piece and the new one."""
+
+_MAX_WIDENING = 100  # Of the limit, for a piece that is measurably ill-conditioned.
+_OFFSET = 100.0  # In deviations. A variance taken as E[x²] − E[x]² is off by 1e-3 and more there.
+_WHITE = 255.0  # The largest pixel, at which the rounding of a flat image shows most.
+_AROUND_LINEAR = (
+    nodes.ARITHMETIC
+    | nodes.LAYOUT_OPS
+    | nodes.CASTS
+    | {"BatchNormalization", "Constant", "Shape", "Expand"}
+)
+
+
+class ReferenceFails(RunError):
+    """The old piece does not run on these inputs."""
+
+
+def compare_pieces(
+    pieces: Pieces,
+    samples: tuple[list[Feeds], list[Feeds]],
+    subject: Comparison,
+    dtype: ir.DataType | None = None,
+    noise_at: int | None = None,
+) -> tuple[Comparison, Feeds]:
+    """Outputs are paired by position. Also returns the old piece's inputs with the widest gap.
+
+    The sample `noise_at` also tests each channel's gain. Real activations cannot: they vary in so
+    few directions that the rounding of the weights looks like a gain.
+    """
+    old, new = pieces
+    try:
+        expected = old.run_piece(samples[0])
+    except RunError as error:
+        raise ReferenceFails(str(error)) from None
+    usable = [i for i, outputs in enumerate(expected) if not tensors.has_nan([*outputs.values()])]
+    if not usable:
+        detail = "the reference gives NaN or infinity"
+        return replace(subject, verdict=Verdict.INCONCLUSIVE, detail=detail), {}
+    try:
+        actual = new.run_piece(samples[1])
+    except RunError as error:
+        return replace(subject, verdict=Verdict.DIFFER, detail=str(error)), samples[0][0]
+    dtype = dtype or metrics.precision(old.model.proto)
+    base = metrics.PIECE_LIMITS[dtype]
+    judged = []
+    for index in usable:
+        gap, limit = _gap(expected[index], actual[index]), base
+        if base < gap.error and dtype not in tensors.HALF_TYPES:
+            both = expected[index], actual[index]
+            gap, limit = _second_look(old, samples[0][index], both, base)
+        judged.append((gap, limit, samples[0][index]))
+    gap, limit, feeds = max(judged, key=lambda item: item[0].error / item[1])
+    is_judged = noise_at in usable and dtype == ir.DataType.FLOAT and gap.error <= limit
+    if noise_at is not None and is_judged:
+        off = _gain_gap(old.model, expected[noise_at], actual[noise_at])
+        if off.error > metrics.GAIN_LIMIT:
+            return judge(subject, off, metrics.GAIN_LIMIT), samples[0][noise_at]
+    return judge(subject, gap, limit), feeds
+
+
+def _gain_gap(piece: StoredModel, expected: Feeds, actual: Feeds) -> Gap:
+    (reference,), (candidate,) = expected.values(), actual.values()
+    if (axis := _channel_axis(piece)) is None or np.ndim(reference) < 2 or not reference.size:
+        return Gap()
+    channel, gain = metrics.gain_error(reference, candidate, axis)
+    worst = metrics.gap(reference, candidate).worst
+    return Gap(gain, worst, f"the gain of channel {channel} is off")
+
+
+def _channel_axis(piece: StoredModel) -> int | None:
+    """Of a piece that is one linear layer with its scales and shifts, and nothing else."""
+    kinds = {node.op_type for node in piece.proto.graph.node}
+    linear = kinds & nodes.LINEAR_OPS
+    if not linear or not kinds - linear <= _AROUND_LINEAR:
+        return None
+    return -1 if linear == {"MatMul"} else 1
+
+
+def _gap(expected: Feeds, actual: Feeds, size: float = 0) -> Gap:
+    """With a `size`, errors are shares of that plus each element's own."""
+    tolerance = (1, size) if size else None
+    return metrics.gap(list(expected.values()), list(actual.values()), tolerance)
+
+
+def _second_look(
+    old: ModelRunner,
+    feeds: Feeds,
+    outputs: tuple[Feeds, Feeds],
+    base: float,
+) -> tuple[Gap, float]:
+    """The gap and its limit, allowing for an old piece that is inaccurate or ill-conditioned."""
+    expected, actual = outputs
+    gap, rng = _gap(expected, actual), np.random.default_rng(old.runtime.settings.seed)
+    variants = old.run_piece([nudged_feeds(feeds, rng) for _ in range(3)])
+    with suppress(RunError):  # Some op has no float64 kernel.
+        (truth,) = _in_float64(old).run_piece([feeds])
+        variants.append(truth)
+        if (nearer := _gap(truth, actual)).error < gap.error / 2:
+            gap = replace(nearer, problem="against the reference in float64")
+    jitter = max(_gap(expected, variant).error for variant in variants)
+    return gap, min(max(base, metrics.JITTER_FACTOR * jitter), base * _MAX_WIDENING)
+
+
+def compare_at_extremes(
+    pieces: Pieces,
+    noise: Feeds,
+    subject: Comparison,
+    *,
+    may_be_flat: bool,
+) -> Comparison | None:
+    """A failure, if a new norm is clearly worse than the old one far from zero or on a flat image.
+
+    Both forms may be inaccurate there, so each is measured against the old one in float64.
+    """
+    floats = {name: array for name, array in noise.items() if tensors.is_float(array)}
+    base = metrics.PIECE_LIMITS[metrics.precision(pieces[0].model.proto)]
+    offset = {name: array + np.asarray(_OFFSET, array.dtype) for name, array in floats.items()}
+    extremes = [("far from zero", noise | offset, base * _MAX_WIDENING)]
+    if may_be_flat:
+        white = {name: np.full_like(array, _WHITE) for name, array in floats.items()}
+        extremes.append(("on a flat input", noise | white, base))
+    samples = [noise, *(feeds for _, feeds, _ in extremes)]
+    try:
+        usual, *expected = pieces[0].run_piece(samples)
+    except RunError:  # The old piece does not take such inputs.
+        return None
+    actual = pieces[1].run_piece(samples[1:])
+    # A flat input gives zeros, which are no measure of size.
+    size = max(float(np.abs(array).max(initial=0)) for array in usual.values())
+    for (where, feeds, limit), old, new in zip(extremes, expected, actual):
+        if _gap(old, new, size).error <= limit:
+            continue
+        (truth,) = _in_float64(pieces[0]).run_piece([feeds])
+        gap = _gap(truth, new, size)
+        limit = max(limit, metrics.JITTER_FACTOR * _gap(truth, old, size).error)
+        if gap.error > limit:
+            return judge(replace(subject, detail=f"{where}, against float64"), gap, limit)
+    return None
+
+
+def _in_float64(piece: ModelRunner) -> ModelRunner:
+    return ModelRunner(piece.runtime, "cpu", in_float64(piece.model))
+
+
+def gaps_side_by_side(
+    runner: ModelRunner, pairs: list[tuple[StoredModel, StoredModel]], samples: list[list[Feeds]]
+) -> list[Gap]:
+    """The widest gap of each pair on its samples, from one session for each side."""
+    rounds = [
+        {
+            f"{index}/{name}": value
+            for index, own in enumerate(samples)
+            for name, value in own[turn % len(own)].items()
+        }
+        for turn in range(max(map(len, samples)))
+    ]
+    old, new = (runner.of(side_by_side(side)).run_piece(rounds) for side in zip(*pairs))
+
+    def part(outputs: Feeds, index: int, piece: StoredModel) -> Feeds:
+        return {info.name: outputs[f"{index}/{info.name}"] for info in piece.proto.graph.output}
+
+    gaps = []
+    for index, (before, after) in enumerate(pairs):
+        results = [(part(a, index, before), part(b, index, after)) for a, b in zip(old, new)]
+        usable = [_gap(a, b) for a, b in results if not tensors.has_nan(list(a.values()))]
+        gaps.append(metrics.widest(*usable) if usable else Gap(math.inf))
+    return gaps

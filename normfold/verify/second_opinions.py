@@ -1,0 +1,73 @@
+"""Where a comparison of the outputs could not have shown a fault, try a sharper one."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from normfold.errors import RunError
+from normfold.inputs.generate import Sample
+from normfold.inputs.samples import Samples
+from normfold.records import Verdict
+from normfold.runners.float64 import in_float64
+from normfold.runners.model import ModelRunner
+from normfold.verify import metrics, saturation
+from normfold.verify.outcome import Outcome
+from normfold.verify.outputs import CHAOS, OutputCheck
+
+_BLUNT_LIMIT = 0.01  # In float32, a sound model's limit is a hundred times less.
+
+
+def sharpened(
+    reference: ModelRunner, candidate: ModelRunner, samples: Samples, outcome: Outcome
+) -> Outcome:
+    """The outcome as it is, unless it is blunt and another way of comparing gives a verdict."""
+    is_float32 = metrics.precision(reference.model.proto) == ir.DataType.FLOAT
+    is_loose = is_float32 and any((item.limit or 0) > _BLUNT_LIMIT for item in outcome.comparisons)
+    is_settled = outcome.has(Verdict.DIFFER) or outcome.candidate_fails
+    if is_settled or reference.runtime.settings.tolerance:
+        return outcome
+    with suppress(RunError):  # The changed models do not run, so the first outcome stands.
+        if is_loose or outcome.has(Verdict.INCONCLUSIVE):
+            outcome = _before_saturation(reference, candidate, samples) or outcome
+        if is_float32 and outcome.has(Verdict.INCONCLUSIVE):
+            outcome = _against_float64(reference, candidate, samples) or outcome
+    return outcome
+
+
+def _before_saturation(
+    reference: ModelRunner, candidate: ModelRunner, samples: Samples
+) -> Outcome | None:
+    """A final Sigmoid or Softmax may flatten everything; then judge what goes into it."""
+    old, new, ops = saturation.removed(reference.model, candidate.model)
+    found = _compare(reference.of(old), candidate.of(new), samples) if ops else None
+    if found is None or found.has(Verdict.INCONCLUSIVE):
+        return None
+    for item in found.comparisons:
+        if item.name in ops:
+            item.detail = "; ".join(filter(None, (f"before its {ops[item.name]}", item.detail)))
+    names = ", ".join(f"'{name}' before its {op}" for name, op in ops.items())
+    found.notes.append(f"The outputs hardly vary on these inputs, so this judges {names}.")
+    return found
+
+
+def _against_float64(
+    reference: ModelRunner, candidate: ModelRunner, samples: Samples
+) -> Outcome | None:
+    """The reference's own rounding may be what is loud, as with E[x²] − E[x]²."""
+    exact = reference.of(in_float64(reference.model))
+    first = (list(runner.run(samples.feeds[:1])[0].values()) for runner in (exact, candidate))
+    if (
+        metrics.gap(next(first), next(first)).error > CHAOS
+    ):  # One input is enough to see that this is no help.
+        return None
+    found = _compare(exact, candidate, samples)
+    if found.has(Verdict.DIFFER) or found.has(Verdict.INCONCLUSIVE):
+        return None
+    found.notes.append("The reference is inaccurate in float32, so it was run in float64.")
+    return found
+
+
+def _compare(reference: ModelRunner, candidate: ModelRunner, samples: Samples) -> Outcome:
+    usual = list(map(Sample, samples.feeds, reference.run(samples.feeds)))
+    return OutputCheck(reference, candidate, replace(samples, usual=usual)).run()

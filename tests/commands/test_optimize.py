@@ -1,0 +1,79 @@
+import json
+
+import numpy as np
+import onnx
+import pytest
+
+import normfold
+from normfold.passes import driver, weights
+from tests.cases import REGISTRY
+from tests.helpers import DEMO, case_of, op_types
+
+
+def test_proto_is_left_untouched():
+    model = onnx.load(DEMO)
+    assert normfold.optimize(model, check=False).model != model == onnx.load(DEMO)
+
+
+def test_model_that_differs_as_a_whole_is_not_written(monkeypatch, tmp_path, cli):
+    scaled = weights.scaled
+    monkeypatch.setattr(
+        weights, "scaled", lambda value, factor, facts: scaled(value, factor * 1.01, facts)
+    )
+    monkeypatch.setattr(driver.Driver, "_verify", lambda *_: None)
+    status, output = cli("optimize", DEMO, tmp_path / "out.onnx", "--report", tmp_path / "r.json")
+    assert status == 1 and "The models differ" in output
+    assert [path.name for path in tmp_path.iterdir()] == ["r.json"]
+    with pytest.raises(normfold.ParityError, match="The models differ"):
+        normfold.optimize(DEMO)
+
+
+def test_model_that_cannot_be_judged_is_written_unless_strict(tmp_path, cli):
+    case = case_of(lambda g: g.Log(g.Neg(g.Exp(g.bn(g.conv(g.input("N", 3, 5, 5), 3, 4), 4)))))
+    onnx.save(case.model, tmp_path / "m.onnx")
+    assert cli("optimize", tmp_path / "m.onnx", "--strict")[0] == 3
+    assert not (tmp_path / "m.opt.onnx").exists()
+    status, output = cli("optimize", tmp_path / "m.onnx")
+    assert status == 0 and "passed alone" in output and "NaN" in output
+    assert "BatchNormalization" not in op_types(onnx.load(tmp_path / "m.opt.onnx"))
+
+
+def test_bfloat16_is_fused_and_checked():
+    case = REGISTRY["ln_pow_div"]()
+    for tensor in case.model.graph.initializer:
+        narrow = onnx.numpy_helper.to_array(tensor).astype("bfloat16")
+        tensor.CopyFrom(onnx.numpy_helper.from_array(narrow, tensor.name))
+    for info in (*case.model.graph.input, *case.model.graph.output):
+        info.type.tensor_type.elem_type = onnx.TensorProto.BFLOAT16
+    result = normfold.optimize(case.model)
+    assert result.report and op_types(result.model) == ["LayerNormalization"]
+    assert normfold.check(case.model, result.model, inputs={"x": np.float32(case.feeds[0]["x"])})
+
+
+def test_inspect_lists_each_norm_and_changes_nothing(tmp_path, cli):
+    onnx.save(REGISTRY["gn_decomposed_opset18"]().model, tmp_path / "m.onnx")
+    status, output = cli("inspect", tmp_path / "m.onnx", "--target", "generic", "--json")
+    (site,) = json.loads(output)["sites"]
+    assert (site["kind"], site["axes"], site["groups"]) == ("GroupNorm", [1, 2, 3], 3)
+    assert (site["dtype"], site["mode"], site["form"]) == ("float32", "eval", "GroupNormalization")
+    assert (
+        status == 0
+        and site["epsilon"] == pytest.approx(1e-5)
+        and len(list(tmp_path.iterdir())) == 1
+    )
+
+
+def test_inspect_groups_repeats(cli):
+    _, output = cli("inspect", DEMO)
+    assert output.count("fold into Conv") == 1 and "and 2 more" in output
+
+
+def test_bench_reports_each_model_for_each_thread_count(cli, tmp_path):
+    options = "--threads", 1, "--threads", 2, "--seconds", 0.05, "--shape", "batch=3"
+    status, output = cli("bench", DEMO, DEMO, *options, "--report", tmp_path / "r.json")
+    timings = normfold.read_report(tmp_path / "r.json").timings
+    assert status == 0 and "speed-up" in output and [t.threads for t in timings] == [1, 1, 2, 2]
+    for timing in timings:
+        assert timing.shapes == {"image": [3, 3, 64, 64]} and timing.load_ms > 0
+        assert timing.quartiles_ms[0] <= timing.median_ms <= timing.quartiles_ms[1]
+        assert timing.within_noise or not timing.interval[0] < 1 < timing.interval[1]
