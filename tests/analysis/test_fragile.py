@@ -84,8 +84,9 @@ def test_pixels_still_fold_into_a_trained_layer_before_a_step():
         (lambda g, y: g.Add(y, 1e-8), ["Add"]),
         (lambda g, y: g.Reciprocal(g.Add(y, 1e-3)), ["Add", "Reciprocal"]),
         (lambda g, y: g.Tanh(g.Add(y, 1e-3)), ["Tanh"]),
+        (lambda g, y: g.Tanh(g.Add(y, 3.470043e-5)), ["Tanh"]),
     ],
-    ids=["tiny", "before a pole", "a bias"],
+    ids=["tiny", "before a pole", "a bias", "a learned bias"],
 )
 def test_guard_enters_no_bias(tail, ops):
     def after_gemm(g):

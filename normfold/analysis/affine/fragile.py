@@ -1,5 +1,7 @@
 """Arithmetic that must stay as it is written, since other rounding would change its meaning."""
 
+import math
+
 import onnx_ir as ir
 
 from normfold.graph import nodes
@@ -54,7 +56,11 @@ def is_guard(node: ir.Node, facts: Facts) -> bool:
         if any(value in layer for reader in readers for value in _poles(reader, facts)):
             return True
         layer = [reader.outputs[0] for reader in readers if nodes.op(reader) in _KEEPS_ZERO]
-    return abs(number) <= _TINY_SHIFT
+    # A learned bias can be as tiny, but is no power of two and has more than two digits.
+    is_written = math.frexp(abs(number))[0] == 0.5 or math.isclose(
+        number, float(f"{number:.2g}"), rel_tol=1e-6
+    )
+    return abs(number) <= _TINY_SHIFT and is_written
 
 
 def _forgets_rounding(node: ir.Node) -> bool:
