@@ -1,6 +1,7 @@
 """The options of everything that runs a model."""
 
 import os
+import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,8 +9,6 @@ from typing import Any, TypeAlias, TypedDict
 
 from normfold.errors import InputError
 from normfold.progress import Progress, silent
-
-PROVIDERS = ("cpu", "cuda")
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Feeds: TypeAlias = dict[str, Any]
@@ -23,6 +22,7 @@ class RunOptions(TypedDict, total=False):
     inputs: Data | None
     shape: Mapping[str, int | Sequence[int]] | str | Sequence[str] | None
     provider: str | Sequence[str] | None
+    python: PathLike | None
     seed: int
     rtol: float | None
     atol: float | None
@@ -38,7 +38,8 @@ class Settings:
     inputs: Data | None
     shapes: dict[str, tuple[int, ...]]
     sizes: dict[str, int]
-    providers: list[str]
+    providers: list[str]  # If none was named, `Runtime` fills in the default.
+    python: str | None
     seed: int
     tolerance: tuple[float, float] | None
     custom_ops: list[str]
@@ -49,9 +50,7 @@ class Settings:
     def of(cls, options: RunOptions) -> "Settings":
         if unknown := options.keys() - RunOptions.__annotations__.keys():
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-        providers = list(dict.fromkeys(listed(options.get("provider")))) or ["cpu"]
-        for provider in providers:
-            require_choice("provider", provider, PROVIDERS)
+        providers = list(dict.fromkeys(map(_provider, listed(options.get("provider")))))
         rtol, atol, seed = options.get("rtol"), options.get("atol"), options.get("seed", 0)
         if not all(0 <= number < float("inf") for number in (rtol or 0, atol or 0, seed)):
             raise InputError("rtol, atol and seed must be finite and not negative")
@@ -65,6 +64,7 @@ class Settings:
             {name: shape for name, shape in given.items() if isinstance(shape, tuple)},
             {name: size for name, size in given.items() if isinstance(size, int)},
             providers,
+            _interpreter(options.get("python")),
             seed,
             None if rtol is None and atol is None else tolerance,
             [str(library.resolve()) for library in libraries],
@@ -81,6 +81,21 @@ def listed(given: Any) -> list[Any]:
 def require_choice(option: str, value: object, choices: Iterable[str]) -> None:
     if value not in (known := list(choices)):
         raise InputError(f"unknown {option} {value!r}; choose from {', '.join(known)}")
+
+
+def _provider(name: str) -> str:
+    """onnxruntime's own OpenVINO provider keeps its full name, as `openvino` is OpenVINO itself."""
+    short = name.lower().removesuffix("executionprovider")
+    return name if short == "openvino" and name.lower() != short else short
+
+
+def _interpreter(given: PathLike | None) -> str | None:
+    if given is None:
+        return None
+    # Not resolved: a virtual environment's Python is a link, and knows its packages by its path.
+    if (found := shutil.which(os.fspath(given))) is None:
+        raise InputError(f"--python {given} is no program; give the path of a Python interpreter")
+    return str(Path(found).absolute())
 
 
 def _shapes(given: Any) -> dict[str, int | tuple[int, ...]]:

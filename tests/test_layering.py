@@ -35,7 +35,6 @@ def imports(source):
         if isinstance(node, ast.Import):
             names.update(alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            assert not node.level, "relative imports are not followed"
             names.update([node.module, *(f"{node.module}.{alias.name}" for alias in node.names)])
     return names & SOURCES.keys()
 
@@ -65,6 +64,14 @@ def test_a_row_imports_only_from_rows_above_it(module):
         assert "analysis" not in rooms
     if module.startswith("normfold.passes") and module != "normfold.passes.driver":
         assert "verify" not in rooms
+
+
+@pytest.mark.parametrize("module", SOURCES)
+def test_only_the_child_imports_relatively_and_it_needs_no_normfold(module):
+    if module.startswith("normfold.runners.child"):
+        assert not imports(SOURCES[module])
+    else:
+        assert "from ." not in SOURCES[module]
 
 
 def test_imports_form_no_circle():

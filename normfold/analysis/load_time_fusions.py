@@ -23,6 +23,20 @@ def protected_nodes(facts: Facts) -> set[ir.Node]:
     return protected
 
 
+def torch_group_norm(instance_norm: ir.Node, facts: Facts) -> list[ir.Node]:
+    """The Mul and the Add of Reshape, InstanceNormalization, Reshape, Mul, Add on an image."""
+    if nodes.op(instance_norm) != "InstanceNormalization":
+        return []
+    found, node = [], instance_norm
+    for kind in ("Reshape", "Mul", "Add"):
+        reader = nodes.sole_reader(node.outputs[0])
+        if reader is None or nodes.op(reader) != kind:
+            return []
+        found.append(node := reader)
+    is_viewed = nodes.op(nodes.operand(instance_norm).producer()) == "Reshape"
+    return found[1:] if is_viewed and facts.rank(node.outputs[0]) == 4 else []
+
+
 def _is_scalar_op(node: ir.Node | None, facts: Facts, *kinds: str, only: float = 0) -> bool:
     if node is None or nodes.op(node) not in kinds:
         return False

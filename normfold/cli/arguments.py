@@ -5,9 +5,8 @@ import os
 from typing import Any, NoReturn
 
 from normfold import __version__
-from normfold.options import PROVIDERS
 from normfold.passes.registry import RULES
-from normfold.targets.catalog import TARGETS
+from normfold.targets.catalog import FAMILIES
 
 _EXITS = """
 exit status:
@@ -59,7 +58,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         "optimize",
         "fold and fuse norms, switch to eval mode, and check the result",
         "model.onnx",
-        "model.onnx out.onnx --target generic --report report.html",
+        "model.onnx out.onnx --target tensorrt:10.3 --report report.html",
         "model.onnx --calibrate batches/ --inputs sample.npz",
     )
     flag = optimize.add_argument
@@ -99,6 +98,9 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     inspect.add_argument("model", metavar="MODEL")
     inspect.add_argument("--json", action="store_true", help="print the report as JSON")
     _add_rewrite_flags(inspect)
+    inspect.add_argument(
+        "--python", metavar="PATH", help="take versions from this interpreter's runtimes"
+    )
 
     bench = command(
         "bench",
@@ -142,9 +144,10 @@ def _add_rewrite_flags(parser: argparse.ArgumentParser) -> None:
     flag = parser.add_argument
     flag(
         "--target",
-        choices=TARGETS,
-        default="onnxruntime",
-        help="the forms that onnxruntime runs fastest (default), or one standard op per norm",
+        action="append",
+        default=[],
+        metavar="NAME[:VERSION]",
+        help=f"where the result must run; repeatable: {', '.join(FAMILIES)}; default: onnxruntime",
     )
     flag(
         "--opset",
@@ -152,6 +155,11 @@ def _add_rewrite_flags(parser: argparse.ArgumentParser) -> None:
         default="auto",
         metavar="auto|keep|N",
         help="default: raise it as far as a fusion needs, if that is safe",
+    )
+    flag(
+        "--fold-scales",
+        action="store_true",
+        help="fold plain scales even where that costs int8 accuracy",
     )
     flag("--skip", action="append", default=[], metavar="RULE", help="repeatable")
 
@@ -165,7 +173,13 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> None:
         help="an .npz, a folder of .npz or of test_data_set_N, or NAME:FILE.npy; repeatable",
     )
     flag("--shape", action="append", help="NAME:1,3,224,224 or DIM=128; repeatable")
-    flag("--provider", action="append", choices=PROVIDERS, help="repeatable; default: cpu")
+    flag(
+        "--provider",
+        action="append",
+        metavar="NAME",
+        help="cpu (default), cuda, openvino, or any provider of onnxruntime; repeatable",
+    )
+    flag("--python", metavar="PATH", help="run models with the runtimes of this interpreter")
     flag("--seed", type=int, default=0, metavar="N", help="for made-up inputs and random ops")
     flag("--rtol", type=float, metavar="X", help="judge outputs as numpy.allclose does instead")
     flag("--atol", type=float, metavar="X", help="likewise")

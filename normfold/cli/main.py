@@ -18,7 +18,7 @@ from normfold.progress import Progress
 from normfold.records import Report, Verdict
 from normfold.report import stale
 from normfold.report.content import mode_warning, printable
-from normfold.runners.onnxruntime.process import Worker
+from normfold.runners.process import Worker
 
 # The exit statuses, which docs/commands.md promises.
 DONE, DIFFER, BAD_INPUT, COULD_NOT_TELL, INTERRUPTED = 0, 1, 2, 3, 130
@@ -80,7 +80,13 @@ def _execute(given: argparse.Namespace, progress: Progress) -> Report:
         from normfold.commands.inspect import inspect
 
         return inspect(
-            given.model, target=given.target, opset=given.opset, skip=given.skip, progress=progress
+            given.model,
+            target=given.target,
+            opset=given.opset,
+            skip=given.skip,
+            fold_scales=given.fold_scales,
+            python=given.python,
+            progress=progress,
         )
     if getattr(given, "check", True):
         Worker.warm_up()

@@ -1,5 +1,6 @@
 """Measure what a rewrite gained, with an honest account of the noise."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -21,7 +22,7 @@ from normfold.progress import track
 from normfold.records import Report, Timing, Verdict
 from normfold.report.files import write_report
 from normfold.runners.model import ModelRunner
-from normfold.runners.onnxruntime.session import Runtime
+from normfold.runners.runtime import Runtime
 from normfold.verify import interface
 
 # Two sessions of one model differ by a few per cent for as long as they live, by where their
@@ -37,7 +38,7 @@ def bench(
     seconds: float = 3.0,
     **options: Unpack[RunOptions],
 ) -> Report:
-    """Time models against the first, in turns, as onnxruntime runs them by default.
+    """Time models against the first, in turns, as the runtime runs them by default.
 
     The figures are in `report.timings`. Raises `ParityError` if a model or provider does not run.
     """
@@ -51,13 +52,12 @@ def bench(
     if other := next((item for item in names if item != names[0]), None):
         raise InputError(f"one model takes {names[0]} and another {other}; bench them one by one")
     report = reporting.new_report("bench", sources[0], settings)
-    report.providers = settings.providers
-    runs = [(provider, count) for provider in settings.providers for count in counts]
     with Runtime(require_usable(sources[0], settings)) as runtime:
         try:
             if missing := runtime.missing_provider():
                 raise RunError(missing)
-            report.versions["onnxruntime"] = runtime.worker.call("version")
+            reporting.note_providers(report, runtime)
+            runs = list(itertools.product(report.providers, counts))
             for provider, count in track(runs, "Timing", settings.progress):
                 report.timings += _time(sources, runtime, provider, count, seconds)
         except RunError as error:
@@ -86,6 +86,8 @@ def _time(
         for name, value in feeds.items()
         if isinstance(value, np.ndarray)
     }
+    bfloat16 = [name for name in shapes if feeds[name].dtype.name == "bfloat16"]
+    feeds |= {name: feeds[name].view(np.uint16) for name in bfloat16}
     loads, blocks = [], []
     for block in range(_SESSIONS):
         with ExitStack() as stack:
@@ -98,7 +100,11 @@ def _time(
             keys = [session.key for session in sessions]
             share = seconds / _SESSIONS
             blocks.append(
-                np.array(runtime.worker.call("time", keys, feeds, provider, share, patience=share))
+                np.array(
+                    runtime.worker(provider).call(
+                        "time", keys, feeds, bfloat16, share, patience=share
+                    )
+                )
             )
             loads.append([session.load_seconds for session in sessions])
     latencies = np.concatenate(blocks, axis=1)

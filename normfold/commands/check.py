@@ -24,7 +24,7 @@ from normfold.passes.registry import MAKE_RUNNABLE, PASSES
 from normfold.records import Report, Verdict
 from normfold.report import stale
 from normfold.report.files import write_report
-from normfold.runners.onnxruntime.session import Runtime
+from normfold.runners.runtime import Runtime
 from normfold.runners.torch import TorchRunner
 from normfold.verify import metrics
 

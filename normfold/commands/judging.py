@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from normfold.commands import reporting
 from normfold.inputs.sizes import Implied
 from normfold.io.stored_model import StoredModel
 from normfold.records import Comparison, Report, Verdict
 from normfold.runners.model import ModelRunner
-from normfold.runners.onnxruntime.session import Runtime
 from normfold.runners.runner import Runner
+from normfold.runners.runtime import Runtime
 from normfold.verify import metrics
 from normfold.verify.gate import gate
 from normfold.verify.outcome import Outcome, first
@@ -24,18 +25,24 @@ def judge(
     *,
     layers: bool,
     found: Sequence[Comparison] = (),
+    reference_provider: str | None = None,
 ) -> list[Outcome]:
     """One outcome for each provider. Comparisons `found` before count towards the verdict too."""
     outcomes = []
     for provider in runtime.settings.providers:
         new = ModelRunner(runtime, provider, candidate)
-        old = reference if isinstance(reference, Runner) else new.of(reference)
+        old = (
+            reference
+            if isinstance(reference, Runner)
+            else ModelRunner(runtime, reference_provider or provider, reference)
+        )
         outcomes.append(gate(old, new, implied, layers=layers))
     comparisons = [*found, *(item for outcome in outcomes for item in outcome.comparisons)]
     report.comparisons += comparisons
     _note_runtime(report, candidate if isinstance(reference, Runner) else reference, runtime)
     report.notes += [note for outcome in outcomes for note in outcome.notes]
-    _conclude(report, comparisons)
+    places = [_place(runtime, *item) for item in zip(runtime.settings.providers, outcomes)]
+    _conclude(report, comparisons, " and ".join(places))
     return outcomes
 
 
@@ -47,8 +54,7 @@ def has_providers(report: Report, runtime: Runtime) -> bool:
 
 
 def _note_runtime(report: Report, reference: StoredModel, runtime: Runtime) -> None:
-    report.providers = runtime.settings.providers
-    report.versions["onnxruntime"] = runtime.worker.call("version")
+    reporting.note_providers(report, runtime)
     precision = metrics.precision(reference.proto)
     if precision == ir.DataType.BFLOAT16:
         report.notes.append("bfloat16 was computed in float32, so its own rounding is untested.")
@@ -58,7 +64,15 @@ def _note_runtime(report: Report, reference: StoredModel, runtime: Runtime) -> N
         )
 
 
-def _conclude(report: Report, comparisons: list[Comparison]) -> None:
+def _place(runtime: Runtime, provider: str, outcome: Outcome) -> str:
+    """The provider, with its device and the share of the candidate that ran there."""
+    on_device, on_cpu = map(len, outcome.placement)
+    share = f"{on_device} of {on_device + on_cpu} nodes" if on_device else ""
+    facts = ", ".join(filter(None, (runtime.device(provider), share)))
+    return f"{provider} ({facts})" if facts else provider
+
+
+def _conclude(report: Report, comparisons: list[Comparison], where: str) -> None:
     """A failure outweighs a doubt, and a doubt any number of passes."""
     for verdict, lead in (
         (Verdict.DIFFER, "The models differ at"),
@@ -71,6 +85,5 @@ def _conclude(report: Report, comparisons: list[Comparison]) -> None:
     closest = max(outputs, key=lambda item: (item.error or 0) / (item.limit or 1))
     report.verdict = Verdict.AGREE
     report.explanation = (
-        f"The models agree on {' and '.join(report.providers)}: "
-        f"output error {closest.error:.2g}, limit {closest.limit:.2g}."
+        f"The models agree on {where}: output error {closest.error:.2g}, limit {closest.limit:.2g}."
     )

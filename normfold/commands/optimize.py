@@ -24,7 +24,8 @@ from normfold.passes.registry import PASSES
 from normfold.records import Comparison, Report, Verdict
 from normfold.report import stale
 from normfold.report.files import write_report
-from normfold.runners.onnxruntime.session import Runtime
+from normfold.runners.runtime import HOME, Runtime
+from normfold.targets import reach
 from normfold.targets.target import OLDEST_RUNNABLE_OPSET
 from normfold.verify import interface
 
@@ -34,7 +35,8 @@ Model = TypeVar("Model", bound=onnx.ModelProto | ir.Model | Program)
 class OptimizeOptions(RunOptions, total=False):
     """The keyword arguments that mirror the flags of `normfold optimize`."""
 
-    target: str
+    target: str | Sequence[str]
+    fold_scales: bool
     opset: Literal["auto", "keep"] | int
     skip: str | Sequence[str]
     calibrate: Data | None
@@ -61,32 +63,32 @@ def optimize_to(
 ) -> Result[ModelLike]:
     """`optimize`, which also saves the result before it writes the reports."""
     options = options.copy()
-    recipe = Recipe.of(
-        options.pop("target", "onnxruntime"), options.pop("opset", "auto"), options.pop("skip", ())
-    )
-    recipe = replace(
-        recipe, calibrate=options.pop("calibrate", None), check=options.pop("check", True)
-    )
-    strict = options.pop("strict", False)
-    if strict and not recipe.check:
+    wishes = options.pop("target", ()), options.pop("opset", "auto"), options.pop("skip", ())
+    calibrate, check = options.pop("calibrate", None), options.pop("check", True)
+    strict, fold_scales = options.pop("strict", False), options.pop("fold_scales", False)
+    if strict and not check:
         raise InputError("--strict needs the checks that --no-check skips; give only one of them")
-    if recipe.calibrate is not None and "batchnorm" in recipe.skip:
-        raise InputError("--calibrate changes what --skip batchnorm keeps; give only one of them")
     settings = Settings.of(options)
-    source = load(model)
-    paths.require_writable_reports(settings, source)
-    if output is not None:
-        output.require_usable(source, settings, recipe.calibrate)
-    report = reporting.new_report("optimize", source, settings)
-    reporting.add_hashes(report.reference, source.origin.stamps if settings.reports else ())
-    try:
-        with Runtime(settings) as runtime:
+    with Runtime(settings) as runtime:
+        recipe = Recipe.of(*wishes, runtime.installed)
+        recipe = replace(recipe, calibrate=calibrate, check=check, fold_scales=fold_scales)
+        if calibrate is not None and "batchnorm" in recipe.skip:
+            raise InputError(
+                "--calibrate changes what --skip batchnorm keeps; give only one of them"
+            )
+        source = load(model)
+        paths.require_writable_reports(settings, source)
+        if output is not None:
+            output.require_usable(source, settings, calibrate)
+        report = reporting.new_report("optimize", source, settings)
+        reporting.add_hashes(report.reference, source.origin.stamps if settings.reports else ())
+        try:
             candidate = _rewrite_and_check(source, recipe, runtime, report)
-        if report.verdict is Verdict.DIFFER or (strict and not report):
-            raise ParityError(report)
-    except ParityError:
-        write_report(report, *settings.reports)
-        raise
+            if report.verdict is Verdict.DIFFER or (strict and not report):
+                raise ParityError(report)
+        except ParityError:
+            write_report(report, *settings.reports)
+            raise
     result: Result[ModelLike] = Result(model, candidate, report, hashes=bool(settings.reports))
     if output is not None:
         output.require_replaceable(source, candidate)
@@ -112,9 +114,20 @@ def _rewrite_and_check(
     if (error := interface.checker_error(candidate)) and not interface.checker_error(source):
         detail = f"the result fails onnx's checker, which the input passes: {error}"
         found.append(Comparison("model", "the whole model", "cpu", Verdict.DIFFER, detail=detail))
+    # An input that the target does not take may not load on the providers either.
+    is_beyond = any(recipe.target.objections(source.traits)) or (
+        source.traits.foreign_ops - candidate.traits.foreign_ops
+    )
     # Each layer that differs was checked as a rewrite.
     outcomes = judging.judge(
-        report, runtime, reference, candidate, implied, layers=False, found=found
+        report,
+        runtime,
+        reference,
+        candidate,
+        implied,
+        layers=False,
+        found=found,
+        reference_provider=HOME if is_beyond else None,
     )
     if any(outcome.candidate_fails for outcome in outcomes):  # The input runs, and this does not.
         raise ParityError(report)
@@ -142,8 +155,30 @@ def rewrite(source: StoredModel, recipe: Recipe, runtime: Runtime, report: Repor
             reference = model.snapshot()
         driver.run(item for item in PASSES if not item.changes_outputs)
     candidate = model.snapshot() if model.editor.changed else source
-    report.candidate = reporting.model_info(candidate, on_disk=False)
+    report.candidate = reporting.model_info(candidate, on_disk=False, made_from=source)
+    _note_reach(source, candidate, recipe, report)
     return Rewritten(reference, candidate, implied)
+
+
+def _note_reach(source: StoredModel, result: StoredModel, recipe: Recipe, report: Report) -> None:
+    target = recipe.target
+    if problem := next(target.objections(result.traits), None):
+        refusals = (
+            site for site in report.sites if site.outcome == "left" and site.form in problem
+        )
+        why = next((f", which stays as {s.because}" for s in refusals if s.form and s.because), "")
+        raise InputError(
+            f"the model is beyond {target.name}: {problem}{why}; "
+            "export it anew, or name another --target"
+        )
+    if result.traits.foreign_ops and not target.takes_onnxruntime_ops:
+        names = ", ".join(sorted(result.traits.foreign_ops))
+        report.notes.append(
+            f"The model has ops from outside the standard, which {target.name} may not load: "
+            f"{names}."
+        )
+    if sentence := reach.narrowed(source.traits, result.traits):
+        report.notes.append(sentence)
 
 
 def _functions_to_inline(

@@ -14,10 +14,13 @@ from normfold.io import protos
 from normfold.io.stored_model import StoredModel
 from normfold.options import Settings
 from normfold.records import ModelInfo, Report
-from normfold.targets.onnxruntime import oldest_onnxruntime
+from normfold.runners.runtime import Runtime, runtime_of
+from normfold.targets.reach import oldest_onnxruntime
 
 
-def model_info(stored: StoredModel, *, on_disk: bool = True) -> ModelInfo:
+def model_info(
+    stored: StoredModel, *, on_disk: bool = True, made_from: StoredModel | None = None
+) -> ModelInfo:
     proto, origin = stored.proto, stored.origin
     is_file = on_disk and origin.path is not None
     return ModelInfo(
@@ -26,7 +29,7 @@ def model_info(stored: StoredModel, *, on_disk: bool = True) -> ModelInfo:
         sum(size for _, size, _ in origin.stamps.values()) if is_file else stored.size(),
         stored.opset,
         proto.ir_version,
-        oldest_onnxruntime(stored.opset, proto.ir_version),
+        oldest_onnxruntime(stored.traits, made_from.traits if made_from else None),
     )
 
 
@@ -43,3 +46,11 @@ def add_hashes(info: ModelInfo, paths: Iterable[Path]) -> None:
     for path in paths:
         with path.open("rb") as file:
             info.sha256[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def note_providers(report: Report, runtime: Runtime) -> None:
+    report.providers = runtime.settings.providers
+    for provider in report.providers:
+        report.versions[runtime_of(provider)] = runtime.version(provider)
+        if device := runtime.device(provider):
+            report.versions[f"{provider} device"] = device

@@ -14,6 +14,14 @@ LINEAR_OPS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
 FUSED_NORMS = frozenset(
     {"LayerNormalization", "RMSNormalization", "GroupNormalization", "InstanceNormalization"}
 )
+ONNXRUNTIME_NORMS = {
+    "SimplifiedLayerNormalization": "RMSNorm",
+    "SkipSimplifiedLayerNormalization": "RMSNorm",
+    "SkipLayerNormalization": "LayerNorm",
+    "EmbedLayerNormalization": "LayerNorm",
+    "GroupNorm": "GroupNorm",
+    "SkipGroupNorm": "GroupNorm",
+}
 REDUCTIONS = frozenset(
     f"Reduce{name}"
     for name in (
@@ -40,6 +48,12 @@ _REPEATABLE = LAYOUT_OPS | CASTS | ARITHMETIC | UNARY_OPS
 def op(node: ir.Node | None) -> str:
     """The op type of a standard node; empty for any other, so that no rule mistakes it."""
     return node.op_type if node is not None and not node.domain else ""
+
+
+def onnxruntime_norm(node: ir.Node) -> str:
+    """The op type of one of onnxruntime's own norms; empty for any other node."""
+    domain = "" if node.op_type == "SimplifiedLayerNormalization" else "com.microsoft"
+    return node.op_type if node.op_type in ONNXRUNTIME_NORMS and node.domain == domain else ""
 
 
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
@@ -163,7 +177,13 @@ def is_training(node: ir.Node) -> bool:
 
 
 def epsilon(norm: ir.Node) -> float:
-    return float(attribute(norm, "epsilon", 9.999999747378752e-06))  # 1e-5 as a float32.
+    is_like_bert = (
+        onnxruntime_norm(norm).startswith(("Skip", "Embed")) and "Group" not in norm.op_type
+    )
+    # 1e-12 and 1e-5, as float32 holds them.
+    return float(
+        attribute(norm, "epsilon", 9.999999960041972e-13 if is_like_bert else 9.999999747378752e-06)
+    )
 
 
 def place(node: ir.Node) -> str:

@@ -18,11 +18,13 @@ from normfold.io.stored_model import StoredModel
 from normfold.io.tensors import Array
 from normfold.options import Feeds, Settings
 from normfold.runners.runner import Runner, Running
+from normfold.runners.runtime import Placement
 
 SAMPLES = 4  # With fewer, the jitter of a model was too often underestimated.
 MAX_GENERATED_ELEMENTS = 1 << 27  # Half a gigabyte in float32.
 # Bytes for one run on made-up sizes. The layer checks hold a few times as much.
 ACTIVATION_BUDGET = 192 << 20
+_SIGNED_SAMPLE = 2  # The one in which even a lone number is negative, if the model takes that.
 _WORDS = np.array(["norm", "fold", "mean", "Scale", "shift", "the", "of", "a"], object)
 
 
@@ -52,7 +54,7 @@ class Generator:
         self._implied = implied
         self._model, self._settings = model, settings
         self._accepted = Family([], [])
-        self.ops_on_cpu: list[str] = []
+        self.placement = Placement()
         # onnxruntime may copy or widen the weights within the same memory.
         self.budget = ACTIVATION_BUDGET + model.size()
 
@@ -98,7 +100,7 @@ class Generator:
                 if not found:
                     return []
                 found.append(self._sample(session, family.usual[0], number))
-        self._accepted = family
+        self._accepted, self.placement = family, session.placement()
         return found
 
     def extremes(self) -> list[list[Feeds]]:
@@ -118,10 +120,14 @@ class Generator:
             yield from Sizer(self._model.proto, self._settings, implied).guesses()
 
     def _sample(self, session: Running, shapes: Shapes, number: int) -> Sample:
-        self.ops_on_cpu = session.ops_on_cpu
         for positive in (False, True):  # Roots and logarithms want positive numbers.
             feeds = self.feeds(shapes, number, positive=positive)
-            outputs = session.run(feeds)
+            try:
+                outputs = session.run(feeds)
+            except RunError:
+                if positive or number != _SIGNED_SAMPLE:
+                    raise
+                continue
             if not tensors.has_nan(list(outputs.values())):
                 break
         return Sample(feeds, outputs)
@@ -175,7 +181,8 @@ class _Maker:
             return self._mask(shape)
         if dtype.kind not in "iub":
             if len(shape) < 2 and math.prod(shape) <= 4:  # A speed, a temperature or the like.
-                return self.rng.uniform(0.6, 1.1, shape)
+                sign = -1 if self.number == _SIGNED_SAMPLE and not self.positive else 1
+                return sign * self.rng.uniform(0.6, 1.1, shape)
             noise = self.rng.standard_normal(shape, np.float32).astype(np.float64)
             return np.abs(noise) / 4 + 0.05 if self.positive else noise
         if dtype.kind == "b":

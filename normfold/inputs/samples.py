@@ -8,7 +8,8 @@ from normfold.inputs.generate import SAMPLES, Generator, Sample
 from normfold.inputs.sizes import Implied
 from normfold.options import Feeds
 from normfold.runners.model import ModelRunner
-from normfold.runners.onnxruntime.prepare import is_random
+from normfold.runners.prepare import is_random
+from normfold.runners.runtime import Placement
 
 
 @dataclass
@@ -16,7 +17,7 @@ class Samples:
     """Inputs that a model accepts, with its outputs."""
 
     usual: list[Sample]
-    ops_on_cpu: list[str]
+    placement: Placement
     # For each extreme case, such as a single token, inputs to try until one is accepted.
     extremes: list[list[Feeds]] = field(default_factory=list)
     budget: int = 0  # Bytes that a run on one of those may take.
@@ -33,11 +34,11 @@ def gather(runner: ModelRunner, implied: Implied, count: int | None = None) -> S
         given = list(islice(files.batches(settings.inputs, runner.model.proto), count))
         with runner.open() as running:
             return Samples(
-                [Sample(feeds, running.run(feeds)) for feeds in given], running.ops_on_cpu
+                [Sample(feeds, running.run(feeds)) for feeds in given], running.placement()
             )
     generator = Generator(runner.model, settings, implied)
     usual = generator.samples(runner, count or SAMPLES)
     if count is None and is_random(runner.model.proto):  # The attempts drew random numbers too.
         feeds = [sample.feeds for sample in usual]
         usual = list(map(Sample, feeds, runner.run(feeds)))
-    return Samples(usual, generator.ops_on_cpu, generator.extremes(), generator.budget)
+    return Samples(usual, generator.placement, generator.extremes(), generator.budget)

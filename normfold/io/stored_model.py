@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import onnx
@@ -12,7 +12,9 @@ import onnx_ir as ir
 
 from normfold.io import protos
 from normfold.io.tensors import LARGE_BYTES, Tensor, read
+from normfold.io.traits import traits_of
 from normfold.io.validate import damaged, root_cause
+from normfold.targets.target import Traits
 
 _KEYS = itertools.count()
 
@@ -37,6 +39,11 @@ class StoredModel:
     @property
     def opset(self) -> int:
         return protos.standard_opset(self.proto)
+
+    @cached_property
+    def traits(self) -> Traits:
+        """Read once, so only for a model that is complete."""
+        return traits_of(self.proto)
 
     def refer(self, proto: onnx.TensorProto, tensor: Tensor) -> None:
         """Make `proto` stand for `tensor`."""

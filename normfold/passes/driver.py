@@ -1,6 +1,7 @@
 """Runs the passes: checks each proposal, has the editor apply it, and records what became of it."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from importlib import import_module
 
 import onnx_ir as ir
@@ -13,7 +14,7 @@ from normfold.passes.recipe import Recipe
 from normfold.passes.registry import Pass
 from normfold.records import Comparison, Report, Rewrite, Verdict
 from normfold.remarks import Reason, Refusal
-from normfold.runners.onnxruntime.session import Runtime
+from normfold.runners.runtime import HOME, Runtime, label
 from normfold.verify.rewrite import RewriteCheck
 
 
@@ -46,7 +47,9 @@ class Driver:
             if proposal.patches and item.name in self._recipe.skip:
                 raise Refusal(Reason.SKIPPED, f"--skip {item.name} was given")
             if not item.changes_outputs:
-                self._verify(proposal)
+                self._verify(
+                    proposal, [HOME] if item.at_home and self._providers else self._providers
+                )
         except Refusal as refusal:
             job.refusal = refusal
             for site in job.sites:
@@ -59,17 +62,17 @@ class Driver:
         if kind := proposal.mode_change:
             self._report.mode_changes[kind] = self._report.mode_changes.get(kind, 0) + 1
 
-    def _verify(self, proposal: Proposal) -> None:
+    def _verify(self, proposal: Proposal, providers: list[str]) -> None:
         """Refuses unless every patch passes its own check on every provider."""
         patches = proposal.patches
-        if proposal.opset is not None and self._providers:
+        if proposal.opset is not None and providers:
             patches = upgrade.one_of_each_kind(patches, self._model.facts)
-        for provider in self._providers:
+        for provider in providers:
             for found in self._check.run(patches, provider, proposal.opset):
                 # An op such as NonMaxSuppression needs valid inputs; the whole model has them.
-                if proposal.opset is not None and found.verdict is Verdict.INCONCLUSIVE:
+                if proposal.is_required and found.verdict is Verdict.INCONCLUSIVE:
                     continue
-                self._report.comparisons.append(found)
+                self._report.comparisons.append(replace(found, provider=label(provider)))
                 if found.verdict is not Verdict.AGREE:
                     raise _refusal(found, proposal)
 
@@ -78,6 +81,9 @@ class Driver:
         if proposal.opset is not None:
             editor.begin()
             upgrade.declare(facts.model, proposal.opset)
+        if proposal.ir_version is not None:
+            editor.begin()
+            facts.model.ir_version = proposal.ir_version
         if proposal.obsolete:
             outputs = [value for value in proposal.obsolete if value.is_graph_output()]
             self._report.dropped_outputs += [value.name or "" for value in outputs]

@@ -18,9 +18,8 @@ class Findings:
 
     def site(self, kind: str, value: ir.Value, *, shared: bool = True) -> Site:
         """The site that ends in this value; always a new one, unless it is `shared`."""
-        name, graph = value.name or "", value.graph
+        name, graph, key = value.name or "", value.graph, self._key(value)
         is_main = graph is self._facts.model.graph
-        key = name if is_main else f"{name} in {id(graph)}"
         if key not in self._by_name or not shared:
             dtype = self._facts.dtype(value)
             scope = "" if is_main or graph is None else graph.name or "body"
@@ -29,6 +28,13 @@ class Findings:
             self.report.sites.append(site)
         return self._by_name[key]
 
+    def has_site(self, value: ir.Value) -> bool:
+        return self._key(value) in self._by_name
+
+    def _key(self, value: ir.Value) -> str:
+        is_main = value.graph is self._facts.model.graph
+        return f"{value.name}" if is_main else f"{value.name} in {id(value.graph)}"
+
     def batch_norm(self, node: ir.Node) -> Site:
         is_instance = batch_norm.is_instance_norm(node, self._facts)
         site = self.site("InstanceNorm" if is_instance else "BatchNorm", node.outputs[0])
@@ -36,6 +42,19 @@ class Findings:
             site.axes = [*([] if is_instance else [0]), *range(2, rank)]
         site.epsilon = nodes.epsilon(node)
         site.mode = "train" if nodes.is_training(node) else site.mode
+        return site
+
+    def native(self, node: ir.Node) -> Site:
+        """A norm that is one op already, of the standard or of onnxruntime."""
+        kind = nodes.ONNXRUNTIME_NORMS.get(node.op_type) or node.op_type.removesuffix("alization")
+        site = self.site(kind, node.outputs[0])
+        first = {"InstanceNorm": 2, "GroupNorm": 1}.get(kind)
+        if rank := self._facts.rank(node.outputs[0]):
+            site.axes = list(range(rank))[first or nodes.attribute(node, "axis", -1) :]
+        site.epsilon = nodes.epsilon(node)
+        site.groups = nodes.attribute(node, "num_groups", nodes.attribute(node, "groups"))
+        site.overflow_risk = nodes.attribute(node, "stash_type") == ir.DataType.FLOAT16
+        settle(site, "native", node.op_type)
         return site
 
     def note(self, text: str) -> None:

@@ -23,7 +23,7 @@ from normfold.passes.recipe import Recipe
 from normfold.progress import track
 from normfold.records import Site
 from normfold.remarks import Refusal
-from normfold.runners.onnxruntime.session import Runtime
+from normfold.runners.runtime import Runtime
 
 Item = TypeVar("Item")
 
@@ -37,6 +37,8 @@ class Proposal:
     form: str = ""
     remainder: Refusal | None = None  # Why it does not do all that one could wish.
     opset: int | None = None  # The opset that the model moves to with these patches.
+    ir_version: int | None = None
+    is_required: bool = False  # Apply it even if a patch cannot be run alone.
     mode_change: str = ""  # The kind of layer that it switches to eval mode.
     obsolete: Sequence[ir.Value] = ()  # Values that go with it, even if they are outputs.
 

@@ -1,6 +1,6 @@
 """The options that say how a model is to be rewritten."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import onnx
@@ -8,8 +8,7 @@ import onnx
 from normfold.errors import InputError
 from normfold.options import Data, listed, require_choice
 from normfold.passes import registry
-from normfold.targets.catalog import TARGETS
-from normfold.targets.onnxruntime import ONNXRUNTIME
+from normfold.targets import catalog, onnxruntime
 from normfold.targets.target import OLDEST_RUNNABLE_OPSET, Target
 
 
@@ -17,15 +16,22 @@ from normfold.targets.target import OLDEST_RUNNABLE_OPSET, Target
 class Recipe:
     """The rewriting options of `optimize`, checked and with the defaults filled in."""
 
-    target: Target = ONNXRUNTIME
+    target: Target = onnxruntime.NEWEST
     opset: str | int = "auto"
     skip: Sequence[str] = ()
     calibrate: Data | None = None
     check: bool = False
+    fold_scales: bool = False
 
     @classmethod
-    def of(cls, target: str, opset: str | int, skip: str | Sequence[str]) -> "Recipe":
-        require_choice("target", target, TARGETS)
+    def of(
+        cls,
+        target: str | Sequence[str],
+        opset: str | int,
+        skip: str | Sequence[str],
+        installed: Callable[[str], str | None],
+    ) -> "Recipe":
+        resolved = catalog.resolve(listed(target) or ["onnxruntime"], installed)
         rules = [rule.lower() for rule in listed(skip)]
         for rule in rules:
             require_choice("rule", rule, registry.RULES)
@@ -35,4 +41,8 @@ class Recipe:
                 f"unknown opset {opset!r}; give auto, keep, or a number from "
                 f"{OLDEST_RUNNABLE_OPSET} to {newest}"
             )
-        return cls(TARGETS[target], opset, rules)
+        if isinstance(opset, int) and not resolved.allows(opset):
+            raise InputError(
+                f"{resolved.name} loads no opset above {resolved.max_opset}; give a lower --opset"
+            )
+        return cls(resolved, opset, rules)

@@ -15,6 +15,7 @@ class Pass:
     home: str  # Where its function is, as MODULE:NAME below `normfold.passes`.
     summary: str = ""  # Without one, it is not for users to skip.
     changes_outputs: bool = False  # On purpose, so its patches cannot be checked.
+    at_home: bool = False  # Its input may not load on the providers, so our own runtime checks it.
     until_stable: bool = False  # One of its patches can open the way for another.
 
 
@@ -27,10 +28,13 @@ PASSES = (
     Pass("dropout", "eval_mode.dropout:remove_dropouts", "remove Dropout, channel dropout and stochastic depth", changes_outputs=True),
     Pass("batchnorm", "eval_mode.calibrate:calibrate", changes_outputs=True),
     Pass("batchnorm", "eval_mode.batch_norm:freeze_batch_norms", "switch training-mode BatchNormalization to its running statistics", changes_outputs=True),
+    Pass("expand", "fit.expand:expand_norms", at_home=True),
+    Pass("fit", "fit.limits:fit_limits", at_home=True),
     Pass("constants", "cleanup.constant_norms:evaluate_constant_norms", "evaluate norms of constants, and store parameters hidden behind CastLike"),
     Pass("raise-opset", "fuse.choose_opset:choose_opset"),
     Pass("fuse", "fuse.jobs:fuse_norms", "fuse decomposed norms into single ops"),
     Pass("transposes", "fuse.transposes:cancel_transposes", "cancel the Transposes that a fusion added against their neighbours"),
+    Pass("fold", "fold.hard_swish:fuse_hard_activations"),
     Pass("fold", "fold.untile:untile_batch_norms"),
     Pass("fold", "fold.jobs:fold_affines", "fold BatchNorm and constant scales and shifts into linear ops", until_stable=True),
     Pass("constants", "cleanup.hidden_constants:store_hidden_constants"),

@@ -10,8 +10,8 @@ from normfold.io.stored_model import StoredModel
 from normfold.options import Feeds
 from normfold.runners import rounding, stepwise
 from normfold.runners.float64 import in_float64
-from normfold.runners.onnxruntime.session import Runtime
 from normfold.runners.runner import Runner, Running
+from normfold.runners.runtime import HOME, Runtime
 
 
 @dataclass
@@ -30,7 +30,7 @@ class ModelRunner(Runner):
     def open(self, *, optimized: bool = False, budget: int = 0) -> Iterator[Running]:
         with ExitStack() as cleanup:
             if self._needs_stretches and not optimized:
-                yield stepwise.LongSession(self.runtime, self.model, cleanup)
+                yield stepwise.LongSession(self.runtime, self.provider, self.model, cleanup)
             else:
                 options = {"optimized": optimized, "budget": budget}
                 yield cleanup.enter_context(
@@ -53,4 +53,4 @@ class ModelRunner(Runner):
 
     @property
     def _needs_stretches(self) -> bool:
-        return self.provider == "cpu" and stepwise.is_too_long(self.model)
+        return self.provider in ("cpu", HOME) and stepwise.is_too_long(self.model)

@@ -8,14 +8,13 @@ from typing import Protocol
 import numpy as np
 
 from normfold.options import Feeds
+from normfold.runners.runtime import Placement
 
 
 class Running(Protocol):
     """A runner that is ready to take one input after another."""
 
-    @property
-    def ops_on_cpu(self) -> list[str]:
-        """The ops that a session on a GPU leaves to the CPU."""
+    def placement(self) -> Placement: ...
 
     def run(self, feeds: Feeds) -> Feeds: ...
 

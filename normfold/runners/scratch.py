@@ -35,6 +35,13 @@ class Scratch:
             np.save(path, array)
         return path
 
+    def model_file(self, content: bytes) -> Path:
+        """A file beside the spilled weights, which the next call replaces."""
+        path = self.folder / "model.onnx"
+        with _needing_room():
+            path.write_bytes(content)
+        return path
+
     def spill(self, weight: Tensor) -> tuple[Path, int]:
         """The file and the offset at which the weight's bytes lie. Each is written only once."""
         path = self.folder / "weights.spilled"

@@ -15,7 +15,7 @@ import numpy as np
 from normfold.graph.dataflow import Dataflow, is_list_of_sizes
 from normfold.io.stored_model import StoredModel
 from normfold.options import Feeds
-from normfold.runners.onnxruntime.session import Runtime, Session
+from normfold.runners.runtime import Placement, Runtime, Session
 from normfold.runners.scratch import Scratch
 
 MANY_CONSTANTS = 8000  # From about here on, loading takes longer than running in stretches.
@@ -133,11 +133,16 @@ def is_too_long(model: StoredModel) -> bool:
 class LongSession:
     """Stands in for one unoptimized session on the CPU. Each stretch is loaded only once."""
 
-    def __init__(self, runtime: Runtime, model: StoredModel, cleanup: ExitStack) -> None:
+    def __init__(
+        self, runtime: Runtime, provider: str, model: StoredModel, cleanup: ExitStack
+    ) -> None:
         self._runtime, self._model, self._cleanup = runtime, model, cleanup
+        self._provider = provider
         self._plans: dict[frozenset[str], tuple[Dataflow, list[_Stretch]]] = {}
         self._sessions: dict[Hashable, Session] = {}
-        self.ops_on_cpu: list[str] = []
+
+    def placement(self) -> Placement:
+        return Placement()
 
     def run(self, feeds: Feeds) -> Feeds:
         if (fed := frozenset(feeds)) not in self._plans:
@@ -159,6 +164,8 @@ class LongSession:
     ) -> AbstractContextManager[Session]:
         lengths = (value.shape for value in like.values() if is_list_of_sizes(value))
         if (key := (id(stretch), *lengths)) not in self._sessions:
-            opening = self._runtime.session(flow.piece(stretch.nodes, like, outputs), "cpu")
+            opening = self._runtime.session(
+                flow.piece(stretch.nodes, like, outputs), self._provider
+            )
             self._sessions[key] = self._cleanup.enter_context(opening)
         return nullcontext(self._sessions[key])

@@ -12,6 +12,7 @@ from normfold.errors import InputError, RunError
 from normfold.options import Feeds
 from normfold.runners import rounding
 from normfold.runners.runner import Runner, Running
+from normfold.runners.runtime import Placement
 
 
 class TorchRunner(Runner):
@@ -41,7 +42,9 @@ class _Call:
 
     def __init__(self, module: Any, inputs: Sequence[str], outputs: Sequence[str]) -> None:
         self._module, self._inputs, self._outputs = module, inputs, outputs
-        self.ops_on_cpu: list[str] = []
+
+    def placement(self) -> Placement:
+        return Placement()
 
     def run(self, feeds: Feeds) -> Feeds:
         import torch

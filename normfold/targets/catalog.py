@@ -1,7 +1,60 @@
-"""The targets by name, as `--target` takes them."""
+"""The targets by name and version, as `--target` takes them."""
 
-from normfold.targets.onnxruntime import ONNXRUNTIME
-from normfold.targets.target import Target
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
-GENERIC = Target("generic")
-TARGETS = {target.name: target for target in (ONNXRUNTIME, GENERIC)}
+from normfold.errors import InputError
+from normfold.options import require_choice
+from normfold.targets import mobile, onnxruntime, openvino, tensorrt
+from normfold.targets.target import Family, Target, intersect, version_of
+
+GENERIC = "generic"
+FAMILIES = {
+    "onnxruntime": onnxruntime.ONNXRUNTIME,
+    "openvino": openvino.OPENVINO,
+    "tensorrt": tensorrt.TENSORRT,
+    "mnn": mobile.MNN,
+    "ncnn": mobile.NCNN,
+    "rknn": mobile.RKNN,
+    "directml": onnxruntime.DIRECTML,
+    "coreml": onnxruntime.COREML,
+    "webgpu": onnxruntime.WEBGPU,
+    GENERIC: Family("", {"": Target(GENERIC, "the ONNX standard")}),
+}
+_INSTALLABLE = ("onnxruntime", "openvino")
+
+
+def resolve(names: Sequence[str], installed: Callable[[str], str | None]) -> Target:
+    """One target for all that are named. `installed` gives a runtime's version, if it is there."""
+    found = {target.name: target for target in (_one(name, installed) for name in names)}
+    return intersect(list(found.values()))
+
+
+def _one(text: str, installed: Callable[[str], str | None]) -> Target:
+    name, colon, version = text.strip().lower().partition(":")
+    require_choice("target", name, FAMILIES)
+    family = FAMILIES[name]
+    if colon and (name == GENERIC or not version_of(version)):
+        raise InputError(
+            f"cannot read the target {text!r}; write NAME or NAME:VERSION, as in tensorrt:10.3"
+        )
+    oldest = next(iter(family.releases))
+    version = (
+        version or (installed(name) if name in _INSTALLABLE else None) or family.usual or oldest
+    )
+    fitting = [target for since, target in family.since() if since <= version_of(version)]
+    if not fitting:
+        raise InputError(
+            f"normfold knows {family.label} from {oldest} on, not {version}; name a later one"
+        )
+    shown = ".".join(map(str, version_of(version)))
+    return replace(fitting[-1], name=f"{name}:{shown}" if shown else name)
+
+
+def for_checks(providers: Sequence[str], version: str | None) -> Target:
+    """What a result must keep, whatever its target, to be checked in this onnxruntime."""
+    known = max(version_of(version or ""), onnxruntime.ONNXRUNTIME.since()[0][0])
+    release = [target for since, target in onnxruntime.ONNXRUNTIME.since() if since <= known][-1]
+    kinds = ("CPU", "CUDA") if "cuda" in providers else ("CPU",)
+    lost = {kind: release.lost_kernels[kind] for kind in kinds}
+    return Target("onnxruntime", max_opset=release.max_opset, lost_kernels=lost)

@@ -1,55 +1,125 @@
-"""onnxruntime 1.30 and 1.32. docs/opsets.md says how each fact was found."""
+"""onnxruntime on the CPU and on CUDA, and on the providers that run only part of a model."""
 
-from normfold.targets.target import Target
+from dataclasses import replace
 
-NO_CPU_KERNEL = {
-    22: frozenset(
-        {"RoiAlign", "MaxRoiPool", "GlobalLpPool", "Multinomial", "Bernoulli"}
-        | {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
-    ),
-    28: frozenset(
-        {"QuantizeLinear", "DequantizeLinear"}
-        | {"Optional", "OptionalGetElement", "OptionalHasElement"}
-    ),
+from normfold.targets.target import GROUP_NORM, RMS_NORM, ByOpset, Family, Target, merge_by_opset
+
+
+def _ops(names: str) -> frozenset[str]:
+    return frozenset(names.split())
+
+
+_RANDOM = "RandomNormal RandomNormalLike RandomUniform RandomUniformLike"
+_NO_CPU_KERNEL = {
+    22: _ops(f"RoiAlign MaxRoiPool GlobalLpPool Multinomial Bernoulli {_RANDOM}"),
+    28: _ops("QuantizeLinear DequantizeLinear Optional OptionalGetElement OptionalHasElement"),
 }
-NO_CUDA_KERNEL = {
-    22: frozenset(
-        {"MaxPool", "InstanceNormalization", "Dropout", "Elu", "Selu", "ThresholdedRelu", "EyeLike"}
-    )
-}
+_NO_CPU_KERNEL_1_24 = merge_by_opset(_NO_CPU_KERNEL, {22: _ops("LpNormalization")})
 
-ONNXRUNTIME = Target(
+# From the kernel registries of the onnxruntime-gpu wheels 1.23, 1.24, 1.26, 1.30 and 1.32. Each
+# release lacks what later ones lack, and one that was not read counts as the one before it.
+_NO_CUDA_KERNEL = {
+    22: _ops("MaxPool InstanceNormalization Dropout Elu Selu ThresholdedRelu EyeLike")
+}
+_NO_CUDA_KERNEL_1_26 = merge_by_opset(
+    _NO_CUDA_KERNEL,
+    {19: _ops("Equal"), 20: _ops("ReduceMax ReduceMin")},
+    {22: _ops(f"ConvTranspose Cos Sin LSTM RNN Round Softplus Softsign {_RANDOM}")},
+)
+_NO_CUDA_KERNEL_1_24 = merge_by_opset(
+    _NO_CUDA_KERNEL_1_26,
+    {16: _ops("RoiAlign"), 19: _ops("Pad Resize Size"), 20: _ops("ConstantOfShape GridSample")},
+    {21: _ops("Flatten Identity If Loop Scan"), 22: _ops("GRU GlobalAveragePool GlobalMaxPool")},
+    {23: _ops("QuantizeLinear DequantizeLinear")},
+)
+_NO_CUDA_KERNEL_1_23 = merge_by_opset(
+    _NO_CUDA_KERNEL_1_24,
+    {19: _ops("AveragePool"), 21: _ops("Cast Reshape Shape Squeeze Transpose Unsqueeze")},
+    {22: _ops("Conv HardSigmoid")},
+)
+# The CPU's fastest Convs work in a blocked layout, and each op without one converts it back.
+_NO_BLOCKED_KERNEL = {18: _ops("Resize"), 19: _ops("AveragePool"), 22: _ops("Conv MaxPool")}
+
+NEWEST = Target(
     "onnxruntime",
-    missing_ops=frozenset({"GroupNormalization"}),
-    lost_kernels={"CPU": NO_CPU_KERNEL, "CUDA": NO_CUDA_KERNEL},
+    "its CPU wheels were run; the kernel registries of its CUDA wheels were read",
+    was_run=True,
+    takes_onnxruntime_ops=True,
+    slow_ops=frozenset({GROUP_NORM}),
+    lost_kernels={"CPU": _NO_CPU_KERNEL, "CUDA": _NO_CUDA_KERNEL},
     prefers_batch_norm=True,
-    prefers_hard_sigmoid=True,
-    fuses_textbook_norms=True,
-    last_opset_with_attention_fusion=12,
+    prefers_hard_activations=True,
     needs_stored_parameters=True,
+    fuses_textbook_norms=True,
+    fuses_torch_group_norm=True,
+    last_opset_with_attention_fusion=12,
     needs_safeguards=True,
 )
 
-# Release, and the highest opset and IR version that it loads.
-_RELEASES = (
-    ("1.15", 19, 9),
-    ("1.17", 20, 9),
-    ("1.18", 21, 10),
-    ("1.21", 22, 10),
-    ("1.23", 23, 11),
-    ("1.24", 25, 13),
-    ("1.25", 26, 13),
-    ("1.32", 28, 14),
+
+def _release(opset: int, ir_version: int, cuda: ByOpset, cpu: Target = NEWEST) -> Target:
+    lost = {**cpu.lost_kernels, "CUDA": cuda}
+    return replace(cpu, max_opset=opset, max_ir_version=ir_version, lost_kernels=lost)
+
+
+_CPU_1_26 = replace(NEWEST, has_unstable_layer_norm=True)
+_CPU_1_24 = replace(
+    _CPU_1_26, lost_kernels={"CPU": _NO_CPU_KERNEL_1_24, "blocked CPU": _NO_BLOCKED_KERNEL}
 )
 
+ONNXRUNTIME = Family(
+    "onnxruntime",
+    {
+        "1.18": _release(21, 10, _NO_CUDA_KERNEL_1_23, _CPU_1_24),
+        "1.21": _release(22, 10, _NO_CUDA_KERNEL_1_23, _CPU_1_24),
+        "1.23": _release(23, 11, _NO_CUDA_KERNEL_1_23, _CPU_1_24),
+        "1.24": _release(25, 13, _NO_CUDA_KERNEL_1_24, _CPU_1_24),
+        "1.25": _release(26, 13, _NO_CUDA_KERNEL_1_24, _CPU_1_26),
+        "1.26": _release(26, 13, _NO_CUDA_KERNEL_1_26, _CPU_1_26),
+        "1.27": _release(26, 13, _NO_CUDA_KERNEL_1_26),
+        "1.30": _release(26, 13, _NO_CUDA_KERNEL),
+        "1.32": _release(28, 14, _NO_CUDA_KERNEL),
+    },
+)
+# Too old to be targets, but a report may name them as the oldest that load a model.
+BEFORE_TARGETS = {
+    "1.15": _release(19, 9, _NO_CUDA_KERNEL_1_23, _CPU_1_24),
+    "1.17": _release(20, 9, _NO_CUDA_KERNEL_1_23, _CPU_1_24),
+}
 
-def checker(providers: list[str]) -> Target:
-    """What a result must keep, whatever its target, to be checked on these providers."""
-    on_cuda = {"CUDA": NO_CUDA_KERNEL} if "cuda" in providers else {}
-    return Target("onnxruntime", lost_kernels={"CPU": NO_CPU_KERNEL} | on_cuda)
-
-
-def oldest_onnxruntime(opset: int, ir_version: int) -> str:
-    """The oldest release that loads a model, among those that exist for Python 3.11."""
-    fitting = (name for name, top, ir in _RELEASES if opset <= top and ir_version <= ir)
-    return next(fitting, f"newer than {_RELEASES[-1][0]}")
+# What these providers lack runs on the CPU, with copies both ways.
+_PROVIDER = Target("", lost_kernels={"CPU": _NO_CPU_KERNEL}, needs_safeguards=True)
+DIRECTML = Family(
+    "DirectML",
+    {
+        "": replace(
+            _PROVIDER,
+            source="onnxruntime's page on the provider, for 1.24",
+            max_opset=20,
+            refused_ops=frozenset({GROUP_NORM, RMS_NORM}),
+        )
+    },
+)
+COREML = Family(
+    "CoreML",
+    {
+        "": replace(
+            _PROVIDER,
+            source="`op_builder_factory.cc` in onnxruntime",
+            refused_ops=frozenset({RMS_NORM}),
+        )
+    },
+)
+_POOLS = "MaxPool AveragePool GlobalMaxPool GlobalAveragePool"
+WEBGPU = Family(
+    "WebGPU",
+    {
+        "": replace(
+            _PROVIDER,
+            source="the provider's list of kernels in onnxruntime",
+            max_opset=28,
+            refused_ops=frozenset({GROUP_NORM}),
+            lost_kernels={"CPU": _NO_CPU_KERNEL, "WebGPU": {22: _ops(f"ConvTranspose {_POOLS}")}},
+        )
+    },
+)

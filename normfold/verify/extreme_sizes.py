@@ -7,7 +7,7 @@ from normfold.inputs.generate import Sample
 from normfold.inputs.samples import Samples
 from normfold.io import tensors
 from normfold.runners.model import ModelRunner
-from normfold.runners.onnxruntime.prepare import is_random
+from normfold.runners.prepare import is_random
 from normfold.verify.outcome import Outcome
 from normfold.verify.outputs import OutputCheck
 
@@ -22,9 +22,7 @@ def check(
         feeds = [sample.feeds for sample in accepted]
         accepted = list(map(Sample, feeds, reference.run(feeds)))
     limits = {item.name: item.limit or 0 for item in usual.comparisons if item.scope == "output"}
-    found = OutputCheck(reference, candidate, Samples(accepted, samples.ops_on_cpu)).failures(
-        limits
-    )
+    found = OutputCheck(reference, candidate, Samples(accepted, samples.placement)).failures(limits)
     found.notes.clear()
     return found
 

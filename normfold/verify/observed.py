@@ -16,7 +16,7 @@ from normfold.inputs.samples import gather
 from normfold.inputs.sizes import Implied
 from normfold.options import Feeds
 from normfold.runners.model import ModelRunner
-from normfold.runners.onnxruntime.session import Runtime
+from normfold.runners.runtime import HOME, Runtime
 
 _PREFIX = "normfold/shape_of/"
 
@@ -39,7 +39,7 @@ class Observed:
                 )
                 graph.output.add(name=_PREFIX + value.name)
         with suppress(RunError):
-            runner = ModelRunner(runtime, "cpu", model)
+            runner = ModelRunner(runtime, HOME, model)
             self._seen = gather(runner, Implied.of(facts), count=1).usual[0].outputs
 
     def contradiction(self, values: Iterable[ir.Value], assumed: Mapping[Dim, int]) -> str | None:

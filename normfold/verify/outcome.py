@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from normfold.options import Feeds
 from normfold.records import Comparison, Verdict
+from normfold.runners.runtime import Placement
 
 
 @dataclass
@@ -15,6 +16,7 @@ class Outcome:
     notes: list[str] = field(default_factory=list)
     feeds: Feeds | None = None
     layer_feeds: Feeds | None = None  # Those of the faulty layer.
+    placement: Placement = field(default_factory=Placement)  # Of the candidate.
     candidate_fails: bool = False  # It does not run, although the reference does.
 
     def has(self, verdict: Verdict) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from normfold.errors import Killed, LoadError, OutOfMemory, RunError, TimedOut
+from normfold.graph import nodes
 from normfold.inputs import files
 from normfold.inputs.samples import Samples
 from normfold.io import tensors
@@ -22,6 +23,7 @@ CHAOS = (
 )
 _SHIPPED_SAMPLES = 2  # A runtime's fusions go wrong by shape, not by value, so few inputs will do.
 _LIKE_THE_REFERENCE = 3  # An error within this many times the reference's own may have its cause.
+_HEAVY = nodes.LINEAR_OPS | nodes.FUSED_NORMS | {"LSTM", "GRU", "Attention"}
 
 
 class OutputCheck:
@@ -29,7 +31,7 @@ class OutputCheck:
 
     def __init__(self, reference: Runner, candidate: ModelRunner, samples: Samples) -> None:
         self._reference, self._candidate, self._provider = reference, candidate, candidate.provider
-        self._samples, self._ops_on_cpu = samples.usual, samples.ops_on_cpu
+        self._samples, self._placement = samples.usual, samples.placement
         self._settings = candidate.runtime.settings
         self._jitter = Jitter(reference, candidate, samples.usual, self._settings.seed)
         graph = (reference if isinstance(reference, ModelRunner) else candidate).model.proto
@@ -42,10 +44,12 @@ class OutputCheck:
     def run(self) -> Outcome:
         """With the runtime's optimizer off, and then on as it is in production."""
         outcome, stage = self._outcome, f"Comparing whole models on {self._provider}"
-        for step, scope in enumerate(("output", "shipped"), start=1):
+        has_two_levels = self._provider != "openvino"
+        for step, scope in enumerate(("output", "shipped")[: 1 + has_two_levels], start=1):
             self._settings.progress(stage, step, 3)
             if not self._run_scope(scope):
                 return outcome
+        self._judge_placement()
         if self._is_constant():
             detail = (
                 "the reference's outputs are constant, so agreement proves nothing; try --inputs"
@@ -68,15 +72,27 @@ class OutputCheck:
             with self._candidate.open(optimized=is_shipped) as running:
                 chosen = self._samples[: _SHIPPED_SAMPLES if is_shipped else None]
                 actual = [running.run(sample.feeds) for sample in chosen]
+                if not is_shipped:
+                    outcome.placement = running.placement()
         except RunError as error:
             self._record_failure(error, is_shipped)
             return False
-        if not is_shipped and (moved := Counter(running.ops_on_cpu) - Counter(self._ops_on_cpu)):
-            listed = ", ".join(f"{count} {op}" for op, count in sorted(moved.items()))
-            outcome.notes.append(f"These nodes moved from the GPU to the CPU: {listed}.")
         for name in self._samples[0].outputs:
             outcome.comparisons.append(self._compare(scope, name, actual))
         return not outcome.has(Verdict.DIFFER)
+
+    def _judge_placement(self) -> None:
+        """What ran on the CPU says nothing about the device."""
+        outcome, (on_device, on_cpu) = self._outcome, self._outcome.placement
+        is_same_provider = self._reference.provider == self._provider
+        if is_same_provider and (moved := Counter(on_cpu) - Counter(self._placement.on_cpu)):
+            listed = ", ".join(f"{count} {op}" for op, count in sorted(moved.items()))
+            outcome.notes.append(f"These nodes moved from {self._provider} to the CPU: {listed}.")
+        heavy_on_cpu, heavy_on_device = (_HEAVY.intersection(ops) for ops in (on_cpu, on_device))
+        if on_cpu and (not on_device or (heavy_on_cpu and not heavy_on_device)):
+            listed = ", ".join(sorted(heavy_on_cpu or set(on_cpu))[:5])
+            detail = f"the work ran on the CPU, as {self._provider} has no kernel here for {listed}"
+            outcome.stop(self._provider, Verdict.INCONCLUSIVE, detail)
 
     def _record_failure(self, error: RunError, is_shipped: bool) -> None:
         level = " at the default optimization level" if is_shipped else ""

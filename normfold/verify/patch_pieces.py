@@ -88,7 +88,8 @@ class PatchPieces:
     def _start(self, sizes: "Sizes", opset: int | None) -> Piece:
         piece = Piece((self._facts.model.opset_imports | ({"": opset} if opset else {})).items())
         for value in self.inputs:
-            piece.add_input(value.name or "", self._facts.dtype(value) or ir.DataType.FLOAT)
+            dtype, rank = self._facts.dtype(value) or ir.DataType.FLOAT, self._facts.rank(value)
+            piece.add_input(value.name or "", dtype, None if rank is None else [None] * rank)
         for value in filter(self._is_size, self._sources):
             entries, dtype = self._facts.sizes[value], self._facts.dtype(value) or ir.DataType.INT64
             numbers = np.array([sizes.of(dim) for dim in entries.flat], dtype.numpy())

@@ -1,9 +1,10 @@
 """Run one piece of a model alone, old against new, on the same inputs."""
 
 import math
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import onnx_ir as ir
@@ -18,6 +19,7 @@ from normfold.records import Comparison, Verdict
 from normfold.runners.float64 import in_float64
 from normfold.runners.model import ModelRunner
 from normfold.runners.rounding import nudged_feeds
+from normfold.runners.runtime import HOME
 from normfold.verify import metrics
 from normfold.verify.metrics import Gap, judge
 
@@ -39,29 +41,40 @@ class ReferenceFails(RunError):
     """The old piece does not run on these inputs."""
 
 
+class Extreme(NamedTuple):
+    """An input on which any form of a norm may be inaccurate, and the error always allowed."""
+
+    where: str
+    feeds: Feeds
+    limit: float
+
+
 def compare_pieces(
     pieces: Pieces,
     samples: tuple[list[Feeds], list[Feeds]],
     subject: Comparison,
     dtype: ir.DataType | None = None,
     noise_at: int | None = None,
+    hard: Sequence[Extreme] = (),
 ) -> tuple[Comparison, Feeds]:
     """Outputs are paired by position. Also returns the old piece's inputs with the widest gap.
 
     The sample `noise_at` also tests each channel's gain. Real activations cannot: they vary in so
     few directions that the rounding of the weights looks like a gain.
     """
-    old, new = pieces
+    (old, new), count = pieces, len(samples[0])
     try:
-        expected = old.run_piece(samples[0])
+        expected = old.run_piece([*samples[0], *(item.feeds for item in hard)])
     except RunError as error:
         raise ReferenceFails(str(error)) from None
-    usable = [i for i, outputs in enumerate(expected) if not tensors.has_nan([*outputs.values()])]
+    usable = [
+        i for i, outputs in enumerate(expected[:count]) if not tensors.has_nan([*outputs.values()])
+    ]
     if not usable:
         detail = "the reference gives NaN or infinity"
         return replace(subject, verdict=Verdict.INCONCLUSIVE, detail=detail), {}
     try:
-        actual = new.run_piece(samples[1])
+        actual = new.run_piece([*samples[1], *(item.feeds for item in hard)])
     except RunError as error:
         return replace(subject, verdict=Verdict.DIFFER, detail=str(error)), samples[0][0]
     dtype = dtype or metrics.precision(old.model.proto)
@@ -73,6 +86,10 @@ def compare_pieces(
             both = expected[index], actual[index]
             gap, limit = _second_look(old, samples[0][index], both, base)
         judged.append((gap, limit, samples[0][index]))
+    for extreme, *results in zip(hard, expected[count:], actual[count:]):
+        gap, limit = _at_extreme(old, extreme, results[0], results[1], expected[usable[0]])
+        if gap.error > limit:
+            judged.append((gap, limit, extreme.feeds))
     gap, limit, feeds = max(judged, key=lambda item: item[0].error / item[1])
     is_judged = noise_at in usable and dtype == ir.DataType.FLOAT and gap.error <= limit
     if noise_at is not None and is_judged:
@@ -125,45 +142,31 @@ def _second_look(
     return gap, min(max(base, metrics.JITTER_FACTOR * jitter), base * _MAX_WIDENING)
 
 
-def compare_at_extremes(
-    pieces: Pieces,
-    noise: Feeds,
-    subject: Comparison,
-    *,
-    may_be_flat: bool,
-) -> Comparison | None:
-    """A failure, if a new norm is clearly worse than the old one far from zero or on a flat image.
-
-    Both forms may be inaccurate there, so each is measured against the old one in float64.
-    """
+def extremes(noise: Feeds, base: float, *, may_be_flat: bool) -> list[Extreme]:
     floats = {name: array for name, array in noise.items() if tensors.is_float(array)}
-    base = metrics.PIECE_LIMITS[metrics.precision(pieces[0].model.proto)]
     offset = {name: array + np.asarray(_OFFSET, array.dtype) for name, array in floats.items()}
-    extremes = [("far from zero", noise | offset, base * _MAX_WIDENING)]
+    found = [Extreme("far from zero", noise | offset, base * _MAX_WIDENING)]
     if may_be_flat:
         white = {name: np.full_like(array, _WHITE) for name, array in floats.items()}
-        extremes.append(("on a flat input", noise | white, base))
-    samples = [noise, *(feeds for _, feeds, _ in extremes)]
-    try:
-        usual, *expected = pieces[0].run_piece(samples)
-    except RunError:  # The old piece does not take such inputs.
-        return None
-    actual = pieces[1].run_piece(samples[1:])
+        found.append(Extreme("on a flat input", noise | white, base))
+    return found
+
+
+def _at_extreme(
+    old: ModelRunner, extreme: Extreme, expected: Feeds, actual: Feeds, usual: Feeds
+) -> tuple[Gap, float]:
+    """Both forms may be inaccurate here, so each is measured against the old one in float64."""
     # A flat input gives zeros, which are no measure of size.
     size = max(float(np.abs(array).max(initial=0)) for array in usual.values())
-    for (where, feeds, limit), old, new in zip(extremes, expected, actual):
-        if _gap(old, new, size).error <= limit:
-            continue
-        (truth,) = _in_float64(pieces[0]).run_piece([feeds])
-        gap = _gap(truth, new, size)
-        limit = max(limit, metrics.JITTER_FACTOR * _gap(truth, old, size).error)
-        if gap.error > limit:
-            return judge(replace(subject, detail=f"{where}, against float64"), gap, limit)
-    return None
+    if _gap(expected, actual, size).error <= extreme.limit:
+        return Gap(), extreme.limit
+    (truth,) = _in_float64(old).run_piece([extreme.feeds])
+    gap = replace(_gap(truth, actual, size), problem=f"{extreme.where}, against float64")
+    return gap, max(extreme.limit, metrics.JITTER_FACTOR * _gap(truth, expected, size).error)
 
 
 def _in_float64(piece: ModelRunner) -> ModelRunner:
-    return ModelRunner(piece.runtime, "cpu", in_float64(piece.model))
+    return ModelRunner(piece.runtime, HOME, in_float64(piece.model))
 
 
 def gaps_side_by_side(

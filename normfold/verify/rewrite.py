@@ -14,15 +14,15 @@ from normfold.io.stored_model import StoredModel
 from normfold.options import Feeds
 from normfold.records import Comparison, Verdict
 from normfold.runners.model import ModelRunner
-from normfold.runners.onnxruntime.session import Runtime
+from normfold.runners.runtime import Runtime
 from normfold.targets.target import Target
 from normfold.verify import metrics, patch_pieces, probes
 from normfold.verify.observed import Observed
 from normfold.verify.patch_pieces import PatchPieces
 from normfold.verify.pieces import (
     ReferenceFails,
-    compare_at_extremes,
     compare_pieces,
+    extremes,
     gaps_side_by_side,
 )
 
@@ -120,14 +120,16 @@ class RewriteCheck:
 
     def _compare(self, cut: PatchPieces, trial: _Trial, subject: Comparison) -> Comparison:
         old, new = (ModelRunner(self._runtime, subject.provider, piece) for piece in trial.pieces)
-        found, _ = compare_pieces((old, new), (trial.samples, trial.samples), subject)
-        if found.verdict is Verdict.AGREE and cut.writes_a_norm and self._target.needs_safeguards:
+        hard = []
+        # A site that is too far from zero for an unstable LayerNormalization is never fused.
+        is_held_to_extremes = (
+            self._target.needs_safeguards and not self._target.has_unstable_layer_norm
+        )
+        if cut.writes_a_norm and is_held_to_extremes:
+            base = metrics.PIECE_LIMITS[metrics.precision(old.model.proto)]
             may_be_flat = all(map(self._exactness.may_be_exact, cut.inputs))
-            failure = compare_at_extremes(
-                (old, new), trial.samples[0], subject, may_be_flat=may_be_flat
-            )
-            return failure or found
-        return found
+            hard = extremes(trial.samples[0], base, may_be_flat=may_be_flat)
+        return compare_pieces((old, new), (trial.samples, trial.samples), subject, hard=hard)[0]
 
 
 def _subject(cut: PatchPieces, provider: str) -> Comparison:

@@ -11,6 +11,7 @@ from normfold.inputs.samples import Samples
 from normfold.records import Verdict
 from normfold.runners.float64 import in_float64
 from normfold.runners.model import ModelRunner
+from normfold.runners.runtime import HOME
 from normfold.verify import metrics, saturation
 from normfold.verify.outcome import Outcome
 from normfold.verify.outputs import CHAOS, OutputCheck
@@ -55,7 +56,7 @@ def _against_float64(
     reference: ModelRunner, candidate: ModelRunner, samples: Samples
 ) -> Outcome | None:
     """The reference's own rounding may be what is loud, as with E[x²] − E[x]²."""
-    exact = reference.of(in_float64(reference.model))
+    exact = ModelRunner(reference.runtime, HOME, in_float64(reference.model))
     first = (list(runner.run(samples.feeds[:1])[0].values()) for runner in (exact, candidate))
     if (
         metrics.gap(next(first), next(first)).error > CHAOS

@@ -15,7 +15,7 @@ from normfold.inputs.sizes import Implied
 from normfold.io.load import load
 from normfold.options import Settings
 from normfold.runners.model import ModelRunner
-from normfold.runners.onnxruntime.session import Runtime
+from normfold.runners.runtime import Runtime
 from tests.helpers import case_of, parse
 
 DECODER = parse("""

@@ -8,7 +8,7 @@ from normfold.passes import weights
 from normfold.remarks import Reason
 from normfold.verify import patch_pieces
 from tests.cases import REGISTRY
-from tests.cases.builder import F16, rms_scale
+from tests.cases.builder import F16, rms_scale, standardize
 from tests.helpers import ROOT, case_of, op_types, parse, reasons
 
 
@@ -16,8 +16,8 @@ def named(name, **options):
     return lambda: (REGISTRY[name]().model, options)
 
 
-def built(build, **options):
-    return lambda: (case_of(build, **options).model, {})
+def built(build, target="onnxruntime", **options):
+    return lambda: (case_of(build, **options).model, {"target": target})
 
 
 def dense(g, weight):
@@ -75,6 +75,9 @@ EXAMPLES = {
     Reason.ILL_CONDITIONED: built(
         lambda g: g.Gemm(g.Sub(g.Mul(g.input("N", 4), g.gain(4)), 100.0), g.weight(4, 2)), dtype=F16
     ),
+    Reason.INT8_ACCURACY: built(
+        lambda g: g.Mul(g.MatMul(g.input("N", 4), np.ones((4, 4))), np.array([9, 0.1, 0.2, 0.3]))
+    ),
     Reason.KEEP_RATE_UNKNOWN: built(mask_without_division),
     Reason.MODE_IS_INPUT: built(
         lambda g: g.Dropout(g.input("N", 4), 0.5, g.input(name="m", values=[True, False]))
@@ -89,7 +92,11 @@ EXAMPLES = {
     Reason.SHAPE_UNKNOWN: unknown_rank,
     Reason.SKIPPED: named("conv2d_bn", skip="fold"),
     Reason.STATISTICS_IN_USE: built(running_mean_in_use),
+    Reason.TARGET_LACKS_OP: named("rms_opset17", target="mnn"),
     Reason.TOO_LARGE: vast,
+    Reason.UNSTABLE_KERNEL: built(
+        lambda g: standardize(g, g.Add(g.Tanh(g.input("N", 8)), 300.0)), "onnxruntime:1.26"
+    ),
     Reason.WEIGHT_IS_COMPUTED: built(
         lambda g: g.bn(g.Conv(g.input("N", 4, 4), g.Tanh(g.input(4, 4, 1, name="w"))), 4)
     ),

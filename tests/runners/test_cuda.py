@@ -7,8 +7,8 @@ import pytest
 
 import normfold
 from normfold.options import Settings
-from normfold.runners.onnxruntime import worker
-from normfold.runners.onnxruntime.session import Runtime
+from normfold.runners.child import onnxruntime_engine as engine
+from normfold.runners.runtime import Runtime
 from tests.cases import REGISTRY
 from tests.cases.builder import F16, F32, standardize
 from tests.helpers import DEMO, ROOT, case_of, reasons
@@ -80,7 +80,7 @@ def test_absent_cuda_is_exit_3_with_advice(command, tmp_path, cli):
 
 
 def test_overwritten_packages_are_named():
-    assert "overwritten" in worker.cuda_advice([], ["onnxruntime", "onnxruntime-gpu"])
+    assert "overwritten" in engine.absence("CUDA", ["onnxruntime", "onnxruntime-gpu"])
 
 
 def stand_in(provider, calls):
@@ -102,10 +102,11 @@ def stand_in(provider, calls):
 
 def test_cuda_session_is_exact_and_never_falls_back(monkeypatch):
     calls = []
-    monkeypatch.setattr(worker.ort, "InferenceSession", stand_in("CUDAExecutionProvider", calls))
-    assert worker.Server().open(0, b"", provider="cuda")[1] == ["MaxPool"]
+    monkeypatch.setattr(engine, "_load_nvidia_libraries", lambda: calls.append("libraries"))
+    monkeypatch.setattr(engine.ort, "InferenceSession", stand_in("CUDAExecutionProvider", calls))
+    assert engine.Session(b"", "cuda").placement() == ([], ["MaxPool"])
     exact = {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"}
-    assert calls == [([("CUDAExecutionProvider", exact)], {"enable_fallback": 0})]
-    monkeypatch.setattr(worker.ort, "InferenceSession", stand_in("CPUExecutionProvider", calls))
+    assert calls == ["libraries", ([("CUDAExecutionProvider", exact)], {"enable_fallback": 0})]
+    monkeypatch.setattr(engine.ort, "InferenceSession", stand_in("CPUExecutionProvider", calls))
     with pytest.raises(RuntimeError, match="not cuda"):
-        worker.Server().open(0, b"", provider="cuda")
+        engine.Session(b"", "cuda")

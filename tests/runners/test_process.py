@@ -12,7 +12,7 @@ import onnx
 import pytest
 
 import normfold
-from normfold.runners.onnxruntime.process import Worker
+from normfold.runners.process import Worker
 from tests.helpers import DEMO, command, parse
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc and Linux's limits")
@@ -47,7 +47,7 @@ def test_telemetry_is_off_unless_the_user_has_chosen(given, seen, monkeypatch):
     monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
     if given:
         monkeypatch.setenv("ORT_DISABLE_TELEMETRY", given)
-    monkeypatch.setattr("normfold.runners.onnxruntime.process._START", "print(flush=True); input()")
+    monkeypatch.setattr("normfold.runners.process._START", "print(flush=True); input()")
     worker = Worker()
     child = worker._started()
     child.stdout.readline()

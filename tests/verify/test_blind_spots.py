@@ -140,3 +140,9 @@ def test_modules_that_are_hard_to_copy_or_to_call(wrap, tmp_path):
     assert assert_parity(module, tmp_path / "m.onnx", inputs={"x": x})
     with pytest.raises(AssertionError, match="the module raises"):
         assert_parity(torch.nn.Linear(7, 8), tmp_path / "m.onnx")
+
+
+@pytest.mark.parametrize("kind", ["float", "float[4]"])
+def test_even_a_tiny_input_is_negative_once(kind):
+    models = (parse(f"g ({kind} x) => ({kind} y) {{ y = {op}(x) }}") for op in ("Abs", "Relu"))
+    assert normfold.check(*models).verdict == "differ"

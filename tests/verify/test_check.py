@@ -6,8 +6,7 @@ from onnx import numpy_helper
 import normfold
 from normfold.io.load import load
 from normfold.io.protos import copied
-from normfold.runners import rounding, stepwise
-from normfold.runners.onnxruntime import process
+from normfold.runners import process, rounding, stepwise
 from tests.cases import REGISTRY
 from tests.cases.builder import ints, standardize
 from tests.helpers import DEMO, case_of, initializer, parse, run
@@ -179,8 +178,7 @@ def test_training_batch_norm_neither_crashes_nor_overwrites_its_statistics(tmp_p
 
 
 def test_crash_inside_onnxruntime_is_reported_as_one(monkeypatch):
-    crashing = "import os; from normfold.runners.onnxruntime.worker import Server\n"
-    crashing += "from normfold.runners.onnxruntime.server import serve\n"
+    crashing = "import os; from normfold.runners.child.server import Server, serve\n"
     crashing += "Server.run = lambda *_: os.abort(); serve()"
     monkeypatch.setattr(process, "_START", crashing)
     monkeypatch.setattr(process.Worker, "_spare", None)

@@ -16,7 +16,7 @@ from normfold.passes.jobs import Job, Proposal
 from normfold.passes.recipe import Recipe
 from normfold.passes.registry import Pass
 from normfold.records import Report
-from normfold.runners.onnxruntime.session import Runtime
+from normfold.runners.runtime import Runtime
 from tests.cases.builder import standardize
 from tests.helpers import case_of, op_types, reasons
 

@@ -30,6 +30,8 @@ def infer(node: ir.Node, facts: Facts) -> list[Typed]:
             found = [_either(a, b, facts) for a, b in zip(then, otherwise)]
         elif kind == "Constant" and (tensor := constants.stored(node.outputs[0])) is not None:
             found = [(tensor.dtype, tensors.dims(tensor))]
+        elif nodes.onnxruntime_norm(node) not in ("", "EmbedLayerNormalization"):
+            found = _onnxruntime_norm(node, facts)
         elif kind in _RULES:
             found = [(_output_type(node, facts), _RULES[kind](node, facts))]
         else:
@@ -284,6 +286,21 @@ def _learn_from_scale(norm: ir.Node, facts: Facts) -> None:
     for dim, size in zip(shape, scale):
         if size != 1 or norm.op_type == "BatchNormalization":  # Other scales may broadcast.
             facts.require(dim, size)
+
+
+def _onnxruntime_norm(node: ir.Node, facts: Facts) -> list[Typed]:
+    """The result is like the input, as is the sum that the Skip ops give as their last output."""
+    x, gain = (
+        nodes.operand(node),
+        nodes.operand(node, 2 if "Skip" in node.op_type and "Layer" in node.op_type else 1),
+    )
+    if "Layer" in node.op_type and facts.dtype(x) is None:  # Behind another op of onnxruntime's.
+        facts.dtypes[x] = facts.dtype(gain)
+    own: Typed = facts.dtype(x), facts.shape(x)
+    unknown: Typed = None, None
+    if node.op_type == "SimplifiedLayerNormalization":
+        return [(facts.dtype(gain), own[1])]
+    return [own, own] if "Group" in node.op_type else [own, unknown, unknown, own]
 
 
 def _either(first: ir.Value, second: ir.Value, facts: Facts) -> Typed:

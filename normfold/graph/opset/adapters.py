@@ -218,7 +218,9 @@ def _roi_align(node: ir.Node, facts: Facts, entered: range) -> Results | None:
 @_adapts("GridSample")
 def _grid_sample(node: ir.Node, facts: Facts, entered: range) -> Results | None:
     mode = nodes.attribute(node, "mode", "bilinear")
-    return outputs_of(copy_of(node, mode=mode.removeprefix("bi"))) if 20 in entered else None
+    # Bilinear is the default in every version, and TensorRT misreads its new name.
+    new = None if mode == "bilinear" else mode.removeprefix("bi")
+    return outputs_of(copy_of(node, mode=new)) if 20 in entered else None
 
 
 @_adapts("DFT")

@@ -40,11 +40,11 @@ def one_of_each_kind(patches: list[Patch], facts: Facts) -> list[Patch]:
 
 def declare(model: ir.Model, opset: int) -> None:
     """Give the model the new opset. Its patches must be applied next."""
-    model.opset_imports[""] = opset
+    is_lower, model.opset_imports[""] = opset < model.opset_imports.get("", 0), opset
     if model.functions:  # No adapter has seen those that nothing calls.
         RemoveUnusedFunctionsPass()(model)  # type: ignore[no-untyped-call]
     for function in model.functions.values():
         if "" in function.opset_imports:
             function.opset_imports[""] = opset
     needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
-    model.ir_version = max(model.ir_version, needed)
+    model.ir_version = needed if is_lower else max(model.ir_version, needed)

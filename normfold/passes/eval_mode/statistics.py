@@ -15,7 +15,7 @@ from normfold.graph.facts.facts import Facts
 from normfold.io import tensors
 from normfold.io.tensors import Array
 from normfold.options import Feeds
-from normfold.runners.onnxruntime.session import Runtime, Session, widened
+from normfold.runners.runtime import Runtime, Session, widened
 from normfold.runners.stepwise import Stepwise
 
 

@@ -17,7 +17,7 @@ from normfold.passes.jobs import Context, Job, Proposal
 from normfold.records import Site
 from normfold.remarks import Reason, Refusal
 
-_ABSORBERS = {*absorb.OF_OUTPUT, "HardSigmoid"}
+_ABSORBERS = absorb.OF_OUTPUT.keys()
 _AFFINE_OPS = ("Mul", "Add", "BatchNormalization")
 
 
@@ -30,6 +30,9 @@ class Folding:
         self.barriers = (
             load_time_fusions.protected_nodes(facts) | delicate
         )  # No affine crosses these.
+        for node in context.nodes() if context.target.fuses_torch_group_norm else ():
+            if node not in context.added["fuse"]:
+                self.barriers.update(load_time_fusions.torch_group_norm(node, facts))
         self.sites: dict[ir.Node, list[Site]] = {}  # The sites that each node still stands for.
         for node in context.nodes():
             if is_batch_norm(node, facts) and not nodes.is_training(node):
@@ -60,7 +63,7 @@ class _Sweep:
 
     def __init__(self, context: Context, folding: Folding) -> None:
         self._context, self._folding = context, folding
-        self._folder = Folder(context.facts, context.target, folding.barriers)
+        self._folder = Folder(context.facts, context.recipe, folding.barriers)
         self.handled = set(folding.barriers)
         self.last_chain: list[ir.Node] = []
 
@@ -73,7 +76,9 @@ class _Sweep:
         own = self.last_chain = [item.node for item in chain.links]
         self.handled.update(own)
         fold = self._folder.fold(chain)
-        if not any(item in known for item in own) and (fold.patch or chain.is_like_a_norm):
+        is_held_back = fold.remainder and fold.remainder.reason is Reason.INT8_ACCURACY
+        is_worth_a_line = fold.patch or chain.is_like_a_norm or is_held_back
+        if not any(item in known for item in own) and is_worth_a_line:
             site = self._context.findings.site("Scale/shift", chain.output, shared=False)
             known[own[-1]] = [site]
         concerned = (

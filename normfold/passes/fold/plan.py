@@ -15,12 +15,11 @@ from normfold.graph.facts.facts import Facts
 from normfold.graph.patch import Operand, Patch, make
 from normfold.io import tensors
 from normfold.passes import cost, weights
-from normfold.passes.fold import absorb
+from normfold.passes.fold import absorb, int8
 from normfold.passes.fold.backward import Backward
 from normfold.passes.fold.forward import DeadEnds, Forward, max_shift
-from normfold.passes.fold.hard_swish import as_hard_sigmoid
+from normfold.passes.recipe import Recipe
 from normfold.remarks import Reason, Refusal
-from normfold.targets.target import Target
 
 # x·a + b == (x + b/a)·a rounds no worse, as long as b/a stays well inside the type's range.
 _MAX_OFFSET = 1e4
@@ -38,9 +37,10 @@ class Fold:
 class Folder:
     """Serves one sweep over the graph, during which it remembers dead ends."""
 
-    def __init__(self, facts: Facts, target: Target, barriers: set[ir.Node]) -> None:
-        self._facts, self._target, self._barriers = facts, target, barriers
-        self._costs = cost.Costs(facts, target)
+    def __init__(self, facts: Facts, recipe: Recipe, barriers: set[ir.Node]) -> None:
+        self._facts, self._target, self._barriers = facts, recipe.target, barriers
+        self._folds_any_scale = recipe.fold_scales
+        self._costs = cost.Costs(facts, recipe.target)
         self._dead_ends: DeadEnds = {}
 
     def fold(self, chain: Chain) -> Fold:
@@ -48,10 +48,6 @@ class Folder:
         for whole in (*self._with_casts(chain), chain):
             if patch := self._first_gain(whole, (self._backward, self._forward), refusals):
                 return Fold(patch, None)
-        if self._target.prefers_hard_sigmoid and (
-            patch := as_hard_sigmoid(chain, self._facts, self._barriers)
-        ):
-            return Fold(patch, None)
         reason = next((r for r in refusals if r.reason is not Reason.NO_LINEAR_NEIGHBOUR), None)
         reason = reason or next(iter(refusals), None)
         reason = reason or Refusal(Reason.NO_FASTER_FORM, "folding it would remove no work")
@@ -69,6 +65,8 @@ class Folder:
         for way in ways:
             try:
                 patch = way(chain)
+                if not self._folds_any_scale and int8.is_plain_scale(chain):
+                    int8.require_no_loss(patch)
             except Refusal as refusal:
                 refusals.append(refusal)
                 continue

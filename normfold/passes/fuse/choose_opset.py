@@ -6,10 +6,13 @@ from functools import partial
 from normfold.errors import InputError, RunError
 from normfold.graph import nodes
 from normfold.graph.opset import upgrade
+from normfold.passes import cost
+from normfold.passes.fold.hard_swish import HARD_SWISH_OPSET, has_hard_swish
+from normfold.passes.fuse.plan import Plan
 from normfold.passes.fuse.survey import Survey
 from normfold.passes.jobs import Context, Job, Proposal
 from normfold.remarks import Reason, Refusal
-from normfold.targets import onnxruntime
+from normfold.targets import catalog
 from normfold.targets.target import OLDEST_RUNNABLE_OPSET
 
 
@@ -28,19 +31,33 @@ def choose_opset(context: Context) -> Iterator[Job]:
     """Move to the opset that was asked for, or to the highest safe one that some fusion wants."""
     survey = context.shared(Survey)
     plans = [] if "fuse" in context.recipe.skip else [item.plan for item in survey.norms]
-    new_ops = {plan.form.op_type for plan in plans}
+    op_types = _op_types_after(context, plans)
     if isinstance(wish := context.recipe.opset, int):
-        yield from _force(context, wish, new_ops)
+        yield from _force(context, wish, op_types)
         return
-    wanted = {plan.opset for plan in plans if plan.opset > context.facts.opset}
-    for version in sorted(wanted, reverse=True):
-        yield (job := Job(partial(_move_if_safe, context, version, new_ops)))
+    wanted = {plan.opset for plan in plans}
+    if context.facts.opset < HARD_SWISH_OPSET and has_hard_swish(context):
+        wanted.add(HARD_SWISH_OPSET)
+    for version in sorted((v for v in wanted if v > context.facts.opset), reverse=True):
+        yield (job := Job(partial(_move_if_safe, context, version, op_types)))
         if job.refusal is None:
             return
         survey.obstacles[version] = job.refusal
 
 
-def _force(context: Context, version: int, new_ops: Set[str]) -> Iterator[Job]:
+def _op_types_after(context: Context, plans: list[Plan]) -> set[str]:
+    """The ops that the model has once the plans are carried out."""
+    facts = context.facts
+    gone = {
+        node
+        for plan in plans
+        for node in cost.dying(plan.patch.results, plan.patch.inputs(), facts)
+    }
+    added = {step.op_type for plan in plans for step in plan.patch.steps()}
+    return added | {nodes.op(node) for node in context.nodes() if node not in gone}
+
+
+def _force(context: Context, version: int, op_types: Set[str]) -> Iterator[Job]:
     if version < context.facts.opset:
         raise InputError(
             f"the model has opset {context.facts.opset}, and normfold does not lower opsets; "
@@ -49,7 +66,7 @@ def _force(context: Context, version: int, new_ops: Set[str]) -> Iterator[Job]:
     if version == context.facts.opset:
         return
     context.runtime.require_opset(version)
-    if loss := _loss(context, version, new_ops):
+    if loss := _loss(context, version, op_types):
         context.findings.note(f"Opset {version} was asked for, but {loss}.")
     yield (job := Job(partial(_move, context, version)))
     if job.refusal is not None:
@@ -58,23 +75,33 @@ def _force(context: Context, version: int, new_ops: Set[str]) -> Iterator[Job]:
 
 
 def _move(context: Context, version: int) -> Proposal:
-    return Proposal(upgrade.plan(context.facts, version), opset=version)
+    return Proposal(upgrade.plan(context.facts, version), opset=version, is_required=True)
 
 
-def _move_if_safe(context: Context, version: int, new_ops: Set[str]) -> Proposal:
+def _move_if_safe(context: Context, version: int, op_types: Set[str]) -> Proposal:
     if context.recipe.opset == "keep":
         raise Refusal(Reason.OPSET_TOO_LOW, "--opset keep was given", "use --opset auto")
-    if loss := _loss(context, version, new_ops):
+    if not context.target.allows(version):
+        because = f"{context.target.name} loads none above {context.target.max_opset}"
+        raise Refusal(Reason.OPSET_TOO_LOW, because)
+    if loss := _loss(context, version, op_types):
         raise Refusal(Reason.OPSET_TOO_LOW, loss, f"--opset {version} raises it anyway")
     return _move(context, version)
 
 
-def _loss(context: Context, version: int, new_ops: Set[str]) -> str | None:
+def _loss(context: Context, version: int, op_types: Set[str]) -> str | None:
     """What the model would lose in that opset, on its target or where it is checked."""
-    old, op_types = context.facts.opset, {nodes.op(node) for node in context.nodes()} | set(new_ops)
-    for target in (context.target, onnxruntime.checker(context.runtime.settings.providers)):
-        for device, lost in target.kernels_lost(op_types, old, version).items():
-            return f"{target.name} has no {device} kernel for {', '.join(lost)} there"
+    old, runtime = context.facts.opset, context.runtime
+    checker = catalog.for_checks(runtime.settings.providers, runtime.installed("onnxruntime"))
+    is_checked_there = runtime.settings.providers != ["openvino"]
+    for target in (context.target, checker)[: 1 + is_checked_there]:
+        if not target.allows(version):
+            return f"the {target.name} that runs the checks loads none above {target.max_opset}"
+        for kind, lost in target.kernels_lost(op_types, old, version).items():
+            return f"{target.name} has no {kind} kernel for {', '.join(lost)} there"
+    samplers = (node for node in context.nodes() if nodes.op(node) == "GridSample")
+    if old < 20 <= version and any(nodes.attribute(node, "mode") == "bicubic" for node in samplers):
+        return "TensorRT would take GridSample's `cubic` mode there for `nearest`"
     last = context.target.last_opset_with_attention_fusion
     if last is not None and old <= last < version and context.shared(_gets_attention_fusion):
         return f"onnxruntime fuses this model's attention only up to opset {last}"

@@ -1,5 +1,6 @@
 """Write a recognised norm in a given form."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -83,7 +84,8 @@ class Emitter:
             attributes["stash_type"] = int(wider(dtype, ir.DataType.FLOAT))
         elif is_careful and self._exactness.may_be_exact(self._facts.current(view.value)):
             x = safeguards.less_first_element(x, len(form.layout))
-        if "axis" in attributes and affine[1].is_always(0):
+        needs_bias = self._target.needs_layer_norm_bias and self.norm.centred
+        if "axis" in attributes and affine[1].is_always(0) and not needs_bias:
             affine = affine[:1]
         shape = make("Shape", x, start=attributes.get("axis", 0))
         given = [item.as_parameter(form.parameters, dtype, shape) for item in affine]
@@ -111,11 +113,7 @@ class Emitter:
         source, result = self.type_of(view.value), self.type_of(head.value)
         dtype, last = wider(wider(source, result), ir.DataType.FLOAT), view.layout[-1:]
 
-        def mean(value: Operand) -> Operand:
-            if self._facts.opset < 18:
-                return make("ReduceMean", value, axes=[-1])
-            return make("ReduceMean", value, ints([-1]))
-
+        mean = partial(mean_over, axes=[-1], opset=self._facts.opset)
         x = cast(view.value, source, dtype)
         x = make("Sub", x, mean(x)) if self.norm.centred else x
         moment = mean(make("Pow", x, constant(2, dtype)))
@@ -142,3 +140,10 @@ class Emitter:
 
     def patch(self, head: Head, result: Operand) -> Patch:
         return Patch({head.value: result}, self.norm.assumed)
+
+
+def mean_over(x: Operand, axes: Sequence[int], opset: int) -> Operand:
+    """With the default spelled out, as onnxruntime's transformer optimizer looks for it."""
+    if opset < 18:
+        return make("ReduceMean", x, axes=list(axes), keepdims=1)
+    return make("ReduceMean", x, ints(axes), keepdims=1)

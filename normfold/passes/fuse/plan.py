@@ -152,7 +152,10 @@ class Planner:
         templates = dict.fromkeys((view.layout, head.layout))
         for form in dict.fromkeys(f for layout in templates for f in forms(self.norm, layout)):
             is_unfit = form.op_type == "InstanceNormalization" and (is_double or may_be_empty)
-            if not is_unfit and form.op_type not in self._target.missing_ops:
+            if form.op_type in self._target.missing_ops:
+                because = f"{self._target.name} has no {form.op_type}"
+                self._refusal = Refusal(Reason.TARGET_LACKS_OP, because)
+            elif not is_unfit:
                 yield form
 
     def _plan(self, view: View, head: Head, form: Form, removed: float) -> Plan | None:

@@ -2,20 +2,21 @@
 
 from dataclasses import dataclass
 
-import onnx_ir as ir
-
-from normfold.analysis.norms import kind
+from normfold.analysis import load_time_fusions
+from normfold.analysis.norms import kind, ties
 from normfold.analysis.norms.find import LookAlike, Norm, find_norms
 from normfold.graph import nodes
+from normfold.graph.facts.exactness import Exactness
 from normfold.passes import cost
 from normfold.passes.findings import leave, settle
+from normfold.passes.fuse import offsets
 from normfold.passes.fuse.plan import ANY_OPSET, Plan, Planner
 from normfold.passes.jobs import Context
 from normfold.records import Site
 from normfold.remarks import Reason, Refusal
 
 
-@dataclass
+@dataclass(eq=False)
 class Planned:
     """A norm with the plan that is best if any opset may be used."""
 
@@ -29,6 +30,7 @@ class Survey:
 
     def __init__(self, context: Context) -> None:
         self._context, self._findings = context, context.findings
+        self._exactness = Exactness(context.facts)
         self.norms: list[Planned] = []
         self.obstacles: dict[int, Refusal] = {}  # Why the model could not have each opset.
         context.runtime.settings.progress("Recognising norms", 0, 1)
@@ -40,12 +42,30 @@ class Survey:
                 self._add(item)
         anchors = {item.anchor for item in found if isinstance(item, Norm)}
         for node in context.nodes():
-            if nodes.op(node) in nodes.FUSED_NORMS and node not in anchors:
-                self._record_native(node)
+            is_norm = nodes.op(node) in nodes.FUSED_NORMS or nodes.onnxruntime_norm(node)
+            if is_norm and node not in anchors and not self._findings.has_site(node.outputs[0]):
+                self._findings.native(node)
+        if context.target.has_unstable_layer_norm:
+            self._leave_unstable()
+
+    def _leave_unstable(self) -> None:
+        risky = [item for item in self.norms if item.plan.form.op_type == "LayerNormalization"]
+        refusals = offsets.refusals([item.planner.norm for item in risky], self._context)
+        for item, refusal in zip(risky, refusals):
+            if refusal is not None:
+                leave(item.site, refusal)
+                self.norms.remove(item)
+
+    def _require_no_ties(self, norm: Norm) -> None:
+        is_fused = norm.anchor.op_type in nodes.FUSED_NORMS
+        if not is_fused and ties.decide_a_step(norm, self._context.facts, self._exactness):
+            because = "a value that equals the mean could land on the other side of the step behind"
+            raise Refusal(Reason.EXACT_VALUES, because)
 
     def _add(self, norm: Norm) -> None:
         site, planner = self._findings.site("", norm.heads[-1].value), Planner(norm, self._context)
         try:
+            self._require_no_ties(norm)
             plan = planner.best(ANY_OPSET)
         except Refusal as refusal:
             kind.describe(site, norm)
@@ -53,25 +73,18 @@ class Survey:
             return
         assert plan is not None
         kind.describe(site, norm, plan.form.op_type)
-        if norm.anchor.op_type not in nodes.FUSED_NORMS or plan.saving >= cost.NOTICEABLE:
+        is_known_to_target = (
+            self._context.target.fuses_torch_group_norm
+            and load_time_fusions.torch_group_norm(norm.anchor, self._context.facts)
+        )
+        gains = plan.saving >= cost.NOTICEABLE and not is_known_to_target
+        if norm.anchor.op_type not in nodes.FUSED_NORMS or gains:
             self.norms.append(Planned(planner, site, plan))
         elif site.kind == "GroupNorm" and "GroupNormalization" in self._context.target.missing_ops:
-            because = (
-                f"{self._context.target.name} has no GroupNormalization kernel, "
-                "and this spelling is its fastest"
-            )
+            because = f"this is the fastest form that {self._context.target.name} has for it"
             why = Refusal(
                 Reason.NO_FASTER_FORM, because, "--target generic writes GroupNormalization"
             )
             settle(site, "left", norm.anchor.op_type, why)
         else:
             settle(site, "native", norm.anchor.op_type)
-
-    def _record_native(self, node: ir.Node) -> None:
-        site = self._findings.site(node.op_type.removesuffix("alization"), node.outputs[0])
-        first = {"InstanceNormalization": 2, "GroupNormalization": 1}.get(node.op_type)
-        if rank := self._context.facts.rank(node.outputs[0]):
-            site.axes = list(range(rank))[first or nodes.attribute(node, "axis", -1) :]
-        site.epsilon, site.groups = nodes.epsilon(node), nodes.attribute(node, "num_groups")
-        site.overflow_risk = nodes.attribute(node, "stash_type") == ir.DataType.FLOAT16
-        settle(site, "native", node.op_type)

@@ -7,7 +7,7 @@ from torch import nn
 
 import normfold
 from normfold.passes.eval_mode.statistics import Moments
-from normfold.runners.onnxruntime.session import Session
+from normfold.runners.runtime import Session
 from tests.cases import REGISTRY
 from tests.helpers import PRIMITIVES, case_of, op_types, run
 from tests.torch_models import HandWrittenBatchNorm, Residual, conv, exported, images, prepared

@@ -11,16 +11,24 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from pathlib import Path
 from typing import IO, Any
 
 from normfold.errors import Crash, InputError, Killed, OutOfMemory, RunError, TimedOut
+from normfold.runners.child import channel
 
 TIME_LIMIT = 600.0  # Seconds for one load or one run.
-GREETING = b"normfold worker\n"  # What comes before it is Python's own output at start-up.
-_START = (
-    "import sys; sys.path[:] = sys.argv[1:]; "
-    "from normfold.runners.onnxruntime.server import serve; serve()"
-)
+# Makes a package of the child's folder alone, so that another Python needs no normfold.
+_START = """
+import sys, types
+sys.path[:] = filter(None, sys.path)
+folder, first_provider, *search_path = sys.argv[1:]
+sys.path[:] = search_path or sys.path
+sys.modules["normfold_child"] = package = types.ModuleType("normfold_child")
+package.__path__ = [folder]
+from normfold_child.server import serve
+serve(first_provider)
+"""
 _NO_MEMORY = "bad_alloc|bad allocation|Failed to allocate|Available memory of|MemoryError"
 
 
@@ -29,7 +37,9 @@ class Worker:
 
     _spare: "Worker | None" = None
 
-    def __init__(self) -> None:
+    def __init__(self, python: str | None = None, runtime: str = "onnxruntime") -> None:
+        """Under another `python`, or else under this one. Messages name the `runtime`."""
+        self._python, self.runtime = python, runtime
         self._process: subprocess.Popen[bytes] | None = None
         self._deadline = math.inf
         self._has_greeted = False
@@ -57,20 +67,19 @@ class Worker:
         try:
             if not self._has_greeted:
                 self._await_greeting(process.stdout)
-            pickle.dump((method, arguments, options), process.stdin, pickle.HIGHEST_PROTOCOL)
-            process.stdin.flush()
-            succeeded, reply = pickle.load(process.stdout)
+            channel.send((method, arguments, options), process.stdin)
+            succeeded, reply = channel.receive(process.stdout)
         except (EOFError, OSError, pickle.UnpicklingError):
             code = process.wait()
             self.stop()
             if time.monotonic() > self._deadline:
-                raise TimedOut(f"onnxruntime gave no answer in {TIME_LIMIT:.0f} s") from None
+                raise TimedOut(f"{self.runtime} gave no answer in {TIME_LIMIT:.0f} s") from None
             cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
             if not self._has_greeted:
-                raise _broken_install(f"Python ended with {cause}") from None
+                raise self._broken_install(f"Python ended with {cause}") from None
             if code == -9:
                 raise Killed from None
-            raise Crash(f"onnxruntime crashed ({cause})") from None
+            raise Crash(f"{self.runtime} crashed ({cause})") from None
         except BaseException:  # Interrupted: the next reply would belong to this request.
             self.stop()
             raise
@@ -80,14 +89,32 @@ class Worker:
             return reply
         if re.search(_NO_MEMORY, reply):
             raise OutOfMemory
-        raise RunError(f"onnxruntime says: {_tidied(reply)}")
+        raise RunError(f"{self.runtime} says: {tidied(reply)}")
 
     def _await_greeting(self, replies: IO[bytes]) -> None:
-        if not any(line.endswith(GREETING) for line in replies):
+        if not any(line.endswith(channel.GREETING) for line in replies):
             raise EOFError
-        if problem := pickle.load(replies):
-            raise _broken_install(_tidied(problem))
+        imported, problem = channel.receive(replies) or (True, "")
+        if not imported:
+            raise self._broken_install(tidied(problem))
         self._has_greeted = True
+
+    def _broken_install(self, cause: str) -> InputError:
+        if self._python is not None:
+            return InputError(
+                f"--python {self._python} cannot run models ({cause}); it must be Python 3.9 or "
+                "later, with NumPy and onnxruntime or OpenVINO"
+            )
+        return InputError(
+            f"onnxruntime cannot be imported ({cause}); run `pip uninstall -y onnxruntime "
+            "onnxruntime-gpu`, and then `pip install` just one of them"
+        )
+
+    def _command(self) -> list[str]:
+        folder = str(Path(channel.__file__).parent)
+        if self._python is not None:
+            return [self._python, "-c", _START, folder, ""]
+        return [sys.executable, "-c", _START, folder, "cpu", *sys.path]
 
     def stop(self) -> None:
         if (process := self._process) is not None:
@@ -99,7 +126,7 @@ class Worker:
     def _started(self) -> "subprocess.Popen[bytes]":
         if self._process is None:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _START, *sys.path],
+                self._command(),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
@@ -116,15 +143,9 @@ class Worker:
                 process.kill()
 
 
-def _broken_install(cause: str) -> InputError:
-    return InputError(
-        f"onnxruntime cannot be imported ({cause}); run `pip uninstall -y onnxruntime "
-        "onnxruntime-gpu`, and then `pip install` just one of them"
-    )
-
-
-def _tidied(message: str) -> str:
+def tidied(message: str) -> str:
     """Without the status code, and the C++ source lines and signatures."""
+    message = re.sub(r"(Exception from|Check '.*' failed at) \S+:\d+:", "", message)
     message = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : ", "", message)
     message = re.sub(r"\S+\.(?:cc|h|cu):\d+ (?:[^(\n]*\([^\n]*?\)(?: const)? )?", "", message)
     return " ".join(message.split())[:400].rstrip(".")

@@ -1,0 +1,33 @@
+"""Read off a model what decides where it runs."""
+
+import onnx
+
+from normfold.io import protos
+from normfold.targets.target import LAYER_NORM, Traits
+
+_STANDARD_DOMAINS = (*protos.STANDARD_DOMAINS, "ai.onnx.ml")
+
+
+def traits_of(model: onnx.ModelProto) -> Traits:
+    functions = {(function.domain, function.name) for function in model.functions}
+    standard, foreign, layer_norms = set(), set(), []
+    modes: set[str] = set()
+    for node in protos.all_nodes(model):
+        # onnxruntime has put this op of its own into the standard's domain.
+        if node.domain in _STANDARD_DOMAINS and node.op_type != "SimplifiedLayerNormalization":
+            standard.add(node.op_type)
+        elif (node.domain, node.op_type) not in functions:
+            foreign.add(node.op_type)
+        if node.op_type == LAYER_NORM:
+            layer_norms.append(node)
+        elif node.op_type == "GridSample":
+            modes.update(a.s.decode(errors="replace") for a in node.attribute if a.name == "mode")
+    return Traits(
+        protos.standard_opset(model),
+        model.ir_version,
+        frozenset(standard),
+        frozenset(foreign),
+        has_layer_norm_without_bias=any(not any(node.input[2:]) for node in layer_norms),
+        has_layer_norm_statistics=any(any(node.output[1:]) for node in layer_norms),
+        grid_sample_modes=frozenset(modes),
+    )

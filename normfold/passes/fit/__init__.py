@@ -1,0 +1,1 @@
+"""Passes that bring a model within what its target loads."""

@@ -1,0 +1,141 @@
+"""Takes calls on standard input, and answers each on standard output."""
+
+from __future__ import annotations
+
+import os
+import queue
+import signal
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from importlib import import_module, util
+from typing import Any
+
+import numpy as np
+
+from . import channel
+
+_SAMPLED_ELEMENTS = 256  # Enough to tell any two activations of a model apart.
+
+
+def _engine(provider: str) -> Any:
+    """The module for a provider's runtime. It has `version`, `why_not` and a class `Session`."""
+    name = "openvino" if provider == "openvino" else "onnxruntime"
+    return import_module(f".{name}_engine", __package__)
+
+
+class Server:
+    """Its methods are the calls that the parent can make."""
+
+    def __init__(self) -> None:
+        self._sessions: dict[int, Any] = {}
+
+    def has(self, package: str) -> bool:
+        return util.find_spec(package) is not None
+
+    def version(self, provider: str) -> str:
+        return str(_engine(provider).version())
+
+    def why_not(self, provider: str, trial: bytes) -> str | None:
+        """What keeps the provider from running a small model, and the way out."""
+        reason: str | None = _engine(provider).why_not(provider, trial)
+        return reason
+
+    def device(self, provider: str) -> str:
+        return str(_engine(provider).device(provider))
+
+    def open(self, key: int, model: bytes | str, provider: str, **options: Any) -> float:
+        """Loads a model or a file. Returns the seconds that it took."""
+        session_class = _engine(provider).Session
+        start = time.perf_counter()
+        self._sessions[key] = session_class(model, provider, **options)
+        return time.perf_counter() - start
+
+    def close(self, key: int) -> None:
+        if key in self._sessions:
+            self._sessions.pop(key).close()
+
+    def placement(self, key: int) -> tuple[list[str], list[str]]:
+        """The ops that ran on the provider, and those that it left to the CPU."""
+        on_device, on_cpu = self._sessions[key].placement()
+        return on_device, on_cpu
+
+    def run(
+        self,
+        key: int,
+        feeds: dict[str, Any],
+        sampled: Sequence[str] = (),
+        whole: Sequence[str] = (),
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """All outputs, less those only `sampled`; and for those, the shape and some elements."""
+        outputs, samples = self._sessions[key].run(feeds), {}
+        for name in sampled:
+            array = outputs[name] if name in whole else outputs.pop(name)
+            if isinstance(array, np.ndarray) and array.dtype.kind == "f" and array.size:
+                # NumPy promises the same numbers in every version only for this generator.
+                places = np.random.RandomState(0).randint(array.size, size=_SAMPLED_ELEMENTS)
+                samples[name] = (array.shape, array.reshape(-1)[places])
+        return outputs, samples
+
+    def run_once(
+        self, model: bytes | str, samples: Sequence[dict[str, Any]], provider: str, **options: Any
+    ) -> list[dict[str, Any]]:
+        try:
+            self.open(-1, model, provider, **options)
+            return [self.run(-1, feeds)[0] for feeds in samples]
+        finally:
+            self.close(-1)
+
+    def time(
+        self, keys: Sequence[int], feeds: dict[str, Any], bfloat16: Sequence[str], seconds: float
+    ) -> list[list[float]]:
+        """Latencies of each session, from rounds that start with each in turn.
+
+        The inputs named in `bfloat16` come as their bits, in uint16.
+        """
+        runs = [self._sessions[key].timed_call(feeds, bfloat16) for key in keys]
+        for run in runs * 2:
+            run()
+        latencies: list[list[float]] = [[] for _ in runs]
+        deadline = time.perf_counter() + seconds
+        while (rounds := len(latencies[0])) < 4 or time.perf_counter() < deadline:
+            for turn in range(len(runs)):
+                index = (rounds + turn) % len(runs)
+                start = time.perf_counter()
+                runs[index]()
+                latencies[index].append(time.perf_counter() - start)
+        return latencies
+
+
+def serve(first_provider: str = "") -> None:
+    """The runtime of `first_provider` is imported at once, while the parent is busy."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides when this process ends.
+    replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Libraries print; the pipe is ours alone.
+    replies.write(channel.GREETING)
+    server = Server()
+    channel.send(
+        _answer(server, "version", [first_provider], {}) if first_provider else None, replies
+    )
+    requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=[requests], daemon=True).start()
+    while True:
+        channel.send(_answer(server, *requests.get()), replies)
+
+
+def _listen(requests: queue.SimpleQueue[Any]) -> None:
+    """The pipe closes however the parent dies, and that must end even an endless run."""
+    try:
+        with os.fdopen(sys.stdin.fileno(), "rb") as pipe:
+            while True:
+                requests.put(channel.receive(pipe))
+    finally:
+        os._exit(1)
+
+
+def _answer(server: Server, method: str, arguments: Any, options: Any) -> tuple[bool, Any]:
+    try:
+        return True, getattr(server, method)(*arguments, **options)
+    except Exception as error:  # The runtimes' exceptions share no narrower base class.
+        return False, "MemoryError" if isinstance(error, MemoryError) else str(error) or repr(error)

@@ -1,1 +1,0 @@
-"""onnxruntime, in a child process."""

@@ -1,0 +1,268 @@
+"""Sessions for stored models, on any provider and under any Python."""
+
+import itertools
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from importlib import metadata
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from normfold.errors import InputError, LoadError, RunError
+from normfold.io import protos
+from normfold.io.stored_model import StoredModel
+from normfold.io.tensors import Tensor, is_float
+from normfold.options import Feeds, Settings
+from normfold.runners.prepare import runnable
+from normfold.runners.process import Worker, tidied
+from normfold.runners.scratch import Scratch
+from normfold.targets.target import version_of
+
+HOME = "home"
+"""As a provider: the CPU in normfold's own onnxruntime, whatever --python and --provider say."""
+
+_MAX_OPEN_FILES = 16  # onnxruntime holds each data file open.
+_SMALL = 1 << 20  # Elements, below which one thread is the fastest.
+_FIRST_WITH_WEIGHTS_FOLDER = (1, 22)  # Before it, onnxruntime finds weights only beside a file.
+_PACKAGES = {"onnxruntime": ("onnxruntime", "onnxruntime-gpu"), "openvino": ("openvino",)}
+
+
+def _trial(opset: int = 17, op: str = "Conv(x, w)") -> bytes:
+    """A tiny model. A Conv needs cuDNN, which a session alone does not."""
+    opsets = [onnx.helper.make_opsetid("", opset)]
+    graph = onnx.parser.parse_graph(
+        f"g (float[1, 1, 4, 4] x) => (float[] y) <float[1, 1, 1, 1] w = {{2}}> {{ y = {op} }}"
+    )
+    version = max(4, onnx.helper.find_min_ir_version_for(opsets))
+    model = onnx.helper.make_model(graph, opset_imports=opsets, ir_version=version)
+    return bytes(model.SerializeToString())
+
+
+class Placement(NamedTuple):
+    """The ops that ran on a provider's device, and those that it left to the CPU."""
+
+    on_device: Sequence[str] = ()
+    on_cpu: Sequence[str] = ()
+
+
+@dataclass
+class Session:
+    """A model that is loaded in a worker."""
+
+    worker: Worker
+    key: int
+    provider: str
+    load_seconds: float
+
+    def run(self, feeds: Feeds) -> Feeds:
+        return self.sample(feeds, (), ())[0]
+
+    def sample(
+        self, feeds: Feeds, sampled: Sequence[str], whole: Sequence[str]
+    ) -> tuple[Feeds, Feeds]:
+        outputs, samples = self.worker.call("run", self.key, widened(feeds), sampled, whole)
+        return outputs, samples
+
+    def placement(self) -> Placement:
+        """To be asked once, after a run. Empty where there is no other device to fall back to."""
+        if self.provider in ("cpu", HOME):
+            return Placement()
+        return Placement(*self.worker.call("placement", self.key))
+
+
+def widened(feeds: Feeds) -> Feeds:
+    """With float32 for bfloat16, as `prepare.runnable` leaves the model."""
+    return {
+        name: value.astype(np.float32) if is_float(value) and value.dtype.kind != "f" else value
+        for name, value in feeds.items()
+    }
+
+
+class Runtime:
+    """Starts its workers when they are first needed. Weights reach them as ranges of files."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self._cleanup = ExitStack()
+        self._keys = itertools.count()
+        self._versions: dict[str, str] = {}
+        self.scratch = Scratch(self._cleanup)
+
+    def __enter__(self) -> Self:
+        with ExitStack() as on_failure:
+            on_failure.push(self)
+            if not self.settings.providers:
+                has_other = self.settings.python and not self._chosen.call("has", "onnxruntime")
+                self.settings = replace(
+                    self.settings, providers=["openvino" if has_other else "cpu"]
+                )
+            for library in self.settings.custom_ops:
+                try:
+                    self._chosen.call("run_once", _trial(), [], "cpu", custom_ops=[library])
+                except RunError as error:
+                    raise InputError(
+                        f"cannot load {library}: {error}; check --custom-ops"
+                    ) from None
+            on_failure.pop_all()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._cleanup.close()
+
+    @cached_property
+    def _own(self) -> Worker:
+        worker = Worker.take()
+        self._cleanup.callback(worker.stop)
+        return worker
+
+    @cached_property
+    def _chosen(self) -> Worker:
+        if self.settings.python is None:
+            return self._own
+        worker = Worker(self.settings.python)
+        self._cleanup.callback(worker.stop)
+        return worker
+
+    def worker(self, provider: str) -> Worker:
+        worker = self._own if provider == HOME else self._chosen
+        worker.runtime = runtime_of(provider)
+        return worker
+
+    def version(self, provider: str) -> str:
+        """Of the runtime behind a provider."""
+        if provider not in self._versions:
+            self._versions[provider] = self.worker(provider).call("version", provider)
+        return self._versions[provider]
+
+    def installed(self, runtime: str) -> str | None:
+        """The version of onnxruntime or openvino under --python, or else under this Python."""
+        if self.settings.python is not None and self._chosen.call("has", runtime):
+            with suppress(RunError):  # It is damaged, which is said where it is needed.
+                return self.version("cpu" if runtime == "onnxruntime" else runtime)
+        for package in _PACKAGES[runtime]:  # Unlike a worker, this takes no time.
+            with suppress(metadata.PackageNotFoundError):
+                return metadata.version(package)
+        return self.version(HOME) if runtime == "onnxruntime" else None
+
+    def device(self, provider: str) -> str:
+        """Its name; empty for the CPU, or if the provider does not tell."""
+        return "" if provider == "cpu" else str(self.worker(provider).call("device", provider))
+
+    def require_opset(self, opset: int) -> None:
+        for provider in self.settings.providers:
+            try:
+                self.worker(provider).call(
+                    "run_once", _trial(opset, "Relu(x)"), [], provider, outputs=[]
+                )
+            except RunError:
+                raise InputError(
+                    f"{runtime_of(provider)} {self.version(provider)} does not load opset {opset}; "
+                    "give a lower --opset"
+                ) from None
+
+    def missing_provider(self) -> str | None:
+        """Why a provider that was asked for cannot be had, and how to get it."""
+        for provider in self.settings.providers:
+            if provider == "cpu" and self.settings.python is None:
+                continue
+            try:
+                reason = self.worker(provider).call("why_not", provider, _trial())
+            except RunError as error:
+                _, is_unknown, choices = str(error).partition("unknown provider")
+                if is_unknown:
+                    raise InputError(f"unknown provider{choices}") from None
+                return f"{provider} is not available: {error}; check the installation"
+            if reason:
+                cause, _, advice = reason.rpartition("\n")
+                return f"{tidied(cause)}; {advice}"
+        return None
+
+    @contextmanager
+    def session(self, stored: StoredModel, provider: str, **options: Any) -> Iterator[Session]:
+        key, worker = next(self._keys), self.worker(provider)
+        if provider not in ("cpu", "openvino", HOME) and not options.get("timed"):
+            options["profile"] = str(self.scratch.folder / "profile")
+        model, options = self._prepared(stored, provider, options)
+        try:
+            seconds = worker.call("open", key, model, **options)
+        except RunError as error:
+            raise (LoadError(str(error)) if type(error) is RunError else error) from None
+        try:
+            yield Session(worker, key, provider, seconds)
+        finally:
+            if worker.is_running:
+                worker.call("close", key)
+
+    def run(self, stored: StoredModel, provider: str, samples: Sequence[Feeds]) -> list[Feeds]:
+        """Outputs from a fresh session, in which random ops start over."""
+        sizes = (np.size(value) for feeds in samples for value in feeds.values() if is_float(value))
+        is_small = not stored.weights and sum(sizes) < _SMALL  # Starting threads would take longer.
+        model, options = self._prepared(stored, provider, {"threads": int(is_small)})
+        feeds = [widened(sample) for sample in samples]
+        outputs: list[Feeds] = self.worker(provider).call("run_once", model, feeds, **options)
+        return outputs
+
+    def ops_after_loading(self, stored: StoredModel) -> set[str]:
+        """The ops that onnxruntime's own optimizer turns the model into."""
+        dump = self.scratch.folder / "loaded.onnx"
+        with self.session(stored, HOME, dump=str(dump)):
+            loaded = onnx.load(dump, load_external_data=False)
+        return {node.op_type for node in protos.all_nodes(loaded)}
+
+    def _prepared(
+        self, stored: StoredModel, provider: str, options: dict[str, Any]
+    ) -> tuple[bytes | str, dict[str, Any]]:
+        """The model or its file, and the options for the worker's session."""
+        model = runnable(stored, self.settings.seed, widen=not options.get("timed"))
+        external = (
+            list(filter(protos.is_external, protos.all_tensors(model))) if stored.weights else []
+        )
+        needs_file = bool(external) and (
+            provider == "openvino"
+            or version_of(self.version(provider)) < _FIRST_WITH_WEIGHTS_FOLDER
+        )
+        folder = self._locate_weights(external, stored, gather=needs_file) if external else ""
+        options = options | {
+            "provider": label(provider),
+            "outputs": [info.name for info in model.graph.output],
+            "custom_ops": self.settings.custom_ops,
+        }
+        if needs_file:
+            return str(self.scratch.model_file(model.SerializeToString())), options
+        return model.SerializeToString(), options | {"folder": folder}
+
+    def _locate_weights(
+        self, external: list[onnx.TensorProto], stored: StoredModel, *, gather: bool
+    ) -> str:
+        """Point each tensor at a file, all at the scratch's if `gather`. Returns their folder."""
+        weights = [stored.tensor(tensor) for tensor in external]
+        files = {weight.path for weight in weights if isinstance(weight, ir.ExternalTensor)}
+        places = [self._place(weight, gather or len(files) > _MAX_OPEN_FILES) for weight in weights]
+        folder = os.path.commonpath([file.parent for file, _ in places])
+        for tensor, weight, (file, offset) in zip(external, weights, places):
+            protos.point_at(tensor, file.relative_to(folder).as_posix(), offset, weight.nbytes)
+        return folder
+
+    def _place(self, weight: Tensor, gather: bool) -> tuple[Path, int]:
+        if isinstance(weight, ir.ExternalTensor) and not gather:
+            file = Path(weight.path)
+            # All need one common folder, and a name that protobuf takes as text.
+            if file.drive == Path(tempfile.gettempdir()).drive and str(file).isprintable():
+                return file, weight.offset or 0
+        return self.scratch.spill(weight)
+
+
+def runtime_of(provider: str) -> str:
+    return "openvino" if provider == "openvino" else "onnxruntime"
+
+
+def label(provider: str) -> str:
+    """What reports call a provider."""
+    return "cpu" if provider == HOME else provider

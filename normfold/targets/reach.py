@@ -1,0 +1,54 @@
+"""Where a model runs, and where a result no longer runs as well as its input did."""
+
+from collections.abc import Iterator, Mapping
+
+from normfold.targets import onnxruntime
+from normfold.targets.catalog import FAMILIES
+from normfold.targets.target import Target, Traits
+
+
+def oldest_onnxruntime(model: Traits, before: Traits | None = None) -> str:
+    """The release from which on the model loads, and has every kernel that it had `before`."""
+    releases = onnxruntime.BEFORE_TARGETS | dict(onnxruntime.ONNXRUNTIME.releases)
+    loading = [version for version, target in releases.items() if not any(target.objections(model))]
+    # What even the newest release lacks was asked for with --opset, and has a note of its own.
+    lost = {version: _lost(releases[version], model, before) for version in loading}
+    good = (version for version in loading if lost[version] <= lost[loading[-1]])
+    return next(good, f"newer than {list(releases)[-1]}")
+
+
+def narrowed(before: Traits, after: Traits) -> str | None:
+    """A sentence on the runtimes that took the input and do not take the result, or less well."""
+    places, flags = [], []
+    for name, family in FAMILIES.items():
+        for versions, example in _harmed(family.releases, before, after):
+            places.append(f"{family.label} {versions}".strip())
+            flags.append(f"--target {name}:{example}" if example else f"--target {name}")
+    if not places:
+        return None
+    listed = " or ".join(filter(None, (", ".join(places[:-1]), places[-1])))
+    return (
+        f"Unlike the input, the result does not load or loses kernels in {listed}; "
+        f"to prevent that, name your runtime, as in {flags[0]}."
+    )
+
+
+def _lost(target: Target, model: Traits, before: Traits | None) -> set[str]:
+    by_kind = target.kernels_lost(model.op_types, before.opset, model.opset) if before else {}
+    return {f"{kind} {op}" for kind, ops in by_kind.items() for op in ops}
+
+
+def _harmed(
+    releases: Mapping[str, Target], before: Traits, after: Traits
+) -> Iterator[tuple[str, str]]:
+    """The span of releases in words, and the newest of them; nothing if there is none."""
+    versions = list(releases)
+    harmed = [
+        index
+        for index, target in enumerate(releases.values())
+        if not any(target.objections(before))
+        and (any(target.objections(after)) or _lost(target, after, before))
+    ]
+    if harmed:
+        later = versions[harmed[-1] + 1 :]
+        yield f"before {later[0]}" if later else "", versions[harmed[-1]]

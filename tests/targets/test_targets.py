@@ -1,0 +1,143 @@
+"""A result loads on every target that is named, and the summary says where else it does not."""
+
+import numpy as np
+import onnx
+import pytest
+
+import normfold
+from normfold.io.traits import traits_of
+from normfold.targets import catalog
+from tests.cases.builder import rms_scale, standardize
+from tests.helpers import DEMO, case_of, op_types, parse, reasons, rewritten, run
+
+RELEASES = [
+    f"{name}:{version}".rstrip(":")
+    for name, family in catalog.FAMILIES.items()
+    for version in family.releases
+]
+
+
+def resolved(*names, installed=None):
+    return catalog.resolve(names, lambda runtime: installed)
+
+
+@pytest.fixture(scope="module")
+def fused_demo():
+    return normfold.optimize(DEMO, check=False).model
+
+
+@pytest.mark.parametrize("name", RELEASES)
+def test_fused_model_is_brought_within_each_target(name, fused_demo):
+    result = normfold.optimize(fused_demo, target=name, strict=True)
+    assert not list(resolved(name).objections(traits_of(result.model)))
+    onnx.checker.check_model(result.model, full_check=True)
+
+
+def test_a_name_means_the_installed_release_or_the_usual_one():
+    assert resolved("openvino", installed="2024.6.0-17404").name == "openvino:2024.6"
+    assert resolved("tensorrt", installed="99").name == "tensorrt:8.6"
+
+
+def test_several_targets_get_what_all_have():
+    both = resolved("tensorrt:10.15", "rknn")
+    assert both.max_opset == 19 and "RMSNormalization" in both.refused_ops
+    assert not both.gives_layer_norm_statistics
+
+
+@pytest.mark.parametrize("name", ["tvm", "onnxruntime:1.17", "tensorrt:new", "generic:1"])
+def test_unknown_target_is_refused(name):
+    with pytest.raises(normfold.InputError):
+        resolved(name)
+
+
+def test_summary_says_where_the_result_no_longer_runs():
+    (note,) = normfold.optimize(DEMO, check=False).report.notes
+    assert "OpenVINO before 2026.3" in note and "--target" in note
+    assert normfold.optimize(DEMO, check=False, opset="keep").report.notes == []
+
+
+def test_input_beyond_the_target_is_refused_with_the_cause():
+    model = parse("g (float[1,1,2,4] x) => (float[] y) { y = Attention(x, x, x) }", 23, 11)
+    with pytest.raises(normfold.InputError, match=r"beyond rknn.*Attention"):
+        normfold.optimize(model, target="rknn")
+
+
+@pytest.mark.parametrize(("target", "operands"), [("ncnn", 3), ("mnn", 2)])
+def test_layer_norm_gets_a_bias_only_where_it_needs_one(target, operands):
+    result = rewritten(lambda g: g.LayerNormalization(g.input("N", 8), g.gain(8)), target=target)
+    assert [len(node.input) for node in result.model.graph.node] == [operands]
+
+
+@pytest.mark.parametrize(("offset", "left"), [(300.0, ["unstable-kernel"]), (1.0, [])])
+def test_old_onnxruntime_gets_no_layer_norm_far_from_zero(offset, left):
+    case = case_of(lambda g: standardize(g, g.Add(g.Tanh(g.input("N", 64)), offset)))
+    assert reasons(normfold.optimize(case.model, target="onnxruntime:1.26")) == left
+
+
+OWN_NORMS = {
+    "SimplifiedLayerNormalization<axis=-1, epsilon=1e-5>(x, p)": "[2, 3, 4]",
+    "com.microsoft.SkipLayerNormalization<epsilon=1e-5>(x, x, p, p, p)": "[2, 3, 4]",
+    "com.microsoft.SkipSimplifiedLayerNormalization<epsilon=1e-5>(x, x, p)": "[2, 3, 4]",
+}
+
+
+@pytest.mark.parametrize("call", OWN_NORMS)
+def test_onnxruntimes_own_norms_become_standard_for_others(call):
+    shape = OWN_NORMS[call]
+    model = parse(
+        f"g (float{shape} x) => (float{shape} y) <float[4] p = {{1, 2, -3, 4}}> {{ y = {call} }}"
+    )
+    model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
+    assert len(normfold.inspect(model).sites) == 1
+    assert op_types(normfold.optimize(model).model) == op_types(model)
+    result = normfold.optimize(model, target="generic").model
+    assert op_types(result)[-1] in ("LayerNormalization", "RMSNormalization")
+    x = np.random.default_rng(0).standard_normal((2, 3, 4), np.float32)
+    np.testing.assert_allclose(run(result, x=x)[0], run(model, x=x)[0], atol=1e-5)
+
+
+def test_onnxruntimes_group_norm_becomes_standard_for_others():
+    call = "com.microsoft.GroupNorm<groups=2, epsilon=1e-5, activation=0>(x, p, p)"
+    model = parse(
+        f"g (float[2,3,3,4] x) => (float[2,3,3,4] y) <float[4] p = {{1,2,-3,4}}> {{ y = {call} }}"
+    )
+    model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
+    result = normfold.optimize(model, target="generic").model
+    x = np.random.default_rng(0).standard_normal((2, 3, 3, 4), np.float32)
+    sets, p = x.reshape(2, 9, 2, 2), np.array([1, 2, -3, 4])
+    y = (sets - sets.mean((1, 3), keepdims=True)) / np.sqrt(sets.var((1, 3), keepdims=True) + 1e-5)
+    np.testing.assert_allclose(run(result, x=x)[0], y.reshape(x.shape) * p + p, atol=1e-5)
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+@pytest.mark.parametrize("target", ["onnxruntime", "tensorrt:10.15"])
+def test_grid_sample_never_gets_a_mode_that_tensorrt_misreads(mode, target):
+    def build(g):
+        y = g.GridSample(g.input(1, 2, 4, 4), g.input(1, 3, 3, 2, name="grid"), mode=mode)
+        return rms_scale(g, y)
+
+    result = rewritten(build, target=target)
+    assert not traits_of(result.model).grid_sample_modes & {"linear", "cubic"}
+
+
+def layer_scale(g, scale):
+    return g.Mul(g.Add(g.MatMul(g.input("N", 4), np.ones((4, 4))), g.weight(4)), np.array(scale))
+
+
+@pytest.mark.parametrize(
+    ("scale", "anyway", "stays"),
+    [
+        ([9, 0.1, 0.2, 0.3], False, True),
+        ([9, 0.1, 0.2, 0.3], True, False),
+        ([3, 3.1, 3, 3], False, False),
+    ],
+)
+def test_uneven_scale_stays_out_of_the_weight(scale, anyway, stays):
+    result = rewritten(lambda g: layer_scale(g, scale), fold_scales=anyway)
+    assert ("Mul" in op_types(result.model)) == stays
+
+
+@pytest.mark.parametrize(("threshold", "left"), [(0.0, ["exact-values"]), (1.5, [])])
+def test_norm_stays_where_a_tie_with_the_mean_decides(threshold, left):
+    case = case_of(lambda g: g.Greater(standardize(g, g.input("N", 7)), threshold))
+    assert reasons(normfold.optimize(case.model)) == left
