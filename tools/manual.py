@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from normfold.passes.registry import RULES
+from normfold.targets.catalog import FAMILIES
 
 DOCS = Path(__file__).parent.parent / "docs"
 
@@ -19,7 +20,24 @@ def _rules() -> str:
     return _table(["`--skip`", "Rule"], rows)
 
 
-TABLES = {"rules": _rules}
+def _targets() -> str:
+    rows = []
+    for name, family in FAMILIES.items():
+        for version, target in family.releases.items():
+            lacks = ", ".join(sorted(target.refused_ops)).replace("Normalization", "Norm")
+            limit = str(target.max_opset or "none known")
+            how = "run" if target.was_run else "read"
+            rows.append([f"`{name}`", version or "any", limit, lacks, how])
+    header = ["`--target`", "From version", "Highest opset", "Ops that it lacks", "Run or read"]
+    return _table(header, rows)
+
+
+def _sources() -> str:
+    newest = ((name, list(family.releases.values())[-1]) for name, family in FAMILIES.items())
+    return _table(["Target", "Source"], ([f"`{name}`", target.source] for name, target in newest))
+
+
+TABLES = {"rules": _rules, "targets": _targets, "sources": _sources}
 
 
 def current(page: Path) -> str:
