@@ -5,7 +5,7 @@ from pathlib import Path
 
 from normfold.commands import paths
 from normfold.errors import InputError
-from normfold.io import neighbours, save, wire
+from normfold.io import neighbours, save
 from normfold.io.stored_model import StoredModel
 from normfold.options import Data, Settings
 from normfold.verify import interface
@@ -33,10 +33,9 @@ class Output:
         is_taken = self.path.exists() and self.path.stat().st_size > 0
         if not (self.by_position and is_taken) or save.is_origin(self.path, source.origin):
             return
-        earlier, problem = neighbours.model_at(self.path), "is no result of normfold"
-        with self.path.open("rb") as file:
-            is_ours = earlier is not None and wire.is_signed(file, earlier.ir_version)
-        if earlier is not None and is_ours:
+        earlier = neighbours.model_at(self.path)
+        problem = "is no result that normfold made from another file"
+        if earlier is not None and save.is_derived(self.path):
             compare = interface.input_differences if result is None else interface.differences
             if not compare((result or source).proto, earlier):
                 return

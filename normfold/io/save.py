@@ -55,12 +55,28 @@ def save(stored: StoredModel, path: Path, *, external_data: bool = False) -> lis
     require_unchanged(stored.origin)
     external_data |= stored.origin.external_data or stored.size() > _PROTOBUF_LIMIT
     with staging(path) as stage:
+        is_only_copy = _is_only_copy(path, stored.origin)
+        signature = b"" if is_only_copy else wire.signature(stored.proto.ir_version)
         if external_data and stored.weights:
-            return [path, _save_with_data_file(stored, path, stage)]
+            return [path, _save_with_data_file(stored, path, stage, signature)]
         with stage.writing(neighbours.data_files(path)) as (file, written):
             _write_inline(stored, file)
+            file.write(signature)
         written.replace(path)
         return [path]
+
+
+def is_derived(path: Path) -> bool:
+    """Whether the file is a result that left its source in another file, and can be made again."""
+    if (model := neighbours.model_at(path)) is None:
+        return False
+    with path.open("rb") as file:
+        return wire.is_signed(file, model.ir_version)
+
+
+def _is_only_copy(path: Path, origin: Origin) -> bool:
+    """A model from memory may be in no other file, or may have been read from this very one."""
+    return origin.path is None or (is_origin(path, origin) and not is_derived(path))
 
 
 def _write_inline(stored: StoredModel, file: IO[bytes]) -> None:
@@ -73,10 +89,9 @@ def _write_inline(stored: StoredModel, file: IO[bytes]) -> None:
         elif protos.is_external(tensor):
             embed(tensor, stored.tensor(tensor))
     wire.write_with_weights(file, proto, streamed)
-    file.write(wire.signature(proto.ir_version))
 
 
-def _save_with_data_file(stored: StoredModel, path: Path, stage: Stage) -> Path:
+def _save_with_data_file(stored: StoredModel, path: Path, stage: Stage, signature: bytes) -> Path:
     proto, old_data = protos.copied(stored.proto), neighbours.data_files(path)
     places = []
     with stage.writing(old_data) as (file, new_data):
@@ -90,7 +105,7 @@ def _save_with_data_file(stored: StoredModel, path: Path, stage: Stage) -> Path:
         for tensor, offset, length in places:
             protos.point_at(tensor, data_file.name, offset, length)
         with stage.writing() as (file, written):
-            file.write(proto.SerializeToString() + wire.signature(proto.ir_version))
+            file.write(proto.SerializeToString() + signature)
         return written
 
     with locked(path.parent):

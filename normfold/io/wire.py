@@ -62,7 +62,7 @@ def write_with_weights(file: IO[bytes], model: onnx.ModelProto, weights: dict[in
 
 
 def signature(ir_version: int) -> bytes:
-    """The last bytes of every model that normfold saves, by which it knows its own results.
+    """The last bytes of a result whose source is in another file, so that it can be made again.
 
     They set the IR version to a magic number and back. Protobuf keeps a field's last value, so no
     reader sees a change, and a file that another tool has saved again no longer has them.

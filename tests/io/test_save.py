@@ -200,6 +200,12 @@ def dense(path, seed, width=48):
     return path
 
 
+def derived(path, width=48, **options):
+    source = dense(path.with_name("source.onnx"), 1, width)
+    normfold.optimize(source, check=False).save(path, **options)
+    return path
+
+
 def saved_again(path):
     onnx.save(onnx.load(path), path)
 
@@ -209,10 +215,10 @@ def saved_again(path):
     [
         (lambda path: dense(path, 1), 2),
         (lambda path: path.write_text("notes"), 2),
-        (lambda path: normfold.optimize(dense(path, 1, 8), check=False).save(path), 2),
-        (lambda path: saved_again(normfold.optimize(dense(path, 1)).save(path) or path), 2),
-        (lambda path: normfold.optimize(dense(path, 1), check=False).save(path), 0),
-        (lambda path: normfold.optimize(dense(path, 1)).save(path, external_data=True), 0),
+        (lambda path: derived(path, width=8), 2),
+        (lambda path: saved_again(derived(path)), 2),
+        (derived, 0),
+        (lambda path: derived(path, external_data=True), 0),
         (lambda path: path.touch(), 0),
     ],
     ids=["model", "no model", "other interface", "other tool", "result", "data file", "empty"],
@@ -225,6 +231,27 @@ def test_output_by_position_replaces_only_an_earlier_result(make, status, tmp_pa
     assert (output.read_bytes() == before) == (status == 2)
     assert cli("optimize", source, "-o", output, "--no-check")[0] == 0
     assert op_types(onnx.load(output)) == ["Gemm"]
+
+
+@pytest.mark.parametrize("external_data", [False, True])
+@pytest.mark.parametrize("read", [str, onnx.load], ids=["file", "memory"])
+def test_output_by_position_spares_a_model_optimized_in_place(read, external_data, tmp_path, cli):
+    source, only_copy = dense(tmp_path / "a.onnx", 0), dense(tmp_path / "b.onnx", 1)
+    runs = []
+    for _ in range(2):
+        normfold.optimize(read(only_copy), check=False).save(only_copy, external_data=external_data)
+        runs.append(contents(tmp_path))
+        status, message = cli("optimize", source, only_copy, "--no-check")
+        assert status == 2 and "-o" in message and contents(tmp_path) == runs[-1]
+    assert read is onnx.load or runs[0] == runs[1]
+
+
+def test_result_is_replaced_after_retraining_and_does_not_depend_on_names(tmp_path, cli):
+    output, other = tmp_path / "out.onnx", tmp_path / "other.onnx"
+    for seed in (0, 1):
+        assert cli("optimize", dense(tmp_path / "a.onnx", seed), output, "--no-check")[0] == 0
+    assert cli("optimize", dense(tmp_path / "b.onnx", 1), other, "--no-check")[0] == 0
+    assert output.read_bytes() == other.read_bytes()
 
 
 def test_result_without_its_training_outputs_is_replaced_by_the_next(tmp_path, cli):
