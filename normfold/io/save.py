@@ -54,7 +54,7 @@ def save(stored: StoredModel, path: Path, *, external_data: bool = False) -> lis
     require_usable_output(path, stored.origin)
     require_unchanged(stored.origin)
     external_data |= stored.origin.external_data or stored.size() > _PROTOBUF_LIMIT
-    with staging(path) as stage:
+    with staging(path, stored.origin.stamps) as stage:
         is_only_copy = _is_only_copy(path, stored.origin)
         signature = b"" if is_only_copy else wire.signature(stored.proto.ir_version)
         if external_data and stored.weights:

@@ -15,8 +15,8 @@ from normfold.errors import InputError
 class Stage:
     """Temporary files beside a destination. Those in `litter` go, however the work ends."""
 
-    def __init__(self, destination: Path) -> None:
-        self._destination = destination
+    def __init__(self, destination: Path, sources: Iterable[Path] = ()) -> None:
+        self._destination, self._sources = destination, _statuses(sources)
         self.litter: set[Path] = set()
 
     def new_path(self) -> Path:
@@ -26,33 +26,54 @@ class Stage:
 
     @contextmanager
     def writing(self, replaced: Iterable[Path] = ()) -> Iterator[tuple[IO[bytes], Path]]:
-        """A new file, no more readable than the destination or any of the files in `replaced`."""
-        path, old = self.new_path(), []
-        for file_path in (self._destination, *replaced):
-            with suppress(FileNotFoundError):
-                old.append(file_path.stat())
+        """A new file, no more readable than the destination, the sources or those in `replaced`."""
+        path, old = self.new_path(), _statuses([self._destination, *replaced])
+        if self._sources and not old:
+            old = [self._usual_access()]
         # Whoever opens a file while it is public can still read it once it is private.
         with open(path, "xb", opener=partial(os.open, mode=0o600 if old else 0o666)) as file:
             if old:
-                _inherit_access(path, old)
+                _inherit_access(path, old, self._sources)
             yield file, path
             file.flush()
             os.fsync(file.fileno())
 
+    def _usual_access(self) -> os.stat_result:
+        """That of an empty file, as the umask cannot be read without changing it."""
+        probe = self.new_path()
+        probe.touch(exist_ok=False)
+        status = probe.stat()
+        probe.unlink()
+        return status
 
-def _inherit_access(path: Path, old: list[os.stat_result]) -> None:
+
+def _statuses(paths: Iterable[Path]) -> list[os.stat_result]:
+    found = []
+    for path in paths:
+        with suppress(FileNotFoundError):
+            found.append(path.stat())
+    return found
+
+
+def _inherit_access(path: Path, old: list[os.stat_result], sources: list[os.stat_result]) -> None:
     if path.stat().st_gid != old[0].st_gid:
         with suppress(OSError):  # We may not be in that group, which then loses its access.
             os.chown(path, -1, old[0].st_gid)
     mode, group = 0o777, path.stat().st_gid
     for status in old:
         mode &= status.st_mode if status.st_gid == group else status.st_mode & ~stat.S_IRWXG
-    path.chmod(mode)
+    for status in sources:  # Only who may read counts: a read-only source gives a usual result.
+        if not status.st_mode & (stat.S_IRGRP if status.st_gid == group else stat.S_IROTH):
+            mode &= ~stat.S_IRWXG
+        if not status.st_mode & stat.S_IROTH:
+            mode &= ~stat.S_IRWXO
+    if mode != stat.S_IMODE(path.stat().st_mode):  # Some file systems refuse any chmod.
+        path.chmod(mode)
 
 
 @contextmanager
-def staging(destination: Path) -> Iterator[Stage]:
-    stage = Stage(destination)
+def staging(destination: Path, sources: Iterable[Path] = ()) -> Iterator[Stage]:
+    stage = Stage(destination, sources)
     try:
         yield stage
     except OSError as error:

@@ -288,7 +288,40 @@ def test_new_files_are_as_private_as_the_weights_they_replace(inline, earlier, c
     data.chmod(0o600)
     assert cli("optimize", DEMO if inline else earlier, "-o", earlier, "--no-check")[0] == 0
     modes = [stat.S_IMODE(path.stat().st_mode) for path in (earlier, data)]
-    assert modes == [0o600 if inline else 0o644, 0o600]
+    assert modes == [0o600, 0o600]
+
+
+@posix
+@pytest.mark.parametrize(
+    ("model", "data", "umask", "wanted"),
+    [
+        (0o600, 0o600, 0o022, 0o600),
+        (0o644, 0o600, 0o022, 0o600),
+        (0o640, 0o644, 0o022, 0o640),
+        (0o444, 0o444, 0o022, 0o644),
+        (0o777, 0o777, 0o027, 0o640),
+    ],
+)
+def test_result_is_as_private_as_its_source(model, data, umask, wanted, external, tmp_path):
+    external.chmod(model)
+    external.with_name("weights.bin").chmod(data)
+    before = os.umask(umask)
+    try:
+        normfold.optimize(external, check=False).save(tmp_path / "out.onnx")
+    finally:
+        os.umask(before)
+    modes = {name: stat.S_IMODE((tmp_path / name).stat().st_mode) for name in contents(tmp_path)}
+    assert modes == {"out.onnx": wanted, "out.onnx.data": wanted}
+
+
+@posix
+def test_private_source_makes_a_public_earlier_result_private(tmp_path, cli):
+    source, output = dense(tmp_path / "a.onnx", 0), tmp_path / "out.onnx"
+    output.touch()
+    output.chmod(0o644)
+    source.chmod(0o600)
+    assert cli("optimize", source, output, "--no-check")[0] == 0
+    assert stat.S_IMODE(output.stat().st_mode) == 0o600
 
 
 def test_two_writers_leave_one_whole_model(tmp_path, monkeypatch):
