@@ -25,9 +25,11 @@ class Stage:
         return path
 
     @contextmanager
-    def writing(self, replaced: Iterable[Path] = ()) -> Iterator[tuple[IO[bytes], Path]]:
-        """A new file, no more readable than the destination, the sources or those in `replaced`."""
-        path, old = self.new_path(), _statuses([self._destination, *replaced])
+    def writing(
+        self, replaced: Iterable[Path] = (), removed: Iterable[os.stat_result] = ()
+    ) -> Iterator[tuple[IO[bytes], Path]]:
+        """A new file, no more readable than the destination, the sources, or what it replaces."""
+        path, old = self.new_path(), [*_statuses([self._destination, *replaced]), *removed]
         if self._sources and not old:
             old = [self._usual_access()]
         # Whoever opens a file while it is public can still read it once it is private.
@@ -110,8 +112,9 @@ def require_writable(path: Path) -> None:
         stage.new_path().touch(exist_ok=False)
 
 
-def write_atomically(path: Path, content: bytes) -> None:
+def write_atomically(path: Path, content: bytes, removed: Iterable[os.stat_result] = ()) -> None:
+    """The file is no more readable than those that were `removed` from the path before."""
     with staging(path) as stage:
-        with stage.writing() as (file, written):
+        with stage.writing(removed=removed) as (file, written):
             file.write(content)
         written.replace(path)

@@ -7,7 +7,7 @@ from normfold.errors import InputError
 from normfold.io.staging import write_atomically
 from normfold.options import PathLike
 from normfold.records import Report
-from normfold.report import html, json, junit, markdown
+from normfold.report import html, json, junit, markdown, stale
 
 _RENDERERS = {
     ".json": json.render,
@@ -26,7 +26,7 @@ def renderer(path: Path) -> Callable[[Report], str]:
 def write_report(report: Report, *paths: PathLike) -> None:
     """Write a report as .json, .xml (JUnit), .md or .html."""
     for path in map(Path, paths):
-        write_atomically(path, renderer(path)(report).encode())
+        write_atomically(path, renderer(path)(report).encode(), stale.removed_from(path))
 
 
 def read_report(path: PathLike) -> Report:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 
 from normfold.errors import ParityError
@@ -11,16 +12,27 @@ from normfold.options import PathLike
 _SUFFIXES = (".json", ".xml", ".md", ".html")
 _HEAD_BYTES = 4096  # Every format names normfold or its verdict long before this.
 
+_Removal = tuple[Path, os.stat_result]
+_REMOVALS: ContextVar[tuple[_Removal, ...]] = ContextVar("removals", default=())
 
-def remove(reports: Iterable[PathLike], models: Iterable[object]) -> None:
+
+def remove(reports: Iterable[PathLike], models: Iterable[object]) -> list[_Removal]:
     """Files that are no reports stay, as do the `models`, which may be JSON too."""
     spared = {os.path.realpath(item) for item in models if isinstance(item, str | os.PathLike)}
+    removals = []
     for path in map(Path, reports):
         if path.suffix.lower() not in _SUFFIXES or os.path.realpath(path) in spared:
             continue
         with suppress(OSError):  # There is none, or writing there will fail with a message.
             if path.is_file() and _is_report(path):
+                removals.append((path.absolute(), path.stat()))
                 path.unlink()
+    return removals
+
+
+def removed_from(path: Path) -> list[os.stat_result]:
+    """What the current run removed from a path, so that a private report stays private."""
+    return [status for place, status in _REMOVALS.get() if place == path.absolute()]
 
 
 def _is_report(path: Path) -> bool:
@@ -32,7 +44,7 @@ def _is_report(path: Path) -> bool:
 @contextmanager
 def removed(reports: list[PathLike], *models: object) -> Iterator[None]:
     """Before the work, in case it is killed; and again if it fails after writing some reports."""
-    remove(reports, models)
+    token = _REMOVALS.set((*_REMOVALS.get(), *remove(reports, models)))
     try:
         yield
     except ParityError:  # Its reports say what went wrong.
@@ -40,3 +52,5 @@ def removed(reports: list[PathLike], *models: object) -> Iterator[None]:
     except BaseException:
         remove(reports, models)
         raise
+    finally:
+        _REMOVALS.reset(token)

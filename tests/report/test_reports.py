@@ -1,5 +1,7 @@
 import hashlib
 import json
+import os
+import stat
 from html.parser import HTMLParser
 from pathlib import Path
 from xml.etree import ElementTree
@@ -109,6 +111,19 @@ def test_failed_run_leaves_no_earlier_report(mistake, tmp_path, cli):
     flags = [f"--report={tmp_path}/r.{suffix}" for suffix in ("json", "xml", "md", "html")]
     assert cli("check", DEMO, DEMO, *flags)[0] == 0 and len(list(tmp_path.iterdir())) == 4
     assert cli("check", DEMO, *mistake, *flags)[0] == 2 and not list(tmp_path.iterdir())
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs POSIX modes")
+def test_private_report_stays_private(tmp_path, cli):
+    report = tmp_path / "r.json"
+    assert normfold.check(DEMO, DEMO, report=report)
+    usual = report.stat().st_mode
+    report.chmod(0o600)
+    assert cli("check", DEMO, DEMO, "--report", report)[0] == 0
+    assert normfold.optimize(DEMO, check=False, report=report)
+    assert stat.S_IMODE(report.stat().st_mode) == 0o600
+    report.unlink()
+    assert normfold.check(DEMO, DEMO, report=report) and report.stat().st_mode == usual
 
 
 def test_failed_call_leaves_no_earlier_report_and_removes_nothing_else(tmp_path):
