@@ -1,6 +1,7 @@
 """Reports of earlier runs, which a pipeline could take for those of a run that failed."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -9,8 +10,16 @@ from pathlib import Path
 from normfold.errors import ParityError
 from normfold.options import PathLike
 
-_SUFFIXES = (".json", ".xml", ".md", ".html")
-_HEAD_BYTES = 4096  # Every format names normfold or its verdict long before this.
+_TITLE = "normfold (optimize|check|inspect|bench): "
+# How each format has begun in every release.
+_OPENINGS = {
+    ".json": r'\{\s*"format_version": \d+,\s*"command": "\w+",\s*"reference": \{',
+    ".xml": rf'<\?xml [^>]*>\s*<testsuites>\s*<testsuite name="{_TITLE}',
+    ".md": rf"## {_TITLE}.*\n\n(\*\*|> \[!WARNING\]|\| )",
+    ".html": rf'<!doctype html><html lang="en"><head>(<meta [^>]*>\n){{3}}<title>{_TITLE}',
+}
+_MARKDOWN_LINE = re.compile(r"(\*\*.*\*\*|> .*|\| .* \||- .*|</?details>.*)?\n?")
+_HEAD_LENGTH = 2**16  # Room for a title with two of the longest paths, escaped.
 
 _Removal = tuple[Path, os.stat_result]
 _REMOVALS: ContextVar[tuple[_Removal, ...]] = ContextVar("removals", default=())
@@ -21,7 +30,7 @@ def remove(reports: Iterable[PathLike], models: Iterable[object]) -> list[_Remov
     spared = {os.path.realpath(item) for item in models if isinstance(item, str | os.PathLike)}
     removals = []
     for path in map(Path, reports):
-        if path.suffix.lower() not in _SUFFIXES or os.path.realpath(path) in spared:
+        if path.suffix.lower() not in _OPENINGS or os.path.realpath(path) in spared:
             continue
         with suppress(OSError):  # There is none, or writing there will fail with a message.
             if path.is_file() and _is_report(path):
@@ -36,9 +45,14 @@ def removed_from(path: Path) -> list[os.stat_result]:
 
 
 def _is_report(path: Path) -> bool:
-    with path.open("rb") as file:
-        head = file.read(_HEAD_BYTES)
-    return b"normfold" in head or b'"verdict"' in head
+    suffix = path.suffix.lower()
+    with path.open(encoding="utf-8", errors="replace") as file:
+        if not re.match(_OPENINGS[suffix], file.read(_HEAD_LENGTH)):
+            return False
+        file.seek(0)
+        file.readline()
+        # Notes can have the same heading, or go on below a pasted report.
+        return suffix != ".md" or all(map(_MARKDOWN_LINE.fullmatch, file))
 
 
 @contextmanager

@@ -126,6 +126,34 @@ def test_private_report_stays_private(tmp_path, cli):
     assert normfold.check(DEMO, DEMO, report=report) and report.stat().st_mode == usual
 
 
+@pytest.mark.parametrize("command", ["optimize", "check", "bench"])
+def test_failed_run_removes_a_released_report(command, tmp_path, cli):
+    released = Path(__file__).with_name("released") / f"1-{command}.json"
+    paths = [tmp_path / f"r.{suffix}" for suffix in ("json", "xml", "md", "html")]
+    normfold.write_report(normfold.read_report(released), *paths[1:])
+    paths[0].write_bytes(released.read_bytes())
+    assert cli("optimize", tmp_path / "absent.onnx", *(f"--report={p}" for p in paths))[0] == 2
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("README.md", "# my notes on normfold"),
+        ("notes.md", "## normfold check: how we use it\n\nRun it nightly.\n"),
+        ("notes.md", "## normfold check: a vs b\n\n**The models agree.**\n\nSo we ship b.\n"),
+        ("notes.md", "## normfold check: to do\n\n- run it nightly\n"),
+        ("r.json", '{"verdict": 1, "tool": "normfold"}'),
+        ("r.xml", '<?xml version="1.0"?><testsuites><testsuite name="normfold"/></testsuites>'),
+        ("r.html", "<!doctype html><title>normfold check: a guide</title>"),
+    ],
+)
+def test_failed_run_spares_a_file_that_only_mentions_normfold(name, text, tmp_path, cli):
+    (tmp_path / name).write_text(text)
+    assert cli("optimize", tmp_path / "absent.onnx", "--report", tmp_path / name)[0] == 2
+    assert (tmp_path / name).read_text() == text
+
+
 def test_failed_call_leaves_no_earlier_report_and_removes_nothing_else(tmp_path):
     report, other = tmp_path / "r.json", tmp_path / "settings.json"
     other.write_text("{}")
