@@ -108,3 +108,29 @@ def test_small_shift_is_not_merged_into_a_large_one():
 
 def test_arithmetic_with_no_linear_op_to_enter_stays():
     assert rewritten(lambda g: g.Div(g.Mul(g.input("N", 4), 3.0), 7.0)).report.rewrites == []
+
+
+@pytest.mark.parametrize("is_before", [True, False])
+@pytest.mark.parametrize("length", ["W", 5])
+def test_shift_crosses_no_mean_that_may_be_of_nothing(length, is_before):
+    def build(g):
+        x = g.input("N", length, 8)
+        if is_before:
+            mean = g.mean(g.affine(g.Relu(x), 8), [1], keepdims=0)
+            return g.Gemm(mean, g.weight(8, 8), g.weight(8))
+        return g.bn(g.mean(g.Add(g.MatMul(x, g.weight(8, 8)), g.weight(8)), [1], keepdims=0), 8)
+
+    model, result = case_of(build).model, optimized(build)
+    x = np.ones((2, 0 if length == "W" else length, 8), np.float32)
+    np.testing.assert_allclose(run(result, x=x)[0], run(model, x=x)[0], rtol=1e-5, atol=1e-5)
+    if length != "W":
+        assert len(op_types(result)) == 3
+
+
+@pytest.mark.parametrize("options", [{}, {"pads": [1] * 4}, {"kernel": (1, 1)}])
+def test_shift_crosses_the_mean_of_a_convolved_image(options):
+    def build(g):
+        y = g.bn(g.Relu(g.conv(g.input("N", 3, "H", "W"), 3, 4, **options)), 4)
+        return g.Gemm(g.mean(y, [2, 3], keepdims=0), g.weight(4, 4), g.weight(4))
+
+    assert op_types(optimized(build)) == ["Conv", "Relu", "ReduceMean", "Gemm"]

@@ -1,6 +1,8 @@
 """How a channel affine crosses an op that commutes with it. Each op says so once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from fractions import Fraction
+from itertools import islice
 from typing import TypeAlias
 
 import numpy as np
@@ -17,6 +19,7 @@ from normfold.remarks import Reason, Refusal
 
 Crossing: TypeAlias = Callable[[ir.Node, ChannelAffine, Facts, bool], ChannelAffine | None]
 _MAX_RUN = 4  # A channel shuffle is three layout ops, and a flatten may follow.
+_MAX_SEARCH = 64  # Ops before a mean among which a convolution is looked for.
 _QUANTIZERS = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
 
 
@@ -117,6 +120,8 @@ def _reduce(
         return None
     if kind == "ReduceSum" and (affine.shifts or _is_half(node, facts)):
         return None
+    if kind == "ReduceMean" and affine.shifts and _may_be_empty(nodes.operand(node), axes, facts):
+        return None  # onnxruntime's mean of nothing is 0, whatever was added before.
     if kind in ("ReduceMax", "ReduceMin") and not (affine.scale > 0).all():
         return None
     if affine.axis is None:
@@ -128,6 +133,27 @@ def _reduce(
         return None
     moved = surviving.index(own) - len(surviving) if forward else own - rank
     return ChannelAffine(affine.scale, affine.shift, moved)
+
+
+def _may_be_empty(value: ir.Value, axes: Iterable[int], facts: Facts) -> bool:
+    """A convolution on the way proves its sizes: it fails rather than give an empty image."""
+    shape = facts.shape(value) or ()
+    size = dims.product(shape[axis] for axis in axes)
+    doubtful = {
+        symbol
+        for symbol in dims.parts(size).symbols
+        if facts.may_be_zero(dims.Unknown(Fraction(1), (symbol,)))
+    }
+    earlier = [value]
+    for item in islice(earlier, _MAX_SEARCH):
+        if not doubtful or (source := item.producer()) is None:
+            continue
+        if nodes.op(source) in ("Conv", "ConvTranspose"):
+            pixels = dims.product((facts.shape(item) or ())[2:])
+            doubtful -= set(dims.parts(pixels).symbols)
+        operands = filter(facts.is_activation, nodes.data_operands(source))
+        earlier += [operand for operand in operands if operand not in earlier]
+    return size == 0 or bool(doubtful)
 
 
 def _rectifier(
