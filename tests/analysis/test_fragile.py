@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import normfold
-from tests.cases.builder import standardize
+from tests.cases.builder import ints, standardize
 from tests.helpers import TARGETS, case_of, op_types, rewritten, run
 
 ROUND = (3.0, 7.0, 0.1, 255.0, 127.5, 16000.0, 22050.0)
@@ -134,3 +134,33 @@ def test_shift_crosses_the_mean_of_a_convolved_image(options):
         return g.Gemm(g.mean(y, [2, 3], keepdims=0), g.weight(4, 4), g.weight(4))
 
     assert op_types(optimized(build)) == ["Conv", "Relu", "ReduceMean", "Gemm"]
+
+
+def tenth_of_sum(g, y):
+    """Ten ones give exactly 1 as written, and more once the divisor is in the weight."""
+    return g.Div(g.MatMul(y, np.ones((10, 1))), 10.0)
+
+
+@pytest.mark.parametrize(
+    ("middle", "is_exact"),
+    [
+        (lambda g, y: g.Add(g.Relu(y), 1.0), True),
+        (lambda g, y: g.Exp(g.Neg(g.Relu(y))), True),
+        (lambda g, y: g.Add(g.Trilu(y), 1.0), True),
+        (lambda g, y: g.Add(g.Mul(y, g.Cast(g.Less(y, 0.0), to=1)), 1.0), True),
+        (lambda g, y: g.Where(g.Less(y, 0.0), y, 1.0), True),
+        (lambda g, y: g.Pad(y, ints(1, 0, 0, 0), 1.0), True),
+        (lambda g, y: g.Concat(y, np.ones((1, 10)), axis=0), True),
+        (lambda g, y: g.Concat("x", g.weight(1, 10), axis=0), True),
+        (lambda g, y: g.Relu(y), False),
+        (lambda g, y: g.Add(g.Relu(y), y), False),
+        (lambda g, y: g.Where(g.Less(y, 0.0), y, 0.0), False),
+        (lambda g, y: g.Pad(y, ints(1, 0, 0, 0), mode="edge"), False),
+        (lambda g, y: g.Concat(y, g.weight(1, 10), axis=0), False),
+    ],
+)
+def test_exact_values_arise_again_behind_a_trained_weight(middle, is_exact):
+    def build(g):
+        return g.Ceil(tenth_of_sum(g, middle(g, g.MatMul(g.input("N", 10), g.weight(10, 10)))))
+
+    assert ("Div" in op_types(optimized(build, check=False))) == is_exact

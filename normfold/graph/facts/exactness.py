@@ -4,6 +4,8 @@ Behind a trained weight every value carries rounding noise, and a little more ha
 exact value can sit right on the edge of a Floor, or make an image perfectly flat.
 """
 
+from enum import IntEnum
+
 import numpy as np
 import onnx_ir as ir
 
@@ -15,11 +17,39 @@ from normfold.io import tensors
 # These give whole numbers, or saturate at one, whatever comes in.
 _EXACT_OUTPUT = frozenset(
     {"Floor", "Ceil", "Round", "Sign", "Clip", "Min", "Max", "Sigmoid", "HardSigmoid", "Tanh"}
+    | {"Erf", "Softmax", "Hardmax"}
 )
-# Here one inexact operand spoils the result. Other ops pick among their operands' elements.
+# These can give zeros, whatever comes in.
+_MAKES_ZEROS = frozenset(
+    {"Relu", "ThresholdedRelu", "Shrink", "HardSwish", "Gelu", "Trilu", "MaxUnpool"}
+    | {"CenterCropPad", "GridSample"}
+)
+# Here one inexact operand spoils the result. Elsewhere one exact operand may be enough.
 _MIXING = nodes.ARITHMETIC | nodes.LINEAR_OPS | {"Sum", "Mean", "Pow", "Einsum"}
+# These copy elements of any operand, constants included.
+_PICKING = frozenset(
+    {"Where", "Concat", "Pad", "Scatter", "ScatterElements", "ScatterND"}
+    | {"SequenceConstruct", "SequenceInsert"}
+)
+_MOVES = nodes.LAYOUT_OPS | nodes.CASTS | {"Expand", "Tile", "Slice"}
+# These give zero where their first operand is zero.
+_KEEPS_ZERO = (_MOVES | _MAKES_ZEROS) | {
+    *("Div", "Pow", "Neg", "Abs", "Sqrt", "LeakyRelu", "PRelu", "Dropout", "Split", "Gather"),
+    *("MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool", "Resize", "Upsample"),
+    *("ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin", "DepthToSpace", "SpaceToDepth"),
+}
 _MAX_ODD_NUMBERS = 4  # A person may write 1/9 or three reciprocals, but no more such numbers.
 _SAMPLE = 256  # The elements of a weight that are looked at.
+
+
+class _Level(IntEnum):
+    """Which exact numbers a value can hold."""
+
+    NOISY = 0
+    # Exact only where it is zero, as behind a dead Relu. No factor disturbs that, but a number
+    # added to it is exact.
+    ZERO = 1
+    EXACT = 2
 
 
 class Exactness:
@@ -27,31 +57,67 @@ class Exactness:
 
     def __init__(self, facts: Facts) -> None:
         self._facts = facts
-        self._known: dict[ir.Value, bool] = {}
+        self._known: dict[ir.Value, _Level] = {}
 
     def may_be_exact(self, value: ir.Value) -> bool:
+        """Whether the value can hold an exact number other than zero."""
         pending = [value]
         while pending:
             current, node = pending[-1], pending[-1].producer()
             if current in self._known:
                 pending.pop()
             elif node is None or not self._is_float(current) or nodes.op(node) in _EXACT_OUTPUT:
-                self._known[current] = True
-            elif self.is_trained(node):
-                self._known[current] = False
+                self._known[current] = _Level.EXACT
+            elif nodes.op(node) not in _PICKING and self._are_trained(nodes.data_operands(node)):
+                self._known[current] = _Level.NOISY
             else:
                 inputs = list(filter(self._is_float, nodes.data_operands(node)))
                 missing = [item for item in inputs if item not in self._known]
                 pending += missing
                 if not missing:
-                    combine = all if node.op_type in _MIXING or not inputs else any
-                    self._known[current] = combine(self._known[item] for item in inputs)
-        return self._known[value]
+                    self._known[current] = self._level(node, [self._known[v] for v in inputs])
+        return self._known[value] is _Level.EXACT
 
-    def is_trained(self, node: ir.Node) -> bool:
-        """Whether the node's constants look learned, rather than written by a person."""
-        odd: set[float] = set()
+    def _level(self, node: ir.Node, levels: list[_Level]) -> _Level:
+        """The level of a node's result, given those of its float activations."""
+        kind, operands = nodes.op(node), nodes.data_operands(node)
+        if kind in _PICKING:
+            return max(levels + self._fills(node), default=_Level.EXACT)
+        level = (min if kind in _MIXING else max)(levels, default=_Level.EXACT)
+        if kind in _MAKES_ZEROS or (kind == "Mul" and any(map(self._is_mask, operands))):
+            return max(level, _Level.ZERO)
+        if level is not _Level.ZERO:
+            return level
+        if kind in ("Add", "Sub", "Sum", "Mean") and len(levels) == len(operands):
+            return max(levels)
+        is_product = kind == "Mul" or (kind in nodes.LINEAR_OPS and not operands[2:])
+        keeps = kind in _KEEPS_ZERO and self._known.get(operands[0]) is _Level.ZERO
+        return _Level.ZERO if is_product or keeps else _Level.EXACT
+
+    def _fills(self, node: ir.Node) -> list[_Level]:
+        """The levels of the numbers that a picking op puts among its activations."""
+        levels = []
+        if nodes.op(node) == "Pad" and nodes.attribute(node, "mode", "constant") == "constant":
+            levels.append(_Level.EXACT if nodes.attribute(node, "value") else _Level.ZERO)
         for value in nodes.data_operands(node):
+            if self._facts.dtype(value) not in tensors.FLOAT_TYPES or self._is_float(value):
+                continue
+            if (array := self._facts.small(value)) is not None and not array.any():
+                levels.append(_Level.ZERO)
+            elif not self._are_trained([value]):
+                levels.append(_Level.EXACT)
+            else:
+                levels.append(_Level.NOISY)
+        return levels
+
+    def _is_mask(self, value: ir.Value) -> bool:
+        source = nodes.origin(value, _MOVES)
+        return self._facts.is_activation(source) and not self._is_float(source)
+
+    def _are_trained(self, values: list[ir.Value]) -> bool:
+        """Whether the constants among these look learned, rather than written by a person."""
+        odd: set[float] = set()
+        for value in values:
             source = value.producer()
             if source is not None and nodes.op(source) == "DequantizeLinear":
                 if self._facts.is_constant(source.inputs[0]):
