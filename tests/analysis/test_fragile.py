@@ -164,3 +164,36 @@ def test_exact_values_arise_again_behind_a_trained_weight(middle, is_exact):
         return g.Ceil(tenth_of_sum(g, middle(g, g.MatMul(g.input("N", 10), g.weight(10, 10)))))
 
     assert ("Div" in op_types(optimized(build, check=False))) == is_exact
+
+
+@pytest.mark.parametrize("is_trained", [True, False])
+@pytest.mark.parametrize(
+    "end",
+    [
+        lambda g, y: g.ArgMax(y, axis=1),
+        lambda g, y: g.ArgMin(y, axis=1),
+        lambda g, y: g.TopK(y, ints(2), out=2)[1],
+        lambda g, y: g.Hardmax(y),
+        lambda g, y: g.Acos(y),
+        lambda g, y: g.Asin(y),
+        lambda g, y: g.Acosh(y),
+        lambda g, y: g.Atanh(y),
+        lambda g, y: g.Pow(y, 2.2),
+        lambda g, y: g.Floor(g.SequenceAt(g.SplitToSequence(y, axis=1), np.array(0, np.int64))),
+        lambda g, y: g.Floor(g.ConcatFromSequence(g.SequenceConstruct(y), axis=0)),
+    ],
+)
+def test_exact_values_reach_ties_edges_and_sequences_as_written(end, is_trained):
+    def build(g):
+        weight = g.weight(10, 4) if is_trained else np.tri(10, 4)
+        return end(g, g.Div(g.MatMul(g.input("N", 10), weight), 10.0))
+
+    assert ("Div" in op_types(optimized(build, check=False))) != is_trained
+
+
+def test_trained_segmenter_keeps_its_folds():
+    def build(g):
+        y = g.Relu(g.bn(g.conv(g.Div(g.input("N", 3, "H", "W"), 255.0), 3, 4), 4))
+        return g.ArgMax(g.Mul(g.Relu(g.bn(g.conv(y, 4, 2), 2)), 0.3), axis=1)
+
+    assert op_types(optimized(build, check=False)) == ["Conv", "Relu", "Conv", "Relu", "ArgMax"]

@@ -13,7 +13,10 @@ from normfold.io import tensors
 _STEPS = nodes.COMPARISONS | {
     *("Floor", "Ceil", "Round", "Sign", "Mod", "Range", "NonZero", "OneHot", "GridSample"),
     *("ThresholdedRelu", "Shrink", "QuantizeLinear", "DynamicQuantizeLinear", "NonMaxSuppression"),
+    *("ArgMax", "ArgMin", "TopK", "Hardmax", "Unique"),  # It breaks a tie.
 }
+# These have no bounded slope, or no result, at some number that no guard keeps them off.
+_STEEP = frozenset({"Acos", "Asin", "Acosh", "Atanh", "Tan", "LpNormalization"})
 _KEEPS_ZERO = nodes.LAYOUT_OPS | nodes.CASTS | {"Mul", "Neg", "Abs", "Expand", "Relu"}
 _GUARD_REACH = 4  # Ops between a guard and the division that it protects.
 _TINY_SHIFT = 1e-4  # A number this small is added to keep a value off zero, not as a bias.
@@ -25,15 +28,17 @@ def fragile_nodes(facts: Facts) -> set[ir.Node]:
     pending: list[ir.Value] = []
     for node in nodes.walk(facts.model.graph):
         pending += [*_stepped(node, facts), *_poles(node, facts)]
-        # A subgraph's results are not followed further.
-        pending += [value for body in nodes.bodies(node) for value in body.outputs]
+        for body in nodes.bodies(node):  # Values are not followed into a subgraph or out of it.
+            pending += [*body.outputs, *nodes.data_operands(node)]
         if is_guard(node, facts):
             found.add(node)
     seen: set[ir.Node] = set()
     while pending:
         value = pending.pop()
         source = value.producer()
-        if source is None or source in seen or facts.dtype(value) not in tensors.FLOAT_TYPES:
+        # A sequence has no known type, and neither has what is taken out of it.
+        may_be_float = facts.dtype(value) in (None, *tensors.FLOAT_TYPES)
+        if source is None or source in seen or not may_be_float:
             continue
         seen.add(source)
         if facts.is_activation(value) and exactness.may_be_exact(value):
@@ -72,6 +77,10 @@ def _stepped(node: ir.Node, facts: Facts) -> list[ir.Value]:
     kind = nodes.op(node)
     if kind in ("Resize", "Upsample"):  # The scales decide the sizes.
         return nodes.operands(node)[1:]
+    if kind == "MaxPool":  # Its second result says where the maximum is.
+        return nodes.operands(node) if node.outputs[1:] else []
+    if kind in _STEEP or (kind == "Pow" and (facts.scalar(node.inputs[1]) or 0) % 1):
+        return [nodes.operand(node)]  # A fractional power of a negative number is NaN.
     truncates = kind in nodes.CASTS and facts.dtype(node.outputs[0]) not in tensors.FLOAT_TYPES
     return nodes.data_operands(node) if truncates or kind in _STEPS else []
 
@@ -82,4 +91,5 @@ def _poles(node: ir.Node, facts: Facts) -> list[ir.Value]:
     if kind == "Div":
         return [nodes.operand(node, 1)]
     is_root = kind == "Pow" and (facts.scalar(node.inputs[1]) or 0) < 1
-    return [nodes.operand(node)] if is_root or kind in ("Reciprocal", "Log", "Sqrt") else []
+    has_pole = is_root or kind in ("Reciprocal", "Log", "ReduceLogSum", "Sqrt")
+    return [nodes.operand(node)] if has_pole else []
