@@ -197,3 +197,28 @@ def test_trained_segmenter_keeps_its_folds():
         return g.ArgMax(g.Mul(g.Relu(g.bn(g.conv(y, 4, 2), 2)), 0.3), axis=1)
 
     assert op_types(optimized(build, check=False)) == ["Conv", "Relu", "Conv", "Relu", "ArgMax"]
+
+
+def gaussian(width, sigma):
+    bell = np.exp(-((np.arange(width) - width // 2) ** 2) / (2 * sigma**2))
+    return np.outer(bell, bell) / bell.sum() ** 2
+
+
+@pytest.mark.parametrize(
+    ("kernel", "is_written"),
+    [
+        (lambda g: np.tile(gaussian(5, 1), (3, 1, 1, 1)), True),
+        (lambda g: np.stack([gaussian(21, sigma) for sigma in (2, 3, 4)])[:, None], True),
+        (lambda g: np.tile(np.exp(-np.arange(9) / 3), (3, 1, 1, 1)), True),
+        (lambda g: g.weight(3, 1, 5, 5), False),
+        (lambda g: np.round(g.weight(3, 1, 9, 9) * 6) / 7, False),
+    ],
+    ids=["gaussian", "three gaussians", "repeated decay", "trained", "trained and quantized"],
+)
+def test_kernel_from_a_formula_is_not_trained(kernel, is_written):
+    def build(g):
+        blurred = g.Conv(g.Div(g.input("N", 3, 24, 24), 255.0), kernel(g), group=3)
+        return g.Cast(g.Mul(blurred, 255.0), to=2)
+
+    kept = ["Div", "Conv", "Mul"] if is_written else ["Conv"]
+    assert op_types(optimized(build, check=False)) == [*kept, "Cast"]

@@ -4,6 +4,7 @@ Behind a trained weight every value carries rounding noise, and a little more ha
 exact value can sit right on the edge of a Floor, or make an image perfectly flat.
 """
 
+import math
 from enum import IntEnum
 
 import numpy as np
@@ -40,6 +41,7 @@ _KEEPS_ZERO = (_MOVES | _MAKES_ZEROS) | {
 }
 _MAX_ODD_NUMBERS = 4  # A person may write 1/9 or three reciprocals, but no more such numbers.
 _SAMPLE = 256  # The elements of a weight that are looked at.
+_ALIKE = 1e-5  # A formula's two halves may differ by this much of their size, through rounding.
 
 
 class _Level(IntEnum):
@@ -123,21 +125,23 @@ class Exactness:
                 if self._facts.is_constant(source.inputs[0]):
                     return True
             elif self._facts.is_constant(value) and self._facts.dtype(value) in tensors.FLOAT_TYPES:
-                if (sample := self._sample(value)) is None:
+                if (rows := self._rows(value)) is None:
                     return True
-                odd.update(_odd_numbers(sample))
+                found = _odd_numbers(rows.reshape(-1)[:: max(1, rows.size // _SAMPLE)])
+                if len(set(found)) <= _MAX_ODD_NUMBERS or not _is_patterned(rows):
+                    odd.update(found)
         return len(odd) > _MAX_ODD_NUMBERS
 
     def _is_float(self, value: ir.Value) -> bool:
         dtype = self._facts.dtype(value)
         return self._facts.is_activation(value) and dtype in (None, *tensors.FLOAT_TYPES)
 
-    def _sample(self, value: ir.Value) -> tensors.Array | None:
-        """Some of a constant's elements; None if it is large and computed, as weights can be."""
+    def _rows(self, value: ir.Value) -> tensors.Array | None:
+        """A constant's first rows; None if it is large and computed, as weights can be."""
         array = self._facts.small(value)
         if array is None and (stored := constants.stored(value)) is not None:
             _, array = next(tensors.pieces(stored))
-        return None if array is None else array.reshape(-1)[:: max(1, array.size // _SAMPLE)]
+        return array
 
 
 def _odd_numbers(array: tensors.Array) -> list[float]:
@@ -148,3 +152,23 @@ def _odd_numbers(array: tensors.Array) -> list[float]:
         if array.itemsize > 2:  # Nearly every half-precision number is such a decimal.
             is_round |= np.round(wide, 4).astype(array.dtype) == np.abs(array)
     return list(wide[~is_round & np.isfinite(wide)])
+
+
+def _is_patterned(array: tensors.Array) -> bool:
+    """Whether a formula made the kernel: it is symmetric, or every filter has the same numbers.
+
+    Repeats alone say nothing, since a trained weight that was once quantized is full of them.
+    """
+    with np.errstate(all="ignore"):
+        size = np.abs(array.astype(np.float64)).squeeze()
+        if size.ndim > 1:
+            filters = np.sort(size.reshape(len(size), -1))
+            if np.allclose(filters, filters[0], rtol=_ALIKE, atol=0):
+                return True
+        # A periodic window is symmetric but for its first element.
+        mirrors = [(size[..., 1:], 1), *((size, count + 1) for count in range(size.ndim))]
+        return any(
+            math.prod(part.shape[-count:]) > 1
+            and np.allclose(part, np.flip(part, tuple(range(-count, 0))), rtol=_ALIKE, atol=0)
+            for part, count in mirrors
+        )
