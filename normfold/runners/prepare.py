@@ -39,6 +39,15 @@ def runnable(stored: StoredModel, seed: int, *, widen: bool = True) -> onnx.Mode
     return model
 
 
+def embed_halves(model: onnx.ModelProto, stored: StoredModel) -> None:
+    """Move the half-precision weights into the model itself, if they fit."""
+    external = filter(protos.is_external, protos.all_tensors(model))
+    halves = [(t, stored.tensor(t)) for t in external if t.data_type in tensors.HALF_TYPES]
+    size = model.ByteSize() + sum(weight.nbytes for _, weight in halves)
+    for tensor, weight in halves if size < onnx.checker.MAXIMUM_PROTOBUF else ():
+        embed(tensor, weight)
+
+
 def _seed(node: onnx.NodeProto, seed: int, opset: int) -> None:
     """One seed for all: any numbering of the nodes would differ between two files."""
     if any(attribute.name == "seed" for attribute in node.attribute):

@@ -146,6 +146,8 @@ class Worker:
 def tidied(message: str) -> str:
     """Without the status code, and the C++ source lines and signatures."""
     message = re.sub(r"(Exception from|Check '.*' failed at) \S+:\d+:", "", message)
-    message = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : ", "", message)
+    message = re.sub(
+        r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:", "", message
+    )
     message = re.sub(r"\S+\.(?:cc|h|cu):\d+ (?:[^(\n]*\([^\n]*?\)(?: const)? )?", "", message)
     return " ".join(message.split())[:400].rstrip(".")

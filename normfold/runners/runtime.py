@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -20,7 +20,7 @@ from normfold.io import protos
 from normfold.io.stored_model import StoredModel
 from normfold.io.tensors import Tensor, is_float
 from normfold.options import Feeds, Settings
-from normfold.runners.prepare import runnable
+from normfold.runners.prepare import embed_halves, runnable
 from normfold.runners.process import Worker, tidied
 from normfold.runners.scratch import Scratch
 from normfold.targets.target import version_of
@@ -31,6 +31,7 @@ HOME = "home"
 _MAX_OPEN_FILES = 16  # onnxruntime holds each data file open.
 _SMALL = 1 << 20  # Elements, below which one thread is the fastest.
 _FIRST_WITH_WEIGHTS_FOLDER = (1, 22)  # Before it, onnxruntime finds weights only beside a file.
+_READS_EXTERNAL_HALVES = (2026, 5)  # OpenVINO 2024.6 misreads float16 in a data file.
 _PACKAGES = {"onnxruntime": ("onnxruntime", "onnxruntime-gpu"), "openvino": ("openvino",)}
 
 
@@ -99,7 +100,8 @@ class Runtime:
         with ExitStack() as on_failure:
             on_failure.push(self)
             if not self.settings.providers:
-                has_other = self.settings.python and not self._chosen.call("has", "onnxruntime")
+                has = partial(self._chosen.call, "has") if self.settings.python else None
+                has_other = has and not has("onnxruntime") and has("openvino")
                 self.settings = replace(
                     self.settings, providers=["openvino" if has_other else "cpu"]
                 )
@@ -221,6 +223,8 @@ class Runtime:
     ) -> tuple[bytes | str, dict[str, Any]]:
         """The model or its file, and the options for the worker's session."""
         model = runnable(stored, self.settings.seed, widen=not options.get("timed"))
+        if provider == "openvino" and version_of(self.version(provider)) < _READS_EXTERNAL_HALVES:
+            embed_halves(model, stored)
         external = (
             list(filter(protos.is_external, protos.all_tensors(model))) if stored.weights else []
         )

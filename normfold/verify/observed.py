@@ -42,6 +42,16 @@ class Observed:
             runner = ModelRunner(runtime, HOME, model)
             self._seen = gather(runner, Implied.of(facts), count=1).usual[0].outputs
 
+    def sizes(self, values: Iterable[ir.Value]) -> dict[Dim, int]:
+        """What the dimensions of these values came to."""
+        return {
+            dim: int(size)
+            for value in values
+            for dim, size in zip(
+                self._facts.shape(value) or (), self._seen.get(f"{_PREFIX}{value.name}", ())
+            )
+        }
+
     def contradiction(self, values: Iterable[ir.Value], assumed: Mapping[Dim, int]) -> str | None:
         """What is wrong with the facts about these values, if anything was seen to be."""
         sizes = dict(assumed)

@@ -59,7 +59,7 @@ class PatchPieces:
     def _is_size(self, value: ir.Value) -> bool:
         return value in self._facts.sizes and None not in self._facts.sizes[value].flat
 
-    def attempts(self) -> Iterator[tuple["Sizes", bool]]:
+    def attempts(self, seen: dict[dims.Dim, int]) -> Iterator[tuple["Sizes", bool]]:
         """Sizes for the unknown dimensions: distinct ones first, as equal ones hide wrong axes."""
         fixed = self._facts.implied, self._patch.assumed
         active = (node for node in self._nodes if self._facts.is_activation(node.outputs[0]))
@@ -67,8 +67,11 @@ class PatchPieces:
         if kinds <= _POSITIONLESS and kinds & nodes.LINEAR_OPS:
             yield Sizes(fixed, _CROP, 0), True
         yield Sizes(fixed, 5, 1), False
-        for size in (8, 32, 96, 1):
+        for size in (8, 32, 96):
             yield Sizes(fixed, size, 0), False
+        # Sizes that look unrelated may have to fit each other, as they did in a real run.
+        yield Sizes((*fixed, seen), 1, 0), False
+        yield Sizes(fixed, 1, 0), False
 
     def blank_inputs(self, sizes: "Sizes", crop: bool) -> dict[str, tensors.Array] | None:
         blank = {}

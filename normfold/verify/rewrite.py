@@ -109,7 +109,8 @@ class RewriteCheck:
     def _trials(self, cut: PatchPieces, opset: int | None) -> Iterator[_Trial]:
         """One after another, until the old piece accepts one."""
         seed = self._runtime.settings.seed
-        for sizes, crop in cut.attempts() if all(map(self._facts.dtype, cut.inputs)) else ():
+        attempts = cut.attempts(self._observed.sizes(cut.inputs))
+        for sizes, crop in attempts if all(map(self._facts.dtype, cut.inputs)) else ():
             if (blank := cut.blank_inputs(sizes, crop)) is None:
                 continue
             pieces = cut.old(sizes), cut.new(sizes, opset)

@@ -57,7 +57,9 @@ def why_not(provider: str, trial: bytes) -> str | None:
         except Exception as error:  # The cause may be in the error or only in the log.
             log.seek(0)
             said = re.sub(
-                r"\x1b\[[\d;]*m|\d{4}-\S+ \S+ \[[^\]]*\]", "", log.read().decode("utf-8", "replace")
+                r"\x1b\[[\d;]*m|\d{4}-\S+ \S+ \[[^\]]*\]|\[with [^\]]*\]",
+                "",
+                log.read().decode("utf-8", "replace"),
             )
             advice = (
                 "see `nvidia-smi`, and " + _OWN_ENVIRONMENT

@@ -206,7 +206,7 @@ def test_hard_swish_below_its_opset_is_never_hard_sigmoid_and_mul():
     assert rewritten(hard_swish, opset=13, raise_to="keep").report.rewrites == []
 
 
-@pytest.mark.parametrize(("shift", "first"), [(2.0, "HardSigmoid"), (-1e6, "Add")])
+@pytest.mark.parametrize(("shift", "first"), [(2.0, "HardSigmoid"), (1e6, "Add")])
 def test_clip_absorbs_no_shift_that_cancels(shift, first):
     result = rewritten(lambda g: g.Div(g.Clip(g.Add(image(g), shift), 0.0, 3.0), 3.0))
     assert op_types(result.model)[0] == first
