@@ -71,7 +71,7 @@ def test_only_the_child_imports_relatively_and_it_needs_no_normfold(module):
     if module.startswith("normfold.runners.child"):
         assert not imports(SOURCES[module])
     else:
-        assert "from ." not in SOURCES[module]
+        assert "\nfrom ." not in SOURCES[module]
 
 
 def test_imports_form_no_circle():

@@ -27,6 +27,9 @@ def torch_group_norm(instance_norm: ir.Node, facts: Facts) -> list[ir.Node]:
     """The Mul and the Add of Reshape, InstanceNormalization, Reshape, Mul, Add on an image."""
     if nodes.op(instance_norm) != "InstanceNormalization":
         return []
+    scale, bias = map(facts.small, instance_norm.inputs[1:])
+    if scale is None or bias is None or (scale != 1).any() or bias.any():
+        return []
     found, node = [], instance_norm
     for kind in ("Reshape", "Mul", "Add"):
         reader = nodes.sole_reader(node.outputs[0])

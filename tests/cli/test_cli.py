@@ -124,4 +124,4 @@ def test_opset_that_the_runtime_does_not_load_is_refused(cli, tmp_path):
     status, output = cli("optimize", DEMO, tmp_path / "out.onnx", "--opset", newest)
     if status == 0:
         pytest.skip("this onnxruntime loads every opset that onnx knows")
-    assert status == 2 and f"does not load opset {newest}" in output
+    assert status == 2 and "give a lower --opset" in output

@@ -116,7 +116,8 @@ def test_group_norm_18_gets_a_scale_per_channel():
 def test_opset_rises_only_as_far_as_a_fusion_needs(name, opset):
     report = normfold.inspect(REGISTRY[name]().model)
     assert report.candidate.opset == opset
-    assert report.candidate.oldest_onnxruntime == ("1.23" if opset == 23 else "1.15")
+    # Before 1.30, the case's ReduceMax has no CUDA kernel at opset 23.
+    assert report.candidate.oldest_onnxruntime == ("1.30" if opset == 23 else "1.15")
 
 
 def both_norms(g, x):

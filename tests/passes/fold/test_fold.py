@@ -180,7 +180,8 @@ NEAR_MISSES = {
 @pytest.mark.parametrize("name", FOLDS)
 def test_fold(name):
     build, expected = FOLDS[name]
-    assert sorted(op_types(rewritten(build, target="generic").model)) == sorted(expected.split())
+    result = rewritten(build, target="generic", fold_scales=True)
+    assert sorted(op_types(result.model)) == sorted(expected.split())
 
 
 @pytest.mark.parametrize("name", NEAR_MISSES)
@@ -223,7 +224,7 @@ def test_weights_are_computed_in_float64_and_rounded_once():
         numpy_helper.to_array(tensor).astype(np.float64) for tensor in case.model.graph.initializer
     )
     factor = scale / np.sqrt(variance + float(np.float32(1e-2)))
-    model = normfold.optimize(case.model).model
+    model = normfold.optimize(case.model, fold_scales=True).model
     folded = numpy_helper.to_array(initializer(model, model.graph.node[0].input[1]))
     np.testing.assert_array_equal(folded, (weight * gain * factor.reshape(4, 1, 1, 1)).astype(F32))
 
@@ -316,4 +317,4 @@ def test_batch_norm_that_cannot_come_along_holds_no_other_back():
         first, second = g.Split(y, axis=1, out=2)
         return g.Mul(first, abs(g.gain(2, 1, 1))), g.bn(second, 2)
 
-    assert op_types(rewritten(build).model) == ["Conv", "MaxPool", "Split", BN]
+    assert op_types(rewritten(build, fold_scales=True).model) == ["Conv", "MaxPool", "Split", BN]
