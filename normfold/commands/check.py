@@ -58,7 +58,7 @@ def _check_files(
         paths.require_free(path, *sources)
         paths.require_not_data(path, settings.inputs, settings.custom_ops)
     report = reporting.new_report("check", sources[0], settings)
-    report.candidate = reporting.model_info(sources[1])
+    report.candidate = reporting.model_info(sources[1], made_from=sources[0])
     for info, source in zip((report.reference, report.candidate), sources):
         reporting.add_hashes(info, source.origin.stamps if settings.reports else ())
     with Runtime(require_usable(sources[0], settings)) as runtime:
