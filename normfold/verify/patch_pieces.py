@@ -34,7 +34,9 @@ class PatchPieces:
         self._twins: dict[ir.Value, ir.Value] = {}
 
         def stops(value: ir.Value) -> bool:
-            if value not in cut and value not in self.outputs:
+            if value in self.outputs:  # Also one that holds sizes: it is what is checked.
+                return False
+            if value not in cut:
                 self._twins.update((value, item) for item in cut if nodes.are_twins(value, item))
             return value in cut or value in self._twins or self._is_size(value)
 

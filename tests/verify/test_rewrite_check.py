@@ -18,7 +18,7 @@ from normfold.passes.registry import Pass
 from normfold.records import Report
 from normfold.runners.runtime import Runtime
 from tests.cases.builder import standardize
-from tests.helpers import case_of, op_types, reasons
+from tests.helpers import case_of, op_types, parse, reasons
 
 
 def tables_changed(rows):
@@ -86,3 +86,11 @@ def test_wrong_opset_patch_keeps_the_opset(monkeypatch):
     monkeypatch.setitem(adapters.ADAPTERS, "Clip", forgetful)
     result = normfold.optimize(clipped_norm())
     assert result.report and result.report.candidate.opset == 9
+
+
+def test_converted_op_that_gives_sizes_is_checked():
+    graph = """g (float[N, 4] x) => (int64[1, 2] y)
+        { sizes = Shape(x) y = Unsqueeze<axes=[0]>(sizes) }"""
+    report = normfold.optimize(parse(graph, opset=11), opset=13).report
+    assert report.candidate.opset == 13
+    assert [item.verdict for item in report.comparisons if item.scope == "rewrite"] == ["agree"]
