@@ -4,7 +4,9 @@ from dataclasses import replace
 
 from normfold.targets.target import GROUP_NORM, RMS_NORM, Family, Target
 
-_NEWEST = Target("openvino", "its wheels were run, on the CPU", was_run=True)
+_NEWEST = Target(
+    "openvino", "its wheels were run, on the CPU", was_run=True, keeps_channels_last=True
+)
 _WITHOUT_RMS = replace(
     _NEWEST, refused_ops=frozenset({RMS_NORM}), knows_new_grid_sample_modes=False
 )

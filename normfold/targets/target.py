@@ -65,6 +65,8 @@ class Target:
     """One BatchNormalization runs faster than a Mul and an Add."""
     prefers_hard_activations: bool = False
     """HardSwish and HardSigmoid run faster than their spellings with a Clip."""
+    keeps_channels_last: bool = False
+    """Its Convs do, and it is slow to copy a few channels into the layout of a fused GroupNorm."""
     needs_stored_parameters: bool = False
     """A parameter behind a CastLike keeps its layer from the fastest kernels."""
 
@@ -80,6 +82,11 @@ class Target:
     """Its norm kernels fail on empty axes, and its InstanceNormalization is off on flat images."""
     has_unstable_layer_norm: bool = False
     """Its LayerNormalization is off where the mean dwarfs the deviation."""
+
+    @property
+    def any_name(self) -> str:
+        """For a sentence about what one of several targets lacks."""
+        return self.name.replace(" and ", " or ")
 
     @property
     def missing_ops(self) -> frozenset[str]:

@@ -7,7 +7,7 @@ import pytest
 import normfold
 from normfold.io.traits import traits_of
 from normfold.targets import catalog
-from tests.cases.builder import rms_scale, standardize
+from tests.cases.builder import ints, rms_scale, standardize
 from tests.helpers import DEMO, case_of, op_types, parse, reasons, rewritten, run
 
 RELEASES = [
@@ -141,3 +141,17 @@ def test_uneven_scale_stays_out_of_the_weight(scale, anyway, stays):
 def test_norm_stays_where_a_tie_with_the_mean_decides(threshold, left):
     case = case_of(lambda g: g.Greater(standardize(g, g.input("N", 7)), threshold))
     assert reasons(normfold.optimize(case.model)) == left
+
+
+@pytest.mark.parametrize(
+    ("target", "channels", "is_left"),
+    [("openvino", 64, True), ("openvino", 128, False), ("generic", 64, False)],
+)
+def test_narrow_group_norm_keeps_its_channels_last_for_openvino(target, channels, is_left):
+    def build(g):
+        x = g.Transpose(g.conv(g.input(2, 3, 6, 6), 3, channels), perm=[0, 2, 3, 1])
+        y = standardize(g, g.Reshape(x, ints(2, 4, 4, 8, channels // 8)), (1, 2, 4))
+        return g.affine(g.Reshape(y, ints(2, 4, 4, channels)), channels)
+
+    result = normfold.optimize(case_of(build).model, target=target)
+    assert ("Sqrt" in op_types(result.model)) == ("no-faster-form" in reasons(result)) == is_left
