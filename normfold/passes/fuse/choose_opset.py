@@ -98,7 +98,7 @@ def _loss(context: Context, version: int, op_types: Set[str]) -> str | None:
         if not target.allows(version):
             return f"the {target.name} that runs the checks loads none above {target.max_opset}"
         for kind, lost in target.kernels_lost(op_types, old, version).items():
-            return f"{target.name} has no {kind} kernel for {', '.join(lost)} there"
+            return f"{target.any_name} has no {kind} kernel for {', '.join(lost)} there"
     samplers = (node for node in context.nodes() if nodes.op(node) == "GridSample")
     if old < 20 <= version and any(nodes.attribute(node, "mode") == "bicubic" for node in samplers):
         return "TensorRT would take GridSample's `cubic` mode there for `nearest`"

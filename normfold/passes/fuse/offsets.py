@@ -27,7 +27,7 @@ def refusals(norms: list[Norm], context: Context) -> list[Refusal | None]:
     """For each norm, why it must not become a LayerNormalization, if anything speaks against it."""
     if not norms:
         return []
-    lead = f"the LayerNormalization of {context.target.name} is inaccurate far from zero, and"
+    lead = f"the LayerNormalization of {context.target.any_name} is inaccurate far from zero, and"
     try:
         ratios = _ratios(norms, context)
     except RunError as error:

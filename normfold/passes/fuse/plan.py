@@ -153,7 +153,7 @@ class Planner:
         for form in dict.fromkeys(f for layout in templates for f in forms(self.norm, layout)):
             is_unfit = form.op_type == "InstanceNormalization" and (is_double or may_be_empty)
             if form.op_type in self._target.missing_ops:
-                because = f"{self._target.name} has no {form.op_type}"
+                because = f"{self._target.any_name} has no {form.op_type}"
                 self._refusal = Refusal(Reason.TARGET_LACKS_OP, because)
             elif not is_unfit:
                 yield form
