@@ -107,3 +107,9 @@ def point_at(tensor: onnx.TensorProto, location: str, offset: int, length: int) 
     tensor.data_location = onnx.TensorProto.EXTERNAL
     for key, value in (("location", location), ("offset", offset), ("length", length)):
         tensor.external_data.add(key=key, value=str(value))
+
+
+def quantizes(model: onnx.ModelProto) -> bool:
+    """Whether activations are rounded to integers, where a last bit can move them a whole step."""
+    kinds = {node.op_type for node in all_nodes(model)}
+    return any("Quantize" in kind and "Dequantize" not in kind for kind in kinds)

@@ -6,12 +6,17 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from normfold.io import protos
 from normfold.io.stored_model import StoredModel
 from normfold.options import Feeds
 from normfold.runners import rounding, stepwise
 from normfold.runners.float64 import in_float64
 from normfold.runners.runner import Runner, Running
 from normfold.runners.runtime import HOME, Runtime
+
+# Another kernel is off by this many last places, which tips values over a quantizer's step where
+# one place may tip none.
+_UNITS_OF_A_KERNEL = 16
 
 
 @dataclass
@@ -45,6 +50,8 @@ class ModelRunner(Runner):
         for _ in range(2):
             yield self.of(rounding.with_nudged_vectors(self.model, rng))
         yield from self.other_summations(rng)
+        if protos.quantizes(self.model.proto):
+            yield self.of(rounding.with_nudged_vectors(self.model, rng, _UNITS_OF_A_KERNEL))
 
     def other_summations(self, rng: np.random.Generator) -> Iterator[Runner]:
         """A long sum has an error that no nudge of its terms shows."""

@@ -18,9 +18,9 @@ _SHORT_SUM = 1024  # Up to this length, the order of a sum matters less than oth
 _ERROR_PER_STEP = 2.0**-24 / 4  # The roundings of N additions make a random walk of √N steps.
 
 
-def nudged(array: Array, rng: np.random.Generator) -> Array:
-    """Each element moved by one unit in the last place, up or down."""
-    step = float(tensors.limits(ir.DataType.from_numpy(array.dtype)).eps) * 0.75
+def nudged(array: Array, rng: np.random.Generator, units: int = 1) -> Array:
+    """Each element moved by some units in the last place, up or down."""
+    step = float(tensors.limits(ir.DataType.from_numpy(array.dtype)).eps) * 0.75 * units
     signs = rng.integers(0, 2, array.shape, np.int8) * 2 - 1
     with np.errstate(over="ignore"):
         moved = (array.astype(np.float64) * (1 + step * signs)).astype(array.dtype)
@@ -36,7 +36,9 @@ def nudged_feeds(feeds: Feeds, rng: np.random.Generator) -> Feeds:
     }
 
 
-def with_nudged_vectors(model: StoredModel, rng: np.random.Generator) -> StoredModel:
+def with_nudged_vectors(
+    model: StoredModel, rng: np.random.Generator, units: int = 1
+) -> StoredModel:
     proto = protos.copied(model.proto)
     zooms = {
         n for node in proto.graph.node if node.op_type in ("Resize", "Upsample") for n in node.input
@@ -47,7 +49,8 @@ def with_nudged_vectors(model: StoredModel, rng: np.random.Generator) -> StoredM
         if is_vector and tensor.data_type in tensors.FLOAT_TYPES and name not in zooms:
             array = tensors.read(model.tensor(tensor))
             if array.size > 5 or not tensors.looks_exact(array):
-                tensor.CopyFrom(onnx.numpy_helper.from_array(nudged(array, rng), tensor.name))
+                moved = nudged(array, rng, units if array.itemsize > 2 else 1)
+                tensor.CopyFrom(onnx.numpy_helper.from_array(moved, tensor.name))
     return StoredModel(proto, model.weights)
 
 

@@ -129,12 +129,6 @@ def precision(model: onnx.ModelProto) -> ir.DataType:
     return next((dtype for dtype in PIECE_LIMITS if dtype in used), ir.DataType.FLOAT)
 
 
-def quantizes(model: onnx.ModelProto) -> bool:
-    """Whether activations are rounded to integers, where a last bit can move them a whole step."""
-    kinds = {node.op_type for node in protos.all_nodes(model)}
-    return any("Quantize" in kind and "Dequantize" not in kind for kind in kinds)
-
-
 def judge(subject: Comparison, gap: Gap, limit: float) -> Comparison:
     agrees = gap.error <= limit
     return replace(

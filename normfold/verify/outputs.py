@@ -8,7 +8,7 @@ from normfold.errors import Killed, LoadError, OutOfMemory, RunError, TimedOut
 from normfold.graph import nodes
 from normfold.inputs import files
 from normfold.inputs.samples import Samples
-from normfold.io import tensors
+from normfold.io import protos, tensors
 from normfold.options import Feeds
 from normfold.records import Comparison, Verdict
 from normfold.runners.model import ModelRunner
@@ -36,7 +36,7 @@ class OutputCheck:
         self._jitter = Jitter(reference, candidate, samples.usual, self._settings.seed)
         graph = (reference if isinstance(reference, ModelRunner) else candidate).model.proto
         self.precision = metrics.precision(graph)
-        is_coarse = self.precision in tensors.HALF_TYPES or metrics.quantizes(graph)
+        is_coarse = self.precision in tensors.HALF_TYPES or protos.quantizes(graph)
         self._widest_limit = metrics.JITTER_FACTOR * CHAOS if is_coarse else CHAOS
         self._outcome = Outcome(feeds=samples.usual[0].feeds)
         self._accepted: dict[str, float] = {}
