@@ -40,8 +40,8 @@ def rows(names: list[str], seconds: float) -> Iterator[list[str]]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    # OpenVINO 2026.5 does not finish timing Piper's original.
-    parser.add_argument("models", nargs="*", default=[name for name in MODELS if name != "piper"])
+    endless = {"piper", "kokoro"}  # OpenVINO 2026.5 does not finish timing their originals.
+    parser.add_argument("models", nargs="*", default=[n for n in MODELS if n not in endless])
     parser.add_argument("--seconds", type=float, default=3)
     arguments = parser.parse_args()
     print_table(HEADER, rows(arguments.models, arguments.seconds))
