@@ -81,13 +81,13 @@ SITES: dict[str, Callable[[Builder], str | list[str]]] = {
 }
 
 
-def rows(words: list[str]) -> Iterator[list[str]]:
+def rows(words: list[str], provider: str) -> Iterator[list[str]]:
     for name, build in SITES.items():
         if not words or any(word in name for word in words):
             g = Builder(name)
             model = g.model(build(g))
             result = normfold.optimize(model, check=False).model
-            timing = normfold.bench(model, result, seconds=1).timings[1]
+            timing = normfold.bench(model, result, provider=provider, seconds=1).timings[1]
             after = " ".join(node.op_type for node in result.graph.node)
             noise = " (within noise)" * timing.within_noise
             yield [name, "unchanged" if result == model else after, f"{timing.speedup:.2f}×{noise}"]
@@ -96,7 +96,9 @@ def rows(words: list[str]) -> Iterator[list[str]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*", help="only the sites with one of these in their name")
-    print_table(["site", "becomes", "speed-up"], rows(parser.parse_args().words))
+    parser.add_argument("--provider", default="cpu")
+    arguments = parser.parse_args()
+    print_table(["site", "becomes", "speed-up"], rows(arguments.words, arguments.provider))
 
 
 if __name__ == "__main__":
