@@ -63,3 +63,17 @@ def command(*arguments, **options):
     """The program, in a process of its own."""
     line = [sys.executable, "-m", "normfold", *map(str, arguments)]
     return subprocess.run(line, capture_output=True, text=True, timeout=300, **options)
+
+
+def noise(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def graph(text, opset=17, **weights):
+    """A model from a signature and a body. Python floats and float64 arrays become float32."""
+    model = parse(f"g {text}", opset, ir_version=10)
+    for name, value in weights.items():
+        array = np.asarray(value)
+        array = array.astype(np.float32) if array.dtype == np.float64 else array
+        model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
+    return model

@@ -26,7 +26,7 @@ from normfold.report import stale
 from normfold.report.files import write_report
 from normfold.runners.runtime import Runtime
 from normfold.runners.torch import TorchRunner
-from normfold.verify import metrics
+from normfold.verify import precision
 
 
 def check(
@@ -113,7 +113,7 @@ def _hints(reference: _Prepared, candidate: _Prepared, report: Report) -> Iterat
     """Differences that may be meant."""
     if not report.mode_changes and reference.is_training != candidate.is_training:
         yield "One model is in training mode; --eval compares their eval modes."
-    old, new = (metrics.precision(side.model.proto).numpy() for side in (reference, candidate))
+    old, new = (precision.of(side.model).numpy() for side in (reference, candidate))
     if old != new:
         yield (
             f"The reference computes in {old} and the candidate in {new}; "

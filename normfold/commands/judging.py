@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-import onnx_ir as ir
-
 from normfold.commands import reporting
 from normfold.inputs.sizes import Implied
 from normfold.io.stored_model import StoredModel
@@ -11,7 +9,6 @@ from normfold.records import Comparison, Report, Verdict
 from normfold.runners.model import ModelRunner
 from normfold.runners.runner import Runner
 from normfold.runners.runtime import Runtime
-from normfold.verify import metrics
 from normfold.verify.gate import gate
 from normfold.verify.outcome import Outcome, first
 
@@ -39,7 +36,7 @@ def judge(
         outcomes.append(gate(old, new, implied, layers=layers))
     comparisons = [*found, *(item for outcome in outcomes for item in outcome.comparisons)]
     report.comparisons += comparisons
-    _note_runtime(report, candidate if isinstance(reference, Runner) else reference, runtime)
+    reporting.note_providers(report, runtime)
     report.notes += [note for outcome in outcomes for note in outcome.notes]
     places = [_place(runtime, *item) for item in zip(runtime.settings.providers, outcomes)]
     _conclude(report, comparisons, " and ".join(places))
@@ -51,17 +48,6 @@ def has_providers(report: Report, runtime: Runtime) -> bool:
     if missing := runtime.missing_provider():
         report.verdict, report.explanation = Verdict.INCONCLUSIVE, f"{missing}."
     return not missing
-
-
-def _note_runtime(report: Report, reference: StoredModel, runtime: Runtime) -> None:
-    reporting.note_providers(report, runtime)
-    precision = metrics.precision(reference.proto)
-    if precision == ir.DataType.BFLOAT16:
-        report.notes.append("bfloat16 was computed in float32, so its own rounding is untested.")
-    elif precision == ir.DataType.FLOAT16 and "cuda" not in report.providers:
-        report.notes.append(
-            "The CPU computes most float16 ops in float32; only --provider cuda tests overflow."
-        )
 
 
 def _place(runtime: Runtime, provider: str, outcome: Outcome) -> str:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Container, Iterable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import onnx
 
 from normfold.errors import RunError
 from normfold.graph import extract
+from normfold.graph.halves import half_types, has_halves
 from normfold.io import protos
 from normfold.io.stored_model import StoredModel
 from normfold.options import Feeds
@@ -41,6 +43,12 @@ class Dataflow:
             if is_random or self.varying.intersection(reads[:data]):
                 self.varying.update(outputs)
 
+    @cached_property
+    def halves(self) -> dict[str, int]:
+        """The type of each tensor in half precision."""
+        proto = self.model.proto
+        return half_types(proto.graph, self.model.opset) if has_halves(proto) else {}
+
     def stored(self, name: str) -> onnx.TensorProto | None:
         """The tensor behind a name, through ops that keep its shape."""
         while name in self.position:
@@ -71,7 +79,9 @@ class Dataflow:
         piece.model.weights = self.model.weights
         declared = {info.name: info for info in whole.graph.input}
         for name, value in like.items():
-            piece.add_declared_input(declared.get(name) or _info(name, value))
+            piece.add_declared_input(
+                declared.get(name) or _info(name, value, self.halves.get(name))
+            )
         read = dict.fromkeys(outputs)
         for name in read:
             piece.add_output(name)
@@ -89,11 +99,11 @@ def is_list_of_sizes(value: object) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.kind == "i" and value.ndim == 1
 
 
-def _info(name: str, value: Any) -> onnx.ValueInfoProto:
+def _info(name: str, value: Any, half: int | None) -> onnx.ValueInfoProto:
     first = value[0] if isinstance(value, list) and value else value
     if not isinstance(first, np.ndarray):
         raise RunError(f"'{name}' is an empty sequence, an optional or a map, and cannot be fed")
-    dtype = onnx.helper.np_dtype_to_tensor_dtype(first.dtype)
+    dtype = half or onnx.helper.np_dtype_to_tensor_dtype(first.dtype)  # bfloat16 comes as float32.
     if isinstance(value, list):
         return onnx.helper.make_tensor_sequence_value_info(name, dtype, None)
     # Without ranks, onnxruntime infers wrong lengths for lists of sizes, and refuses a Resize.

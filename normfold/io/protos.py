@@ -1,6 +1,6 @@
 """Walking and building ONNX protos."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TypeVar
 
 import onnx
@@ -84,6 +84,19 @@ def reads(node: onnx.NodeProto) -> list[str]:
     return names
 
 
+def rename(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
+    """Everywhere but in the graph's own inputs and outputs."""
+    for item in (*graph.initializer, *graph.value_info):
+        item.name = names.get(item.name, item.name)
+    for node in graph.node:
+        node.input[:] = [names.get(name, name) for name in node.input]
+        node.output[:] = [names.get(name, name) for name in node.output]
+        for body in subgraphs(node):
+            rename(body, names)
+            for info in (*body.input, *body.output):
+                info.name = names.get(info.name, info.name)
+
+
 def standard_opset(model: onnx.ModelProto) -> int:
     return next((o.version for o in model.opset_import if o.domain in STANDARD_DOMAINS), 0)
 
@@ -109,7 +122,6 @@ def point_at(tensor: onnx.TensorProto, location: str, offset: int, length: int) 
         tensor.external_data.add(key=key, value=str(value))
 
 
-def quantizes(model: onnx.ModelProto) -> bool:
-    """Whether activations are rounded to integers, where a last bit can move them a whole step."""
-    kinds = {node.op_type for node in all_nodes(model)}
-    return any("Quantize" in kind and "Dequantize" not in kind for kind in kinds)
+def is_quantizer(node: onnx.NodeProto) -> bool:
+    """Whether it rounds activations to integers, where a last bit can move them a whole step."""
+    return "Quantize" in node.op_type and "Dequantize" not in node.op_type

@@ -50,7 +50,7 @@ class ModelRunner(Runner):
         for _ in range(2):
             yield self.of(rounding.with_nudged_vectors(self.model, rng))
         yield from self.other_summations(rng)
-        if protos.quantizes(self.model.proto):
+        if any(map(protos.is_quantizer, protos.all_nodes(self.model.proto))):
             yield self.of(rounding.with_nudged_vectors(self.model, rng, _UNITS_OF_A_KERNEL))
 
     def other_summations(self, rng: np.random.Generator) -> Iterator[Runner]:

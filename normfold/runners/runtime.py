@@ -16,10 +16,12 @@ import onnx
 import onnx_ir as ir
 
 from normfold.errors import InputError, LoadError, RunError
+from normfold.graph.halves import has_halves
 from normfold.io import protos
 from normfold.io.stored_model import StoredModel
 from normfold.io.tensors import Tensor, is_float
 from normfold.options import Feeds, Settings
+from normfold.runners import half
 from normfold.runners.prepare import embed_halves, runnable
 from normfold.runners.process import Worker, tidied
 from normfold.runners.scratch import Scratch
@@ -79,7 +81,7 @@ class Session:
 
 
 def widened(feeds: Feeds) -> Feeds:
-    """With float32 for bfloat16, as `prepare.runnable` leaves the model."""
+    """With float32 for bfloat16, as `half.emulate` leaves the model."""
     return {
         name: value.astype(np.float32) if is_float(value) and value.dtype.kind != "f" else value
         for name, value in feeds.items()
@@ -222,7 +224,14 @@ class Runtime:
         self, stored: StoredModel, provider: str, options: dict[str, Any]
     ) -> tuple[bytes | str, dict[str, Any]]:
         """The model or its file, and the options for the worker's session."""
-        model = runnable(stored, self.settings.seed, widen=not options.get("timed"))
+        model = runnable(stored, self.settings.seed)
+        if not options.get("timed") and has_halves(model):
+            # An optimized session is run as it would be in production.
+            is_plain = not options.get("optimized") and not options.get("dump")
+            rounds = is_plain and provider != "openvino"
+            half.emulate(
+                model, stored, float16=rounds and label(provider) == "cpu", bfloat16=rounds
+            )
         if provider == "openvino" and version_of(self.version(provider)) < _READS_EXTERNAL_HALVES:
             embed_halves(model, stored)
         external = (

@@ -39,7 +39,7 @@ def gate(reference: Runner, candidate: ModelRunner, implied: Implied, *, layers:
     if not isinstance(reference, ModelRunner) or plain.comparisons[0].scope != "output":
         return plain
     outcome = sharpened(reference, candidate, samples, plain)
-    if layers and settings.tolerance is None and outcome.feeds is not None:
+    if layers and outcome.feeds is not None:
         found = LayerCheck(reference, candidate, outcome.feeds).run()
         outcome.comparisons = [*found.comparisons, *outcome.comparisons]
         outcome.layer_feeds = found.feeds

@@ -5,10 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
-from normfold.io import protos
+from normfold.io import tensors
 from normfold.io.tensors import Array
 from normfold.records import Comparison, Verdict, Worst
 
@@ -92,6 +91,14 @@ def _scale(size: Array, dtype: "np.dtype[Any]") -> Array | float:
     return max(largest, float(np.finfo(dtype).smallest_normal))
 
 
+def as_share(tolerance: tuple[float, float], reference: Any) -> float:
+    """--rtol and --atol as a limit on the error of a tensor inside a model."""
+    arrays = (a for a in tensors.arrays_in(reference) if a.dtype.kind == "f" and a.size)
+    sizes = (np.nan_to_num(np.abs(a), nan=0, posinf=0) for a in arrays)
+    largest = max((float(np.min(_scale(size, size.dtype))) for size in sizes), default=math.inf)
+    return tolerance[0] + tolerance[1] / largest
+
+
 def gain_error(reference: Array, candidate: Array, axis: int) -> tuple[int, float]:
     """The channel whose gain is furthest off, and by how much at least.
 
@@ -118,15 +125,6 @@ def gain_error(reference: Array, candidate: Array, axis: int) -> tuple[int, floa
 
 def _typed(array: Array) -> str:
     return f"{array.dtype}{list(array.shape)}"
-
-
-def precision(model: onnx.ModelProto) -> ir.DataType:
-    """The coarsest float type that the model's activations pass through."""
-    graph = model.graph
-    used = {info.type.tensor_type.elem_type for info in (*graph.input, *graph.output)}
-    casts = (node for node in protos.all_nodes(model) if node.op_type == "Cast")
-    used.update(a.i for node in casts for a in node.attribute if a.name == "to")
-    return next((dtype for dtype in PIECE_LIMITS if dtype in used), ir.DataType.FLOAT)
 
 
 def judge(subject: Comparison, gap: Gap, limit: float) -> Comparison:

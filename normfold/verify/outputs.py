@@ -7,16 +7,18 @@ from functools import cached_property
 from normfold.errors import Killed, LoadError, OutOfMemory, RunError, TimedOut
 from normfold.graph import nodes
 from normfold.inputs import files
+from normfold.inputs.generate import Sample
 from normfold.inputs.samples import Samples
-from normfold.io import protos, tensors
+from normfold.io import tensors
 from normfold.options import Feeds
 from normfold.records import Comparison, Verdict
 from normfold.runners.model import ModelRunner
 from normfold.runners.runner import Runner
-from normfold.verify import metrics
+from normfold.verify import metrics, precision
 from normfold.verify.jitter import Jitter
 from normfold.verify.metrics import Gap
 from normfold.verify.outcome import Outcome
+from normfold.verify.precision import Precision
 
 CHAOS = (
     0.05  # Jitter beyond which no difference would mean anything; in float32, also such a limit.
@@ -29,15 +31,18 @@ _HEAVY = nodes.LINEAR_OPS | nodes.FUSED_NORMS | {"LSTM", "GRU", "Attention"}
 class OutputCheck:
     """One comparison of the whole models on some samples."""
 
-    def __init__(self, reference: Runner, candidate: ModelRunner, samples: Samples) -> None:
+    def __init__(
+        self, reference: Runner, candidate: ModelRunner, samples: Samples, *, is_exact: bool = False
+    ) -> None:
+        """If the reference `is_exact` on purpose, the candidate's rounding sets the limits."""
+        self._is_exact = is_exact
         self._reference, self._candidate, self._provider = reference, candidate, candidate.provider
         self._samples, self._placement = samples.usual, samples.placement
         self._settings = candidate.runtime.settings
+        self._precisions = self._own_precisions = precision.by_output(candidate.model)
         self._jitter = Jitter(reference, candidate, samples.usual, self._settings.seed)
-        graph = (reference if isinstance(reference, ModelRunner) else candidate).model.proto
-        self.precision = metrics.precision(graph)
-        is_coarse = self.precision in tensors.HALF_TYPES or protos.quantizes(graph)
-        self._widest_limit = metrics.JITTER_FACTOR * CHAOS if is_coarse else CHAOS
+        if isinstance(reference, ModelRunner):
+            self._precisions = precision.by_output(reference.model)
         self._outcome = Outcome(feeds=samples.usual[0].feeds)
         self._accepted: dict[str, float] = {}
 
@@ -133,7 +138,9 @@ class OutputCheck:
         return result
 
     def _judge(self, subject: Comparison, gap: Gap) -> Comparison:
-        name, jitter = subject.name, self._jitter
+        name = subject.name
+        held_to, jitter = self._standard(name)
+        widest_limit = metrics.JITTER_FACTOR * CHAOS if held_to.is_coarse else CHAOS
         if any(tensors.has_nan(sample.outputs[name]) for sample in self._samples):
             if gap.problem:
                 return metrics.judge(subject, gap, 0)
@@ -155,7 +162,7 @@ class OutputCheck:
                 return replace(subject, detail=failure)
             self._outcome.notes.append(f"The strictest limit was used, as {failure}.")
         is_nan = gap.problem and gap.worst is not None
-        if (moved > CHAOS or self._widest_limit < limit >= gap.error) and not is_nan:
+        if (moved > CHAOS or widest_limit < limit >= gap.error) and not is_nan:
             detail = (
                 f"the reference moves by {moved:.2g} when its numbers move by one "
                 "rounding step, so its outputs tell nothing; try realistic --inputs"
@@ -164,8 +171,20 @@ class OutputCheck:
         return metrics.judge(subject, gap, min(limit, 1))
 
     def _limit(self, name: str) -> float:
-        epsilon = float(tensors.limits(self.precision).eps)
-        return metrics.JITTER_FACTOR * max(self._jitter.by_output[name], epsilon)
+        held_to, jitter = self._standard(name)
+        return metrics.JITTER_FACTOR * max(jitter.by_output[name], held_to.epsilon)
+
+    def _standard(self, name: str) -> tuple[Precision, Jitter]:
+        """The finer model sets the limit, so that swapping two files changes nothing."""
+        own, other = self._own_precisions[name], self._precisions[name]
+        is_finer = own < other and other.is_coarse
+        return (own, self._own_jitter) if is_finer or self._is_exact else (other, self._jitter)
+
+    @cached_property
+    def _own_jitter(self) -> Jitter:
+        feeds = [sample.feeds for sample in self._samples]
+        own = list(map(Sample, feeds, self._candidate.run(feeds)))
+        return Jitter(self._candidate, self._candidate, own, self._settings.seed)
 
     def _held_to_shipped_reference(self, failed: Comparison, actual: list[Feeds]) -> Comparison:
         """The runtime's optimizer may change the reference just as it changes the candidate."""

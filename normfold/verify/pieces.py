@@ -16,17 +16,19 @@ from normfold.io import tensors
 from normfold.io.stored_model import StoredModel
 from normfold.options import Feeds
 from normfold.records import Comparison, Verdict
+from normfold.runners import half
 from normfold.runners.float64 import in_float64
 from normfold.runners.model import ModelRunner
 from normfold.runners.rounding import nudged_feeds
 from normfold.runners.runtime import HOME
-from normfold.verify import metrics
+from normfold.verify import metrics, overflow, precision
 from normfold.verify.metrics import Gap, judge
 
 Pieces: TypeAlias = tuple[ModelRunner, ModelRunner]
 """The old piece and the new one."""
 
 _MAX_WIDENING = 100  # Of the limit, for a piece that is measurably ill-conditioned.
+_WORSE = 3  # Times the old piece's own rounding error, from which the new one's is a fault.
 _OFFSET = 100.0  # In deviations. A variance taken as E[x²] − E[x]² is off by 1e-3 and more there.
 _WHITE = 255.0  # The largest pixel, at which the rounding of a flat image shows most.
 _AROUND_LINEAR = (
@@ -53,7 +55,6 @@ def compare_pieces(
     pieces: Pieces,
     samples: tuple[list[Feeds], list[Feeds]],
     subject: Comparison,
-    dtype: ir.DataType | None = None,
     noise_at: int | None = None,
     hard: Sequence[Extreme] = (),
 ) -> tuple[Comparison, Feeds]:
@@ -77,26 +78,36 @@ def compare_pieces(
         actual = new.run_piece([*samples[1], *(item.feeds for item in hard)])
     except RunError as error:
         return replace(subject, verdict=Verdict.DIFFER, detail=str(error)), samples[0][0]
-    dtype = dtype or metrics.precision(old.model.proto)
+    # A layer is held to the finer of its two forms; a rewrite may be more exact than the old one.
+    dtypes = [
+        precision.of(piece.model) for piece in (pieces if subject.scope == "layer" else [old])
+    ]
+    dtype = min(dtypes, key=metrics.PIECE_LIMITS.__getitem__)
     base = metrics.PIECE_LIMITS[dtype]
+    tolerance = old.runtime.settings.tolerance if subject.scope == "layer" else None
     judged = []
     for index in usable:
-        gap, limit = _gap(expected[index], actual[index]), base
-        if base < gap.error and dtype not in tensors.HALF_TYPES:
-            both = expected[index], actual[index]
+        both = expected[index], actual[index]
+        gap, limit = _gap(*both), base
+        if base < gap.error and dtype in tensors.HALF_TYPES:
+            feeds = samples[0][index], samples[1][index]
+            gap = _without_rounding(pieces, feeds, both, base, is_faint=index > (noise_at or 0))
+        elif base < gap.error:
             gap, limit = _second_look(old, samples[0][index], both, base)
+        if tolerance is not None:
+            limit = max(limit, metrics.as_share(tolerance, [*expected[index].values()]))
         judged.append((gap, limit, samples[0][index]))
     for extreme, *results in zip(hard, expected[count:], actual[count:]):
         gap, limit = _at_extreme(old, extreme, results[0], results[1], expected[usable[0]])
         if gap.error > limit:
             judged.append((gap, limit, extreme.feeds))
-    gap, limit, feeds = max(judged, key=lambda item: item[0].error / item[1])
+    gap, limit, widest = max(judged, key=lambda item: item[0].error / item[1])
     is_judged = noise_at in usable and dtype == ir.DataType.FLOAT and gap.error <= limit
-    if noise_at is not None and is_judged:
+    if noise_at is not None and is_judged and tolerance is None:
         off = _gain_gap(old.model, expected[noise_at], actual[noise_at])
         if off.error > metrics.GAIN_LIMIT:
             return judge(subject, off, metrics.GAIN_LIMIT), samples[0][noise_at]
-    return judge(subject, gap, limit), feeds
+    return judge(subject, gap, limit), widest
 
 
 def _gain_gap(piece: StoredModel, expected: Feeds, actual: Feeds) -> Gap:
@@ -140,6 +151,34 @@ def _second_look(
             gap = replace(nearer, problem="against the reference in float64")
     jitter = max(_gap(expected, variant).error for variant in variants)
     return gap, min(max(base, metrics.JITTER_FACTOR * jitter), base * _MAX_WIDENING)
+
+
+def _without_rounding(
+    pieces: Pieces,
+    feeds: tuple[Feeds, Feeds],
+    outputs: tuple[Feeds, Feeds],
+    base: float,
+    *,
+    is_faint: bool,
+) -> Gap:
+    """The gap of two half-precision pieces in float32, unless the new one rounds much worse.
+
+    On faint probes the squares of any form in primitives underflow, which is no fault.
+    """
+    rounded = _gap(*outputs)
+    try:
+        old, new = (_in_float32(piece).run_piece([own])[0] for piece, own in zip(pieces, feeds))
+    except RunError:
+        return rounded
+    old_loss, new_loss = _gap(old, outputs[0]).error, _gap(new, outputs[1]).error
+    if math.isinf(new_loss) or (not is_faint and new_loss > _WORSE * max(old_loss, base)):
+        cause = overflow.first(pieces[1], feeds[1])
+        return replace(rounded, problem=f"the candidate {cause}") if cause else rounded
+    return _gap(old, new)
+
+
+def _in_float32(piece: ModelRunner) -> ModelRunner:
+    return ModelRunner(piece.runtime, HOME, half.in_float32(piece.model))
 
 
 def extremes(noise: Feeds, base: float, *, may_be_flat: bool) -> list[Extreme]:

@@ -16,7 +16,7 @@ from normfold.records import Comparison, Verdict
 from normfold.runners.model import ModelRunner
 from normfold.runners.runtime import Runtime
 from normfold.targets.target import Target
-from normfold.verify import metrics, patch_pieces, probes
+from normfold.verify import metrics, patch_pieces, precision, probes
 from normfold.verify.observed import Observed
 from normfold.verify.patch_pieces import PatchPieces
 from normfold.verify.pieces import (
@@ -82,7 +82,7 @@ class RewriteCheck:
             gaps = gaps_side_by_side(runner, pairs, [trial.samples for trial in ready.values()])
         except RunError:  # One of them does not take its first probes.
             return {}
-        limits = (metrics.PIECE_LIMITS[metrics.precision(old.proto)] for old, _ in pairs)
+        limits = (metrics.PIECE_LIMITS[precision.of(old)] for old, _ in pairs)
         return {
             cut: metrics.judge(_subject(cut, provider), gap, limit)
             for cut, gap, limit in zip(ready, gaps, limits)
@@ -127,7 +127,7 @@ class RewriteCheck:
             self._target.needs_safeguards and not self._target.has_unstable_layer_norm
         )
         if cut.writes_a_norm and is_held_to_extremes:
-            base = metrics.PIECE_LIMITS[metrics.precision(old.model.proto)]
+            base = metrics.PIECE_LIMITS[precision.of(old.model)]
             may_be_flat = all(map(self._exactness.may_be_exact, cut.inputs))
             hard = extremes(trial.samples[0], base, may_be_flat=may_be_flat)
         return compare_pieces((old, new), (trial.samples, trial.samples), subject, hard=hard)[0]

@@ -9,10 +9,11 @@ from normfold.errors import RunError
 from normfold.inputs.generate import Sample
 from normfold.inputs.samples import Samples
 from normfold.records import Verdict
+from normfold.runners import half
 from normfold.runners.float64 import in_float64
 from normfold.runners.model import ModelRunner
 from normfold.runners.runtime import HOME
-from normfold.verify import metrics, saturation
+from normfold.verify import metrics, overflow, precision, saturation
 from normfold.verify.outcome import Outcome
 from normfold.verify.outputs import CHAOS, OutputCheck
 
@@ -23,7 +24,8 @@ def sharpened(
     reference: ModelRunner, candidate: ModelRunner, samples: Samples, outcome: Outcome
 ) -> Outcome:
     """The outcome as it is, unless it is blunt and another way of comparing gives a verdict."""
-    is_float32 = metrics.precision(reference.model.proto) == ir.DataType.FLOAT
+    outcome = _minding_overflow(reference, candidate, samples, outcome)
+    is_float32 = precision.of(reference.model) == ir.DataType.FLOAT
     is_loose = is_float32 and any((item.limit or 0) > _BLUNT_LIMIT for item in outcome.comparisons)
     is_settled = outcome.has(Verdict.DIFFER) or outcome.candidate_fails
     if is_settled or reference.runtime.settings.tolerance:
@@ -33,6 +35,26 @@ def sharpened(
             outcome = _before_saturation(reference, candidate, samples) or outcome
         if is_float32 and outcome.has(Verdict.INCONCLUSIVE):
             outcome = _against_float64(reference, candidate, samples) or outcome
+    return outcome
+
+
+def _minding_overflow(
+    reference: ModelRunner, candidate: ModelRunner, samples: Samples, outcome: Outcome
+) -> Outcome:
+    """Name an overflow. If it is the reference's alone, hold the candidate to what was meant."""
+    failed = [item for item in outcome.comparisons if item.verdict is not Verdict.AGREE]
+    if not failed or outcome.candidate_fails or outcome.feeds is None:
+        return outcome
+    old, new = (overflow.first(runner, outcome.feeds) for runner in (reference, candidate))
+    if old and not new:
+        with suppress(RunError):
+            exact = reference.of(half.in_float32(reference.model))
+            meant = _compare(exact, candidate, samples, is_exact=True)
+            meant.notes.append(f"The reference {old}, so it was run in float32.")
+            return meant
+    causes = [f"the {who} {how}" for who, how in (("reference", old), ("candidate", new)) if how]
+    for item in failed:
+        item.detail = "; ".join(filter(None, (*causes, item.detail)))
     return outcome
 
 
@@ -69,6 +91,8 @@ def _against_float64(
     return found
 
 
-def _compare(reference: ModelRunner, candidate: ModelRunner, samples: Samples) -> Outcome:
+def _compare(
+    reference: ModelRunner, candidate: ModelRunner, samples: Samples, *, is_exact: bool = False
+) -> Outcome:
     usual = list(map(Sample, samples.feeds, reference.run(samples.feeds)))
-    return OutputCheck(reference, candidate, replace(samples, usual=usual)).run()
+    return OutputCheck(reference, candidate, replace(samples, usual=usual), is_exact=is_exact).run()

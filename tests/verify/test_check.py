@@ -208,11 +208,6 @@ def test_saved_inputs_show_the_failure(demo, tmp_path):
     assert len(np.load(tmp_path / "bad.layer.npz")) == 1
 
 
-def test_float16_on_the_cpu_is_said_to_be_a_weaker_test():
-    model = REGISTRY["conv_bn_fp16"]().model
-    assert "only --provider cuda" in normfold.check(model, model).notes[0]
-
-
 def test_fault_in_a_table_that_only_some_tokens_reach():
     def build(g):
         return g.Gather(g.weight(6, 4), g.input("N", "T", values=[ints(0)] * 2))

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 
 from normfold.errors import RunError
 from normfold.graph.dataflow import Dataflow
@@ -63,9 +62,6 @@ class LayerCheck:
         self._results: dict[Segment, Comparison] = {}
         self._failing_inputs: dict[Segment, Feeds] = {}
         self._real: Feeds = {}
-        # bfloat16 runs as float32, so a segment's own types do not show how coarse it is.
-        coarsest = metrics.precision(reference.model.proto)
-        self._floor = coarsest if coarsest == ir.DataType.BFLOAT16 else None
 
     def run(self) -> Outcome:
         try:
@@ -233,7 +229,6 @@ class LayerCheck:
                     (self._reference.of(pieces[0]), self._candidate.of(pieces[1])),
                     ([*old], [*new]),
                     subject,
-                    self._floor,
                     noise_at,
                 )
             except ReferenceFails as error:  # Perhaps it refuses only what was made up.
