@@ -1,6 +1,8 @@
 """The options of everything that runs a model."""
 
+import math
 import os
+import re
 import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -21,6 +23,7 @@ class RunOptions(TypedDict, total=False):
 
     inputs: Data | None
     shape: Mapping[str, int | Sequence[int]] | str | Sequence[str] | None
+    range: Mapping[str, tuple[float, float]] | str | Sequence[str] | None
     provider: str | Sequence[str] | None
     python: PathLike | None
     seed: int
@@ -38,6 +41,7 @@ class Settings:
     inputs: Data | None
     shapes: dict[str, tuple[int, ...]]
     sizes: dict[str, int]
+    ranges: dict[str, tuple[float, float]]
     providers: list[str]  # If none was named, `Runtime` fills in the default.
     python: str | None
     seed: int
@@ -45,6 +49,7 @@ class Settings:
     custom_ops: list[str]
     reports: list[Path]
     progress: Progress
+    notes: tuple[str, ...] = ()  # On what the inputs held beside inputs.
 
     @classmethod
     def of(cls, options: RunOptions) -> "Settings":
@@ -63,6 +68,7 @@ class Settings:
             options.get("inputs"),
             {name: shape for name, shape in given.items() if isinstance(shape, tuple)},
             {name: size for name, size in given.items() if isinstance(size, int)},
+            _ranges(options.get("range")),
             providers,
             _interpreter(options.get("python")),
             seed,
@@ -105,10 +111,29 @@ def _shapes(given: Any) -> dict[str, int | tuple[int, ...]]:
     for text in listed(given):
         dimension, _, size = text.rpartition("=")
         name, _, sizes = text.rpartition(":")
+        lengths = re.split("[,x×]", sizes.strip("[]() "))
         if dimension and size.isdecimal():
             shapes[dimension] = int(size)
-        elif name and all(size.strip().isdecimal() for size in sizes.split(",")):
-            shapes[name] = tuple(map(int, sizes.split(",")))
+        elif name and all(length.strip().isdecimal() for length in lengths):
+            shapes[name] = tuple(map(int, lengths))
         else:
             raise InputError(f"cannot read the shape {text!r}; write NAME:1,3,224,224 or DIM=128")
     return shapes
+
+
+def _ranges(given: Any) -> dict[str, tuple[float, float]]:
+    if not isinstance(given, Mapping):
+        parts = (text.rpartition(":") for text in listed(given))
+        given = {name: ends.strip("[]() ").split(",") for name, _, ends in parts}
+    ranges = {}
+    for name, ends in given.items():
+        try:
+            low, high = map(float, ends)
+        except ValueError:
+            low = high = math.nan
+        if not name or not -math.inf < low <= high < math.inf:
+            raise InputError(
+                f"cannot read the range of {name!r}; write NAME:LOW,HIGH, as in x:0,255"
+            )
+        ranges[name] = low, high
+    return ranges

@@ -170,9 +170,16 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> None:
         "--inputs",
         action="append",
         metavar="DATA",
-        help="an .npz, a folder of .npz or of test_data_set_N, or NAME:FILE.npy; repeatable",
+        help="an .npz, a folder of .npz or of test_data_set_N, NAME:FILE.npy, "
+        "or Polygraphy's .json; repeatable",
     )
     flag("--shape", action="append", help="NAME:1,3,224,224 or DIM=128; repeatable")
+    flag(
+        "--range",
+        action="append",
+        metavar="NAME:LOW,HIGH",
+        help="the values of an input; repeatable",
+    )
     flag(
         "--provider",
         action="append",
@@ -181,7 +188,7 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> None:
     )
     flag("--python", metavar="PATH", help="run models with the runtimes of this interpreter")
     flag("--seed", type=int, default=0, metavar="N", help="for made-up inputs and random ops")
-    flag("--rtol", type=float, metavar="X", help="judge outputs as numpy.allclose does instead")
+    flag("--rtol", type=float, metavar="X", help="judge by this tolerance, as numpy.allclose does")
     flag("--atol", type=float, metavar="X", help="likewise")
     flag(
         "--custom-ops", action="append", metavar="LIBRARY", help="a library for onnxruntime to load"

@@ -11,7 +11,7 @@ import numpy as np
 
 from normfold.commands import judging, paths, reporting
 from normfold.graph.editable_model import EditableModel
-from normfold.inputs import files
+from normfold.inputs.declared import required_inputs
 from normfold.inputs.generate import require_usable
 from normfold.inputs.sizes import Implied
 from normfold.io import staging
@@ -83,7 +83,7 @@ def check_module(module: object, candidate: ModelLike, options: RunOptions) -> R
     settings, source = Settings.of(options), load(candidate)
     paths.require_writable_reports(settings, source)
     report = reporting.new_report("check", source, settings)
-    inputs = [info.name for info in files.required_inputs(source.proto)]
+    inputs = [info.name for info in required_inputs(source.proto)]
     reference = TorchRunner(module, inputs, [info.name for info in source.proto.graph.output])
     with Runtime(require_usable(source, settings)) as runtime:
         if judging.has_providers(report, runtime):

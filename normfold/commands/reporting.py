@@ -50,6 +50,7 @@ def add_hashes(info: ModelInfo, paths: Iterable[Path]) -> None:
 
 def note_providers(report: Report, runtime: Runtime) -> None:
     report.providers = runtime.settings.providers
+    report.notes += runtime.settings.notes
     for provider in report.providers:
         report.versions[runtime_of(provider)] = runtime.version(provider)
         if device := runtime.device(provider):

@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 
-from normfold.errors import Crash, OutOfMemory, RunError
+from normfold.errors import Crash, InputError, OutOfMemory, RunError
 from normfold.graph.dataflow import Dataflow
 from normfold.inputs import files, roles
+from normfold.inputs.declared import required_inputs
 from normfold.inputs.roles import Role, Use
 from normfold.inputs.sizes import Family, Implied, Shapes, Sizer, tensor_type
 from normfold.io import tensors
@@ -39,16 +41,40 @@ class Sample:
 def require_usable(model: StoredModel, settings: Settings) -> Settings:
     """Find fault with --inputs and --shape before the work starts. Reads the inputs, once."""
     Sizer(model.proto, settings, {})
+    _require_ranges(model.proto, settings)
     if settings.inputs is None:
         return settings
-    return replace(settings, inputs=list(files.batches(settings.inputs, model.proto)))
+    notes = list(settings.notes)
+    given = list(files.batches(settings.inputs, model.proto, notes=notes))
+    return replace(settings, inputs=given, notes=tuple(dict.fromkeys(notes)))
+
+
+def _require_ranges(model: onnx.ModelProto, settings: Settings) -> None:
+    types = {i.name: tensor_type(i.type).tensor_type.elem_type for i in required_inputs(model)}
+    for name, (low, high) in settings.ranges.items():
+        if name not in types:
+            choices = ", ".join(f"'{known}'" for known in types) or "none"
+            raise InputError(f"the model has no input '{name}'; it has {choices}")
+        dtype = ir.DataType(types[name] or ir.DataType.STRING)
+        if dtype == ir.DataType.BOOL:
+            least, most = 0.0, 1.0
+        elif dtype.is_integer() or dtype.is_floating_point():
+            least, most = float(dtype.min), float(dtype.max)
+        else:
+            raise InputError(f"the input '{name}' holds no numbers, so it takes no --range")
+        is_empty = not dtype.is_floating_point() and math.ceil(low) > high
+        if low < least or high > most or is_empty:
+            raise InputError(
+                f"the input '{name}' is {dtype.name.lower()}, which does not hold the range "
+                f"{low:g},{high:g}; change --range"
+            )
 
 
 class Generator:
     """Makes up inputs for one model."""
 
     def __init__(self, model: StoredModel, settings: Settings, implied: Implied) -> None:
-        self._inputs = files.required_inputs(model.proto)
+        self._inputs = required_inputs(model.proto)
         flow = Dataflow(model, (info.name for info in self._inputs))
         self._uses = {info.name: roles.use_of(info.name, flow) for info in self._inputs}
         self._implied = implied
@@ -113,6 +139,11 @@ class Generator:
         found += [[self.feeds(shapes, 1) | absent] for shapes in self._accepted.usual[:1] if absent]
         return list(filter(None, found))
 
+    def sized(self, batch: int, length: int) -> Feeds:
+        """After `samples`: inputs without padding, with these sizes for the free dimensions."""
+        sized = self._accepted.sized
+        return self.feeds(sized(batch, length) if sized else self._accepted.usual[0], 1)
+
     def _guesses(self) -> Iterator[Family]:
         """First with the sizes that constants anywhere in the graph imply, which may be wrong."""
         hinted, required = self._implied.by_any_constant, self._implied.by_weights
@@ -120,24 +151,24 @@ class Generator:
             yield from Sizer(self._model.proto, self._settings, implied).guesses()
 
     def _sample(self, session: Running, shapes: Shapes, number: int) -> Sample:
-        for positive in (False, True):  # Roots and logarithms want positive numbers.
-            feeds = self.feeds(shapes, number, positive=positive)
+        for tame in (False, True):
+            feeds = self.feeds(shapes, number, tame=tame)
             try:
                 outputs = session.run(feeds)
             except RunError:
-                if positive or number != _SIGNED_SAMPLE:
+                if tame or number < _SIGNED_SAMPLE:
                     raise
                 continue
             if not tensors.has_nan(list(outputs.values())):
                 break
         return Sample(feeds, outputs)
 
-    def feeds(self, shapes: Shapes, number: int, *, positive: bool = False) -> Feeds:
+    def feeds(self, shapes: Shapes, number: int, *, tame: bool = False) -> Feeds:
+        """If `tame`, numbers are positive, as roots want them, and masks pad only on the right."""
         if not _is_within_limit(shapes):
             raise RunError(f"its inputs have over {MAX_GENERATED_ELEMENTS} elements, the limit")
-        maker = _Maker(
-            np.random.default_rng([self._settings.seed, number]), shapes, number, positive
-        )
+        rng = np.random.default_rng([self._settings.seed, number])
+        maker = _Maker(rng, shapes, number, tame, self._settings.ranges)
         return {
             info.name: maker.value(info.type, info.name, self._uses[info.name])
             for info in self._inputs
@@ -159,7 +190,8 @@ class _Maker:
     rng: np.random.Generator
     shapes: Shapes
     number: int
-    positive: bool
+    tame: bool
+    ranges: dict[str, tuple[float, float]]
 
     def value(self, kind: onnx.TypeProto, name: str, use: Use) -> Any:
         if kind.HasField("sequence_type"):
@@ -172,7 +204,16 @@ class _Maker:
         dtype, shape = onnx.helper.tensor_dtype_to_np_dtype(element), self.shapes[name]
         if dtype.kind == "O":
             return _WORDS[self.rng.integers(len(_WORDS), size=math.prod(shape))].reshape(shape)
+        if name in self.ranges:
+            return np.asarray(self._within(*self.ranges[name], dtype, shape)).astype(dtype)
         return np.asarray(self._numbers(dtype, shape, use)).astype(dtype)
+
+    def _within(
+        self, low: float, high: float, dtype: "np.dtype[Any]", shape: tuple[int, ...]
+    ) -> Any:
+        if dtype.kind in "iub":
+            return self.rng.integers(math.ceil(low), math.floor(high), shape, endpoint=True)
+        return self.rng.uniform(low, high, shape)
 
     def _numbers(self, dtype: "np.dtype[Any]", shape: tuple[int, ...], use: Use) -> Any:
         if use.role is Role.INDICES and dtype.kind != "b":
@@ -181,10 +222,10 @@ class _Maker:
             return self._mask(shape)
         if dtype.kind not in "iub":
             if len(shape) < 2 and math.prod(shape) <= 4:  # A speed, a temperature or the like.
-                sign = -1 if self.number == _SIGNED_SAMPLE and not self.positive else 1
+                sign = -1 if self.number == _SIGNED_SAMPLE and not self.tame else 1
                 return sign * self.rng.uniform(0.6, 1.1, shape)
             noise = self.rng.standard_normal(shape, np.float32).astype(np.float64)
-            return np.abs(noise) / 4 + 0.05 if self.positive else noise
+            return np.abs(noise) / 4 + 0.05 if self.tame else noise
         if dtype.kind == "b":
             return self._mask(shape) if shape[1:] else np.full(shape, self.number % 2 == 0)
         if use.role is Role.POSITIONS:
@@ -201,10 +242,17 @@ class _Maker:
         return indices
 
     def _mask(self, shape: tuple[int, ...]) -> Array:
-        """Ones, with padding at the end of the last row in every other sample."""
+        """Ones. By the sample, the last row is padded on the right or the left, or has holes."""
         mask = np.ones(shape)
-        if shape[1:] and mask.size and not self.number % 2:
-            mask[-1, ..., shape[-1] - shape[-1] // 4 :] = 0
+        if not shape[1:] or not mask.size:
+            return mask
+        row, length = mask[-1], shape[-1]
+        if self.number == 0 or (self.tame and self.number > 1):
+            row[..., length - length // 4 :] = 0
+        elif self.number == 2:
+            row[..., : length // 4] = 0
+        elif self.number == 3:
+            row[..., 1 : length - 1 : 3] = 0
         return mask
 
     def _lengths(self, shape: tuple[int, ...]) -> Array:

@@ -21,6 +21,7 @@ class Samples:
     # For each extreme case, such as a single token, inputs to try until one is accepted.
     extremes: list[list[Feeds]] = field(default_factory=list)
     budget: int = 0  # Bytes that a run on one of those may take.
+    generator: Generator | None = None  # Of more inputs like these, if they were made up.
 
     @property
     def feeds(self) -> list[Feeds]:
@@ -36,9 +37,13 @@ def gather(runner: ModelRunner, implied: Implied, count: int | None = None) -> S
             return Samples(
                 [Sample(feeds, running.run(feeds)) for feeds in given], running.placement()
             )
-    generator = Generator(runner.model, settings, implied)
+    return made_up(runner, implied, count)
+
+
+def made_up(runner: ModelRunner, implied: Implied, count: int | None = None) -> Samples:
+    generator = Generator(runner.model, runner.runtime.settings, implied)
     usual = generator.samples(runner, count or SAMPLES)
     if count is None and is_random(runner.model.proto):  # The attempts drew random numbers too.
         feeds = [sample.feeds for sample in usual]
         usual = list(map(Sample, feeds, runner.run(feeds)))
-    return Samples(usual, generator.placement, generator.extremes(), generator.budget)
+    return Samples(usual, generator.placement, generator.extremes(), generator.budget, generator)

@@ -2,7 +2,8 @@
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple, TypeAlias
 
 import onnx
@@ -13,7 +14,7 @@ from normfold.graph import nodes
 from normfold.graph.facts import dims
 from normfold.graph.facts.dims import Dim
 from normfold.graph.facts.facts import Facts
-from normfold.inputs import files
+from normfold.inputs.declared import declared_shape, fits, required_inputs
 from normfold.options import Settings
 
 Shapes: TypeAlias = dict[str, tuple[int, ...]]
@@ -32,6 +33,7 @@ class Family(NamedTuple):
 
     usual: list[Shapes]
     extremes: list[list[Shapes]]
+    sized: Callable[[int, int], Shapes] | None = None  # For any batch and length.
 
 
 class Implied(NamedTuple):
@@ -77,10 +79,10 @@ class Sizer:
     ):
         self._fixed = dict(settings.sizes)
         self._declared: dict[str, list[int | str]] = {}
-        for info in files.required_inputs(model):
-            shape = files.declared_shape(tensor_type(info.type))
+        for info in required_inputs(model):
+            shape = declared_shape(tensor_type(info.type))
             given = settings.shapes.get(info.name)
-            if given is not None and shape is not None and not files.fits(given, shape):
+            if given is not None and shape is not None and not fits(given, shape):
                 raise InputError(
                     f"'{info.name}' cannot have the shape {list(given)}; it is {shape}"
                 )
@@ -106,8 +108,8 @@ class Sizer:
         self._batches = {d for axis, d in placed if axis == 0} - {d for axis, d in placed if axis}
 
     def _require_known(self, model: onnx.ModelProto, settings: Settings) -> None:
-        infos = files.required_inputs(model)
-        shapes = (files.declared_shape(tensor_type(info.type)) or () for info in infos)
+        infos = required_inputs(model)
+        shapes = (declared_shape(tensor_type(info.type)) or () for info in infos)
         names = {dim for shape in shapes for dim in shape if isinstance(dim, str) and dim}
         for what, wanted, known in (
             ("input", settings.shapes, set(self._declared)),
@@ -145,7 +147,8 @@ class Sizer:
             if usual[0] not in seen:
                 seen.append(usual[0])
                 extremes = (small, long) if ladder is _SEQUENCES else (small[1:],)
-                yield Family(usual, [[s for s in case if s not in usual] for case in extremes])
+                unusual = [[s for s in case if s not in usual] for case in extremes]
+                yield Family(usual, unusual, partial(self._shapes, step=0, sums=rule))
 
     def _shapes(self, batch: int, base: int, step: int, sums: dict[str, tuple[str, str]]) -> Shapes:
         inner = (dim for dim in self._free if dim not in self._batches)

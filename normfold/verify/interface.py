@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import onnx
 
-from normfold.inputs import files
+from normfold.inputs.declared import declared_shape, required_inputs
 from normfold.inputs.sizes import tensor_type
 from normfold.io import protos
 from normfold.io.stored_model import StoredModel
@@ -16,12 +16,12 @@ def differences(reference: onnx.ModelProto, candidate: onnx.ModelProto) -> list[
 
 
 def input_differences(reference: onnx.ModelProto, candidate: onnx.ModelProto) -> list[str]:
-    old, new = files.required_inputs(reference), files.required_inputs(candidate)
+    old, new = required_inputs(reference), required_inputs(candidate)
     return list(_differences("input", old, new))
 
 
 def input_names(model: onnx.ModelProto) -> list[str]:
-    return sorted(info.name for info in files.required_inputs(model))
+    return sorted(info.name for info in required_inputs(model))
 
 
 def _differences(
@@ -42,7 +42,7 @@ def _differences(
 def _described(kind: onnx.TypeProto) -> str:
     inner, outer = tensor_type(kind), str(kind.WhichOneof("value")).removesuffix("_type")
     element = onnx.TensorProto.DataType.Name(inner.tensor_type.elem_type).lower()
-    return f"a {element} {outer} {files.declared_shape(inner) or ''}".strip()
+    return f"a {element} {outer} {declared_shape(inner) or ''}".strip()
 
 
 def _is_compatible(old: onnx.TypeProto, new: onnx.TypeProto, *, exact: bool) -> bool:
@@ -57,7 +57,7 @@ def _is_compatible(old: onnx.TypeProto, new: onnx.TypeProto, *, exact: bool) -> 
 
 
 def _fixed_sizes(kind: onnx.TypeProto) -> list[int | None] | None:
-    shape = files.declared_shape(kind)
+    shape = declared_shape(kind)
     return None if shape is None else [dim if isinstance(dim, int) else None for dim in shape]
 
 

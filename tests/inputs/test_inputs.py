@@ -46,7 +46,7 @@ def test_inputs_make_sense_whatever_they_are_called():
     assert len({feeds["a"].shape for feeds in samples}) > 2
     for a, b, c, d, e in (feeds.values() for feeds in samples):
         assert min(a.shape) > 1 and b.shape[1] == a.shape[1] + d.shape[2]
-        assert set(a.flat) == {0, 1, 2} and b[:, 0].all() and set(b.flat) <= {0, 1}
+        assert set(a.flat) == {0, 1, 2} and b[0].all() and set(b.flat) <= {0, 1}
         assert (c == np.arange(a.shape[1])).all() and e.max() == a.shape[1]
     assert any(not feeds["b"].all() for feeds in samples)
 
@@ -140,9 +140,9 @@ def test_every_form_of_data_gives_the_same_arrays(save, tmp_path):
     ("arrays", "cause"),
     [
         ({"a": A}, "lacks the input 'b'"),
-        ({"a": A, "b": B, "c": B}, "has 'c'"),
+        ({"a": A, "label": B}, "lacks the input 'b', and has 'a', 'label'"),
         ({"a": A[:, :1], "b": B}, r"'a' in .* shape \[2, 1\]"),
-        ({"a": A, "b": B.astype(np.int32)}, "'b' in .* is int32"),
+        ({"a": A, "b": B + 0.5}, "'b' in .* is float"),
         ({"a": np.array([print], object), "b": B}, "pickled"),
     ],
 )

@@ -93,9 +93,8 @@ def test_moments_are_stable_at_a_large_mean():
         ({"x": np.eye(3, 5, dtype=np.float32)}, "too little"),
         ({"x": np.ones((64, 5), np.float32)}, "one number throughout"),
         ({"x": np.full((64, 5), np.nan, np.float32)}, "NaN"),
-        ({"y": np.ones((64, 5), np.float32)}, "has 'y'"),
+        ({"y": np.ones((4, 4)), "z": np.ones((4, 4))}, "lacks the input"),
         ({"x": np.ones((64, 4), np.float32)}, "shape"),
-        ({"x": np.ones((64, 5))}, "float64"),
     ],
 )
 def test_bad_data_is_refused_and_nothing_is_written(arrays, cause, tmp_path, cli):
