@@ -77,3 +77,25 @@ def graph(text, opset=17, **weights):
         array = array.astype(np.float32) if array.dtype == np.float64 else array
         model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
     return model
+
+
+def decoder(window=1024, ids="int64", **parts):
+    """One head of windowed causal attention. `parts` are lines of it, or further constants."""
+    lines = {
+        "positions": "f = Cast<to=1>(p)",
+        "lookup": "e = Gather(table, ids)",
+        "near": "near = Less(d, window)",
+        "keys": "k = Cast<to=9>(mask)",
+        "tail": "y = MatMul(a, h)",
+    }
+    lines |= {name: parts.pop(name) for name in lines.keys() & parts.keys()}
+    text = """({ids}[b,t] ids, {ids}[b,t] mask) => (float[b,t,8] y) {{
+        size_ = Shape(ids) t = Gather(size_, one) p = Range(zero, t, one) {positions}
+        column = Unsqueeze(f, last) angle = Mul(column, rates) wave = Sin(angle)
+        {lookup} h = Add(e, wave) g = Transpose<perm=[0,2,1]>(h) scores = MatMul(h, g)
+        row = Unsqueeze(p, last) d = Sub(row, p) past = GreaterOrEqual(d, zero) {near}
+        {keys} wide = Unsqueeze(k, last) causal = And(past, near) seen = And(causal, wide)
+        bias = Where(seen, none, fill) masked = Add(scores, bias) a = Softmax(masked) {tail} }}"""
+    constants = {"zero": 0, "one": 1, "last": [1], "window": window, "none": 0.0, "fill": -1e9}
+    constants |= {"table": noise(500, 8) / 2, "rates": 0.5 ** np.arange(8)}
+    return graph(text.format(ids=ids, **lines), **constants | parts)

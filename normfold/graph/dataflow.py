@@ -80,7 +80,7 @@ class Dataflow:
         declared = {info.name: info for info in whole.graph.input}
         for name, value in like.items():
             piece.add_declared_input(
-                declared.get(name) or _info(name, value, self.halves.get(name))
+                declared.get(name) or declared_like(name, value, self.halves.get(name))
             )
         read = dict.fromkeys(outputs)
         for name in read:
@@ -99,7 +99,7 @@ def is_list_of_sizes(value: object) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.kind == "i" and value.ndim == 1
 
 
-def _info(name: str, value: Any, half: int | None) -> onnx.ValueInfoProto:
+def declared_like(name: str, value: Any, half: int | None = None) -> onnx.ValueInfoProto:
     first = value[0] if isinstance(value, list) and value else value
     if not isinstance(first, np.ndarray):
         raise RunError(f"'{name}' is an empty sequence, an optional or a map, and cannot be fed")

@@ -139,10 +139,18 @@ class Generator:
         found += [[self.feeds(shapes, 1) | absent] for shapes in self._accepted.usual[:1] if absent]
         return list(filter(None, found))
 
+    @property
+    def length(self) -> int:
+        """After `samples`: a size for the free dimensions that the model takes."""
+        return self._accepted.length
+
     def sized(self, batch: int, length: int) -> Feeds:
         """After `samples`: inputs without padding, with these sizes for the free dimensions."""
         sized = self._accepted.sized
-        return self.feeds(sized(batch, length) if sized else self._accepted.usual[0], 1)
+        shapes = sized(batch, length) if sized else self._accepted.usual[0]
+        if not _is_within_limit(shapes):
+            raise OutOfMemory
+        return self.feeds(shapes, 1)
 
     def _guesses(self) -> Iterator[Family]:
         """First with the sizes that constants anywhere in the graph imply, which may be wrong."""
@@ -173,6 +181,16 @@ class Generator:
             info.name: maker.value(info.type, info.name, self._uses[info.name])
             for info in self._inputs
         }
+
+
+def mask(shape: tuple[int, ...], layout: int) -> Array:
+    """Ones. Layout 0 pads the last row on the right, 2 on the left, and 3 gives it holes."""
+    ones = np.ones(shape)
+    if shape[1:] and ones.size:
+        length = shape[-1]
+        hidden = {0: slice(length - length // 4, None), 2: slice(length // 4), 3: slice(1, -1, 3)}
+        ones[-1, ..., hidden.get(layout, slice(0))] = 0
+    return ones
 
 
 def _elements(shapes: Shapes) -> int:
@@ -242,18 +260,7 @@ class _Maker:
         return indices
 
     def _mask(self, shape: tuple[int, ...]) -> Array:
-        """Ones. By the sample, the last row is padded on the right or the left, or has holes."""
-        mask = np.ones(shape)
-        if not shape[1:] or not mask.size:
-            return mask
-        row, length = mask[-1], shape[-1]
-        if self.number == 0 or (self.tame and self.number > 1):
-            row[..., length - length // 4 :] = 0
-        elif self.number == 2:
-            row[..., : length // 4] = 0
-        elif self.number == 3:
-            row[..., 1 : length - 1 : 3] = 0
-        return mask
+        return mask(shape, 0 if self.tame and self.number > 1 else self.number)
 
     def _lengths(self, shape: tuple[int, ...]) -> Array:
         others = [other for other in self.shapes.values() if other[1:]]

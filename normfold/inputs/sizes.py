@@ -34,6 +34,7 @@ class Family(NamedTuple):
     usual: list[Shapes]
     extremes: list[list[Shapes]]
     sized: Callable[[int, int], Shapes] | None = None  # For any batch and length.
+    length: int = 1  # That of the first.
 
 
 class Implied(NamedTuple):
@@ -148,7 +149,7 @@ class Sizer:
                 seen.append(usual[0])
                 extremes = (small, long) if ladder is _SEQUENCES else (small[1:],)
                 unusual = [[s for s in case if s not in usual] for case in extremes]
-                yield Family(usual, unusual, partial(self._shapes, step=0, sums=rule))
+                yield Family(usual, unusual, partial(self._shapes, step=0, sums=rule), base)
 
     def _shapes(self, batch: int, base: int, step: int, sums: dict[str, tuple[str, str]]) -> Shapes:
         inner = (dim for dim in self._free if dim not in self._batches)

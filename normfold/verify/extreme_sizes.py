@@ -18,6 +18,14 @@ def check(
     """Many models mean nothing at such sizes, so only a mismatch or a failed candidate counts."""
     if not (accepted := _accepted(reference, samples)):
         return Outcome()
+    return failures(reference, candidate, Samples(accepted, samples.placement), usual)
+
+
+def failures(
+    reference: ModelRunner, candidate: ModelRunner, samples: Samples, usual: Outcome
+) -> Outcome:
+    """What is clearly wrong on these further samples."""
+    accepted = samples.usual
     if is_random(reference.model.proto):  # As the candidate gets them, so that both draw alike.
         feeds = [sample.feeds for sample in accepted]
         accepted = list(map(Sample, feeds, reference.run(feeds)))

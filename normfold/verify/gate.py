@@ -10,7 +10,8 @@ from normfold.records import Comparison, Verdict
 from normfold.runners.model import ModelRunner
 from normfold.runners.runner import Runner
 from normfold.verify import extreme_sizes, interface
-from normfold.verify.layers.segments import LayerCheck
+from normfold.verify.layers import witnesses
+from normfold.verify.layers.alone import LayerCheck
 from normfold.verify.outcome import Outcome
 from normfold.verify.outputs import OutputCheck
 from normfold.verify.second_opinions import sharpened
@@ -40,15 +41,35 @@ def gate(reference: Runner, candidate: ModelRunner, implied: Implied, *, layers:
         return plain
     outcome = sharpened(reference, candidate, samples, plain)
     if layers and outcome.feeds is not None:
-        found = LayerCheck(reference, candidate, outcome.feeds).run()
-        outcome.comparisons = [*found.comparisons, *outcome.comparisons]
-        outcome.layer_feeds = found.feeds
+        _add_layers(outcome, reference, candidate, samples, implied, plain)
     if not outcome.has(Verdict.DIFFER):
-        extremes = extreme_sizes.check(reference, candidate, samples, plain)
-        if extremes.comparisons:
-            outcome.comparisons += extremes.comparisons
-            outcome.feeds, outcome.candidate_fails = extremes.feeds, extremes.candidate_fails
+        outcome.add(extreme_sizes.check(reference, candidate, samples, plain))
     return outcome
+
+
+def _add_layers(
+    outcome: Outcome,
+    reference: ModelRunner,
+    candidate: ModelRunner,
+    samples: Samples,
+    implied: Implied,
+    plain: Outcome,
+) -> None:
+    def judge(sample: Sample) -> Outcome:
+        seen = extreme_sizes.failures(reference, candidate, replace(samples, usual=[sample]), plain)
+        alone = LayerCheck(reference, candidate, sample.feeds, only_aimed=True).run()
+        return replace(seen, comparisons=[*alone.comparisons, *seen.comparisons])
+
+    feeds = outcome.feeds or {}
+    layers = LayerCheck(reference, candidate, feeds)
+    found = layers.run()
+    if found.feeds and not outcome.has(Verdict.DIFFER):  # A probe of the model's own inputs.
+        outcome.feeds = {name: found.feeds.get(name, value) for name, value in feeds.items()}
+    outcome.comparisons = [*found.comparisons, *outcome.comparisons]
+    outcome.layer_feeds = found.feeds
+    if not outcome.has(Verdict.DIFFER) and not outcome.candidate_fails:
+        search = witnesses.Search((reference, candidate), samples, implied, judge)
+        outcome.add(search.run(layers.unprobed, layers.read_inputs))
 
 
 def _samples(reference: Runner, candidate: ModelRunner, implied: Implied) -> Samples:

@@ -12,14 +12,20 @@ from normfold.runners import rounding
 from normfold.runners.model import ModelRunner
 from normfold.runners.runner import Runner
 from normfold.verify import metrics
+from normfold.verify.excuses import Excuses
 
 
 class Jitter:
     """Measured one variant at a time. It only grows, so a check stops once that is enough."""
 
     def __init__(
-        self, reference: Runner, candidate: ModelRunner, samples: list[Sample], seed: int
+        self,
+        reference: Runner,
+        candidate: ModelRunner,
+        samples: list[Sample],
+        excuses: list[Excuses],
     ) -> None:
+        self._excuses, seed = excuses, candidate.runtime.settings.seed
         self._reference, self._candidate, self._samples = reference, candidate, samples
         self._rng = np.random.default_rng(seed)
         self._pending = self._variants()
@@ -39,6 +45,7 @@ class Jitter:
                 self.failures.append(str(error))
                 continue
             self.runs += 1
+            moved = [own.applied(a, b) for own, a, b in zip(self._excuses, plain, moved)]
             for name in plain[0]:
                 gaps = (metrics.gap(a[name], b[name]) for a, b in zip(plain, moved))
                 self.by_output[name] = max(self.by_output[name], metrics.widest(*gaps).error)

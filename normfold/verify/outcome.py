@@ -19,8 +19,19 @@ class Outcome:
     placement: Placement = field(default_factory=Placement)  # Of the candidate.
     candidate_fails: bool = False  # It does not run, although the reference does.
 
+    @property
+    def agrees(self) -> bool:
+        return all(item.verdict is Verdict.AGREE for item in self.comparisons)
+
     def has(self, verdict: Verdict) -> bool:
         return first(self.comparisons, verdict) is not None
+
+    def add(self, further: "Outcome") -> None:
+        """Take in what a further check found, with its inputs."""
+        if further.comparisons:
+            self.comparisons += further.comparisons
+            self.feeds = further.feeds or self.feeds
+            self.candidate_fails |= further.candidate_fails
 
     def stop(self, provider: str, verdict: Verdict, detail: str) -> "Outcome":
         """End with a finding about the models as a whole."""

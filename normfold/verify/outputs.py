@@ -6,6 +6,7 @@ from functools import cached_property
 
 from normfold.errors import Killed, LoadError, OutOfMemory, RunError, TimedOut
 from normfold.graph import nodes
+from normfold.graph.dataflow import Dataflow
 from normfold.inputs import files
 from normfold.inputs.generate import Sample
 from normfold.inputs.samples import Samples
@@ -15,6 +16,7 @@ from normfold.records import Comparison, Verdict
 from normfold.runners.model import ModelRunner
 from normfold.runners.runner import Runner
 from normfold.verify import metrics, precision
+from normfold.verify.excuses import Excuses
 from normfold.verify.jitter import Jitter
 from normfold.verify.metrics import Gap
 from normfold.verify.outcome import Outcome
@@ -40,7 +42,9 @@ class OutputCheck:
         self._samples, self._placement = samples.usual, samples.placement
         self._settings = candidate.runtime.settings
         self._precisions = self._own_precisions = precision.by_output(candidate.model)
-        self._jitter = Jitter(reference, candidate, samples.usual, self._settings.seed)
+        flow = Dataflow(candidate.model, samples.feeds[0])
+        self._excuses = [Excuses(reference, candidate, flow, feeds) for feeds in samples.feeds]
+        self._jitter = Jitter(reference, candidate, samples.usual, self._excuses)
         if isinstance(reference, ModelRunner):
             self._precisions = precision.by_output(reference.model)
         self._outcome = Outcome(feeds=samples.usual[0].feeds)
@@ -82,6 +86,10 @@ class OutputCheck:
         except RunError as error:
             self._record_failure(error, is_shipped)
             return False
+        actual = [
+            excuses.applied(sample.outputs, outputs, outcome.notes)
+            for excuses, sample, outputs in zip(self._excuses, self._samples, actual)
+        ]
         for name in self._samples[0].outputs:
             outcome.comparisons.append(self._compare(scope, name, actual))
         return not outcome.has(Verdict.DIFFER)
@@ -184,7 +192,7 @@ class OutputCheck:
     def _own_jitter(self) -> Jitter:
         feeds = [sample.feeds for sample in self._samples]
         own = list(map(Sample, feeds, self._candidate.run(feeds)))
-        return Jitter(self._candidate, self._candidate, own, self._settings.seed)
+        return Jitter(self._candidate, self._candidate, own, self._excuses)
 
     def _held_to_shipped_reference(self, failed: Comparison, actual: list[Feeds]) -> Comparison:
         """The runtime's optimizer may change the reference just as it changes the candidate."""

@@ -1,10 +1,10 @@
 """Run one piece of a model alone, old against new, on the same inputs."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import onnx_ir as ir
@@ -57,11 +57,15 @@ def compare_pieces(
     subject: Comparison,
     noise_at: int | None = None,
     hard: Sequence[Extreme] = (),
+    *,
+    tolerance: tuple[float, float] | None = None,
+    blanked: Callable[[Any, Any], Any] | None = None,
 ) -> tuple[Comparison, Feeds]:
     """Outputs are paired by position. Also returns the old piece's inputs with the widest gap.
 
     The sample `noise_at` also tests each channel's gain. Real activations cannot: they vary in so
-    few directions that the rounding of the weights looks like a gain.
+    few directions that the rounding of the weights looks like a gain. `blanked` takes an expected
+    and an actual output, and gives the latter without the differences that do not count.
     """
     (old, new), count = pieces, len(samples[0])
     try:
@@ -84,9 +88,13 @@ def compare_pieces(
     ]
     dtype = min(dtypes, key=metrics.PIECE_LIMITS.__getitem__)
     base = metrics.PIECE_LIMITS[dtype]
-    tolerance = old.runtime.settings.tolerance if subject.scope == "layer" else None
     judged = []
     for index in usable:
+        if blanked and _gap(expected[index], actual[index]).error > base:
+            outputs = zip(expected[index].values(), actual[index].items())
+            actual[index] = {
+                name: blanked(old_value, value) for old_value, (name, value) in outputs
+            }
         both = expected[index], actual[index]
         gap, limit = _gap(*both), base
         if base < gap.error and dtype in tensors.HALF_TYPES:

@@ -1,10 +1,12 @@
 """Probes: made-up inputs for one piece of a model, chosen to bring out its faults."""
 
+import itertools
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 import numpy as np
 
+from normfold.graph import nodes
 from normfold.graph.dataflow import Dataflow
 from normfold.inputs import roles
 from normfold.io import protos, tensors
@@ -15,6 +17,14 @@ from normfold.options import Feeds
 _SCALES = (1.0, 1e-2, 1e-3)  # Of the noise. A wrong ε shows only in the faint ones.
 _LOUD = 30.0  # Reaches the upper bound of a Clip.
 
+_MAX_AIMS = 6  # Thresholds of one piece that get probes of their own.
+_TINY_THRESHOLD = 1e-4  # Below this it is an ε, which the faint probes are for.
+_KEEP_BOUNDS = nodes.LAYOUT_OPS | {"Slice", "Gather", "Split", "MaxPool", "ReduceMax"}
+_BOUNDS = {
+    **dict.fromkeys(("Sigmoid", "HardSigmoid", "Softmax"), (0.0, 1.0)),
+    **dict.fromkeys(("Tanh", "Sin", "Cos", "Erf", "Softsign"), (-1.0, 1.0)),
+    **dict.fromkeys(("Relu", "Abs", "Exp", "Sqrt", "Softplus"), (0.0, math.inf)),
+}
 _FAINTEST_HALF = 2e-4  # Fainter noise is mostly subnormal in float16.
 
 
@@ -45,6 +55,33 @@ def probes(
         like | {name: np.asarray(noise[name] * scale, like[name].dtype) for name in varied}
         for scale in scales
     ]
+
+
+def aimed(like: Feeds, varied: Collection[str], limits: Iterable[float], seed: int) -> list[Feeds]:
+    """Values around each threshold and between each two, and noise that reaches past them."""
+    rng = np.random.default_rng(seed)
+    ends = sorted({limit for limit in limits if not 0 < abs(limit) < _TINY_THRESHOLD})[-_MAX_AIMS:]
+    centres = [((a + b) / 2, (b - a) / 2) for a, b in itertools.pairwise(ends)]
+    centres += [(end, abs(end) / 2) for end in ends if end]
+
+    def drawn(array: Array, centre: float, width: float) -> Array:
+        values = centre + width * rng.standard_normal(array.shape, np.float32)
+        most = float(np.finfo(array.dtype).max)
+        return np.asarray(np.clip(values, -most, most), array.dtype)
+
+    return [
+        like | {name: drawn(like[name], *centre) for name in varied} for centre in centres if varied
+    ]
+
+
+def bounds(name: str, flow: Dataflow) -> tuple[float, float] | None:
+    """What a tensor's op keeps it within. A model may rely on that, so probes stay there too."""
+    while name in flow.position:
+        node = flow.nodes[flow.position[name]]
+        if node.op_type not in _KEEP_BOUNDS:
+            return _BOUNDS.get(node.op_type)
+        name = node.input[0]
+    return None
 
 
 def integer_choices(blank: Feeds, piece: StoredModel, seed: int) -> Iterator[list[Feeds]]:

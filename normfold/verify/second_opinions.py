@@ -13,7 +13,7 @@ from normfold.runners import half
 from normfold.runners.float64 import in_float64
 from normfold.runners.model import ModelRunner
 from normfold.runners.runtime import HOME
-from normfold.verify import metrics, overflow, precision, saturation
+from normfold.verify import decisions, metrics, overflow, precision, saturation
 from normfold.verify.outcome import Outcome
 from normfold.verify.outputs import CHAOS, OutputCheck
 
@@ -25,6 +25,9 @@ def sharpened(
 ) -> Outcome:
     """The outcome as it is, unless it is blunt and another way of comparing gives a verdict."""
     outcome = _minding_overflow(reference, candidate, samples, outcome)
+    if not outcome.candidate_fails and not outcome.agrees:
+        with suppress(RunError):
+            outcome = _with_the_same_decisions(reference, candidate, samples) or outcome
     is_float32 = precision.of(reference.model) == ir.DataType.FLOAT
     is_loose = is_float32 and any((item.limit or 0) > _BLUNT_LIMIT for item in outcome.comparisons)
     is_settled = outcome.has(Verdict.DIFFER) or outcome.candidate_fails
@@ -56,6 +59,21 @@ def _minding_overflow(
     for item in failed:
         item.detail = "; ".join(filter(None, (*causes, item.detail)))
     return outcome
+
+
+def _with_the_same_decisions(
+    reference: ModelRunner, candidate: ModelRunner, samples: Samples
+) -> Outcome | None:
+    if (shared := decisions.shared(reference, candidate, samples.feeds)) is None:
+        return None
+    fed = replace(samples, usual=[Sample(feeds, {}) for feeds in shared.feeds])
+    found = _compare(reference.of(shared.reference), candidate.of(shared.candidate), fed)
+    found.feeds = samples.feeds[0]
+    found.notes.append(
+        "Rounding tips a near tie inside the models, so they were compared up to each such "
+        "decision, and from the reference's decisions on."
+    )
+    return found if found.agrees else None
 
 
 def _before_saturation(

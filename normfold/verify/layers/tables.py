@@ -14,7 +14,7 @@ from normfold.verify import metrics
 from normfold.verify.metrics import Gap
 
 _LOOKUPS = ("Gather", "GatherND", "GatherElements", "Slice")
-_TYPES = tensors.FLOAT_TYPES | {ir.DataType.INT8, ir.DataType.UINT8}
+_TYPES = tensors.FLOAT_TYPES | {ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.BOOL}
 _MIN_WIDTH = 4  # Shorter rows can be equal by chance.
 
 

@@ -1,0 +1,116 @@
+"""Ops that act only beyond some number, so that two models can differ in one and rarely show it."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+import onnx
+
+from normfold.graph import nodes
+from normfold.graph.dataflow import Dataflow
+from normfold.io import tensors
+
+_ON_VALUES = nodes.COMPARISONS | {"Min", "Max", "Clip", "Mod", "ThresholdedRelu", "Shrink"}
+_ON_VALUES |= {"NonMaxSuppression"}
+_ON_SIZES = frozenset({"Slice", "Trilu", "TopK"})
+_VALUE_ATTRIBUTES = ("min", "max", "alpha", "lambd")
+_SIZE_ATTRIBUTES = ("starts", "ends", "k", "local_window_size", "max_sequence_length")
+_OUT_OF_REACH = 2**20  # Beyond this a bound stands for "none", as the end of a Slice does.
+_MAX_NUMBERS = 4  # In one constant; a longer one is no threshold.
+
+
+@dataclass(frozen=True)
+class Threshold:
+    """The op's result depends on whether `operand`, or else its size, passes `limit`."""
+
+    is_old: bool
+    op_type: str
+    place: str
+    operand: str
+    limit: float
+    axes: tuple[int, ...]  # Those whose size counts; none, if the values do.
+    other: float | None = None  # The limit of the same op in the other model.
+
+    @property
+    def is_on_size(self) -> bool:
+        return bool(self.axes)
+
+    def describe(self) -> str:
+        own, other = ("reference", "candidate") if self.is_old else ("candidate", "reference")
+        instead = "none" if self.other is None else f"{self.other:g}"
+        op = f"{self.op_type} '{self.place}'"
+        return f"the {own}'s {op} has {self.limit:g} where the {other} has {instead}"
+
+
+def differing(
+    old: Dataflow,
+    old_nodes: Iterable[int],
+    new: Dataflow,
+    new_nodes: Iterable[int],
+    digits: int = 7,
+) -> list[Threshold]:
+    """Those that only one side has, to so many digits. The candidate's come first."""
+
+    def key(item: Threshold) -> tuple[str, str]:
+        is_count = item.limit.is_integer() and abs(item.limit) < 10**4
+        return item.op_type, f"{item.limit:.{7 if is_count else digits}g}"
+
+    sides = [*_in(new, new_nodes, is_old=False)], [*_in(old, old_nodes, is_old=True)]
+    counts = [Counter(map(key, side)) for side in sides]
+    spare = counts[0] - counts[1], counts[1] - counts[0]
+    lone = [[item for item in side if key(item) in own] for side, own in zip(sides, spare)]
+    return [
+        replace(item, other=next((o.limit for o in others if o.op_type == item.op_type), None))
+        for own, others in (lone, lone[::-1])
+        for item in own
+    ]
+
+
+def _in(flow: Dataflow, indices: Iterable[int], *, is_old: bool) -> Iterator[Threshold]:
+    for node in (flow.nodes[index] for index in indices):
+        operands = [name for name in node.input if name in flow.dynamic]
+        if not operands:
+            continue
+        for limit, is_on_size in _limits(node, flow):
+            # The scores of a NonMaxSuppression come second.
+            operand = operands[-1] if node.op_type == "NonMaxSuppression" else operands[0]
+            # Sizes of 0 and 1 are in every Slice, and every input passes them.
+            if abs(limit) < _OUT_OF_REACH and (not is_on_size or abs(limit) > 1):
+                axes = _axes(node, flow) if is_on_size else ()
+                yield Threshold(is_old, node.op_type, node.output[0], operand, limit, axes)
+
+
+def _axes(node: onnx.NodeProto, flow: Dataflow) -> tuple[int, ...]:
+    given = [n for a in node.attribute if a.name in ("axis", "axes") for n in a.ints or [a.i]]
+    if node.op_type == "Slice":
+        given = given or [int(n) for name in node.input[3:4] for n in _numbers(name, flow)]
+    # The tokens of a fused attention come second.
+    return tuple(given) or {"Slice": (0,), "Trilu": (-1,), "TopK": (-1,)}.get(node.op_type, (1,))
+
+
+def _limits(node: onnx.NodeProto, flow: Dataflow) -> Iterator[tuple[float, bool]]:
+    on_values, on_sizes = node.op_type in _ON_VALUES, node.op_type in _ON_SIZES
+    for attribute in node.attribute:
+        if attribute.name in _SIZE_ATTRIBUTES:
+            yield from ((float(number), True) for number in attribute.ints or [attribute.i])
+        elif on_values and attribute.name in _VALUE_ATTRIBUTES:
+            yield attribute.f, False
+    # A Slice's axes and steps are no limits.
+    for name in node.input if on_values else node.input[1:3] if on_sizes else ():
+        yield from ((number, on_sizes) for number in _numbers(name, flow))
+
+
+def _numbers(name: str, flow: Dataflow) -> list[float]:
+    """Of a small constant, also behind the ops that exporters put around one."""
+    while name in flow.position and name not in flow.dynamic:
+        node = flow.nodes[flow.position[name]]
+        if node.op_type == "Constant" and (held := node.attribute[0]).name != "value":
+            return [*map(float, [*held.ints, *held.floats] or [held.i or held.f])][:_MAX_NUMBERS]
+        if node.op_type not in nodes.LAYOUT_OPS | nodes.CASTS:
+            break
+        name = node.input[0]
+    stored = None if name in flow.dynamic else flow.stored(name)
+    if stored is None or math.prod(stored.dims) > _MAX_NUMBERS or stored.data_type == stored.STRING:
+        return []
+    return [float(number) for number in tensors.read(flow.model.tensor(stored)).real.flat]

@@ -1,0 +1,223 @@
+"""Aim whole inputs at a difference that no input has exercised.
+
+That ends in a witness, in agreement with the difference exercised or out of the reference's reach,
+or in "could not tell".
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from normfold.errors import Crash, OutOfMemory, RunError
+from normfold.graph import nodes
+from normfold.graph.dataflow import Dataflow
+from normfold.inputs import files, generate
+from normfold.inputs.generate import Generator, Sample
+from normfold.inputs.samples import Samples, made_up
+from normfold.inputs.sizes import Implied
+from normfold.io import tensors
+from normfold.options import Feeds
+from normfold.records import Comparison, Verdict
+from normfold.runners import stepwise
+from normfold.runners.model import ModelRunner
+from normfold.verify import padding
+from normfold.verify.layers.thresholds import Threshold
+from normfold.verify.outcome import Outcome
+
+Span = tuple[float, float]
+_FIRST_LONG = 256  # From here lengths double, so that the reference's own limit is met cheaply.
+_LONGEST = 2**20  # No input is this long.
+
+
+class Search:
+    """`judge` compares the models on one sample that the reference accepts."""
+
+    def __init__(
+        self,
+        runners: tuple[ModelRunner, ModelRunner],
+        samples: Samples,
+        implied: Implied,
+        judge: Callable[[Sample], Outcome],
+    ) -> None:
+        self._reference, self._candidate = runners
+        self._samples, self._implied, self._judge = samples, implied, judge
+        self._feeds, self._settings = samples.feeds[0], self._reference.runtime.settings
+        self._old, self._new = (Dataflow(runner.model, self._feeds) for runner in runners)
+        self._budget = generate.ACTIVATION_BUDGET + self._reference.model.size()
+
+    def run(self, thresholds: list[Threshold], read_inputs: set[str]) -> Outcome:
+        """`read_inputs` are those of the model's inputs that the differing nodes read."""
+        doubts = []
+        for feeds, why in self._other_masks(read_inputs):
+            with suppress(RunError):
+                if found := self._witness(feeds, why):
+                    return found
+        # Every layer of a model may repeat one difference.
+        kinds = {(t.is_old, t.op_type, t.limit, t.is_on_size): t for t in reversed(thresholds)}
+        tried: set[tuple[int, int]] = set()
+        for threshold in sorted(kinds.values(), key=lambda item: abs(item.limit)):
+            try:
+                if found := self._aim(threshold, tried):
+                    return found
+            except _Unexercised as why:
+                detail = f"no input exercised that {threshold.describe()}: {why}"
+                subject = Comparison(
+                    "layer", threshold.place, self._candidate.provider, Verdict.INCONCLUSIVE
+                )
+                doubts.append(replace(subject, detail=detail))
+        return Outcome(doubts)
+
+    def _witness(self, feeds: Feeds, why: str) -> Outcome | None:
+        """Raises `RunError` if the reference does not take the input."""
+        with self._reference.open(budget=self._budget) as running:
+            outputs = running.run(feeds)
+        if tensors.has_nan(list(outputs.values())):
+            return None
+        found = self._judge(Sample(feeds, outputs))
+        failed = [item for item in found.comparisons if item.verdict is Verdict.DIFFER]
+        for item in failed:
+            shown = (
+                "" if item.scope == "output" else f"the model's inputs are {files.described(feeds)}"
+            )
+            item.detail = "; ".join(filter(None, (why, item.detail, shown)))
+        return replace(found, comparisons=failed, notes=[], feeds=feeds) if failed else None
+
+    def _other_masks(self, read_inputs: set[str]) -> Iterator[tuple[Feeds, str]]:
+        """Made-up masks have these layouts already."""
+        if self._settings.inputs is None:
+            return
+        for name in padding.mask_inputs(self._old, self._feeds):
+            if name in read_inputs and name not in self._settings.ranges:
+                shape, dtype = self._feeds[name].shape, self._feeds[name].dtype
+                for number, layout in ((2, "pads on the left"), (3, "has holes")):
+                    why = f"where '{name}' {layout}, which --range {name}:1,1 rules out"
+                    yield self._feeds | {name: generate.mask(shape, number).astype(dtype)}, why
+
+    def _aim(self, threshold: Threshold, tried: set[tuple[int, int]]) -> Outcome | None:
+        is_reached = False
+        for feeds in self._with_values_at(threshold):
+            with suppress(RunError):
+                is_reached = True
+                if found := self._witness(feeds, threshold.describe()):
+                    return found
+        if threshold.op_type == "Equal":  # Only the number itself exercises it.
+            return None
+        try:
+            spans = [self._span(threshold, feeds) for feeds in self._samples.feeds]
+            seen = min(low for low, _ in spans), max(high for _, high in spans)
+            if seen[0] < _limit(threshold) < seen[1]:
+                return None
+            sizes = list(self._sizes_past(threshold))
+        except RunError as error:
+            if threshold.other is None:  # The reference takes no other sizes.
+                return None
+            raise _Unexercised(f"no other sizes could be tried, as {error}") from None
+        for batch, length in sizes:
+            if (batch, length) not in tried:
+                tried.add((batch, length))
+                if found := self._at_size(threshold, batch, length):
+                    return found
+        is_moved = threshold.other is not None and not threshold.is_on_size
+        if is_moved and not (is_reached or sizes) and self._is_deep(threshold):
+            raise _Unexercised(
+                f"its input stayed within {seen[0]:.3g} to {seen[1]:.3g}; try other --inputs"
+            )
+        return None
+
+    def _flow(self, threshold: Threshold) -> Dataflow:
+        return self._old if threshold.is_old else self._new
+
+    def _is_deep(self, threshold: Threshold) -> bool:
+        """Whether weights stand between the model's inputs and the operand."""
+        flow = self._flow(threshold)
+        behind = (flow.nodes[index] for index in flow.behind([threshold.operand], ())[0])
+        is_weighted = any(op in node.op_type for node in behind for op in nodes.LINEAR_OPS)
+        return is_weighted and threshold.operand in flow.varying
+
+    def _with_values_at(self, threshold: Threshold) -> Iterator[Feeds]:
+        """One input at a time, with numbers on both sides of the limit, within any --range."""
+        flow = self._flow(threshold)
+        if (
+            threshold.is_on_size
+            or threshold.operand not in flow.varying
+            or self._is_deep(threshold)
+        ):
+            return
+        masks = set(padding.mask_inputs(flow, self._feeds))
+        for name in sorted(flow.behind([threshold.operand], ())[1] - masks):
+            like = self._feeds[name]
+            if not isinstance(like, np.ndarray) or like.dtype.kind not in "fiu":
+                continue
+            limit, is_float = threshold.limit, like.dtype.kind == "f"
+            between = (limit + (limit if threshold.other is None else threshold.other)) / 2
+            numbers = [between, limit, limit + 1, limit - 1, *[2 * limit, limit / 2] * is_float]
+            held = np.finfo(like.dtype) if is_float else np.iinfo(like.dtype)
+            least = held.min if is_float or like.min(initial=0) < 0 else 0  # Ids are not negative.
+            low, high = self._settings.ranges.get(name, (float(least), float(held.max)))
+            for own in (numbers, numbers[1:2]):  # Past the limit may be past a table too.
+                values = np.resize(np.clip(own, low, high), like.shape).astype(like.dtype)
+                is_aimed = np.resize([True, False], like.shape)
+                yield self._feeds | {name: np.where(is_aimed, values, like)}
+
+    def _span(self, threshold: Threshold, feeds: Feeds) -> Span:
+        runner = self._reference if threshold.is_old else self._candidate
+        flow, name = self._flow(threshold), threshold.operand
+        traced = stepwise.trace(runner.runtime, runner.provider, flow, feeds, {name})
+        value = np.asarray(next(found[name] for found in traced if name in found))
+        if threshold.is_on_size:
+            axes = [axis for axis in threshold.axes if -value.ndim <= axis < value.ndim]
+            return 0, max((value.shape[axis] for axis in axes), default=0)
+        finite = value[np.isfinite(value)] if value.dtype.kind in "fiu" else np.empty(0)
+        return (float(finite.min()), float(finite.max())) if finite.size else (0, 0)
+
+    @cached_property
+    def _generator(self) -> Generator:
+        found = self._samples.generator or made_up(self._reference, self._implied, 1).generator
+        assert found is not None
+        return found
+
+    def _sizes_past(self, threshold: Threshold) -> Iterator[tuple[int, int]]:
+        """The batch and the length at which the operand passes the limit, if it grows with one."""
+        if not threshold.is_on_size and self._is_deep(threshold):
+            return
+        base, limit = self._generator.length, _limit(threshold)
+        first = self._span(threshold, self._generator.sized(1, base))
+        for batch, length in ((1, 2 * base), (2, base)):
+            second = self._span(threshold, self._generator.sized(batch, length))
+            end = int(limit >= first[1])
+            growth = second[end] - first[end]
+            if growth * (limit - first[end] or end - 0.5) > 0:
+                needed = (1 + (limit - first[end]) / growth) * (1 if batch > 1 else base) + 2
+                if needed < (_FIRST_LONG if batch > 1 else _LONGEST):
+                    yield (math.ceil(needed), base) if batch > 1 else (1, math.ceil(needed))
+
+    def _at_size(self, threshold: Threshold, batch: int, length: int) -> Outcome | None:
+        base, shorter = self._generator.length, _FIRST_LONG
+        try:
+            with self._reference.open(budget=self._budget) as running:
+                while 2 * shorter < length:
+                    running.run(self._generator.sized(batch, shorter))
+                    shorter *= 2
+            with suppress(RunError):  # Well past the limit shows more, and strides want it round.
+                longer = self._generator.sized(batch, (length // base + 2) * base)
+                return self._witness(longer, threshold.describe())
+            return self._witness(self._generator.sized(batch, length), threshold.describe())
+        except (OutOfMemory, Crash):
+            raise _Unexercised(
+                f"that takes a length of {length:,}, which needs too much memory; "
+                "give such --inputs, or rule it out with --shape"
+            ) from None
+        except RunError:
+            return None
+
+
+class _Unexercised(Exception):
+    """Why no input reached a threshold."""
+
+
+def _limit(threshold: Threshold) -> float:
+    return abs(threshold.limit) if threshold.is_on_size else threshold.limit

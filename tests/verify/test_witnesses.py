@@ -1,0 +1,120 @@
+"""A difference that no input exercised is not agreement; one that nobody can see is no fault."""
+
+import numpy as np
+import pytest
+
+import normfold
+from normfold.inputs import generate
+from tests.helpers import decoder, graph, noise, run
+
+LEFT_PADDED = {"ids": np.arange(32).reshape(2, 16), "mask": np.arange(16) >= np.array([[0], [6]])}
+RIGHT_PADDED = LEFT_PADDED | {"mask": LEFT_PADDED["mask"][:, ::-1]}
+BY_LENGTH = "length = ReduceSum(mask, last) k = Less(p, length)"
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"window": 512},
+        {"window": 1023},
+        {"positions": "r = Cast<to=1>(p) f = Min(r, most)", "most": 511.0},
+        {"positions": "r = Mod(p, most) f = Cast<to=1>(r)", "most": 300},
+        {"near": "blocks = Div(d, size) near = Less(blocks, most)", "size": 64, "most": 8},
+        {"keys": BY_LENGTH},
+        {"lookup": "i = Min(ids, most) e = Gather(table, i)", "most": 498},
+    ],
+    ids=lambda change: str(next(iter(change.values()))),
+)
+@pytest.mark.parametrize("inputs", [None, RIGHT_PADDED], ids=["made up", "given"])
+def test_witness_is_found_and_saved(change, inputs, tmp_path):
+    old, new = decoder(), decoder(**change)
+    report = normfold.check(old, new, inputs=inputs, save_inputs=tmp_path / "w.npz")
+    assert report.verdict == "differ", report.explanation
+    witness = dict(np.load(tmp_path / "w.npz"))
+    assert not np.allclose(run(old, **witness)[0], run(new, **witness)[0], atol=1e-6)
+
+
+def test_same_threshold_in_another_spelling_agrees():
+    assert normfold.check(decoder(), decoder(window=1023, near="near = LessOrEqual(d, window)"))
+
+
+def test_threshold_beyond_what_the_reference_takes_agrees():
+    learned = {"positions": "f = Gather(places, p)", "places": noise(300)}
+    assert normfold.check(decoder(**learned), decoder(window=512, **learned))
+
+
+def test_fixed_length_or_range_rules_a_difference_out():
+    assert normfold.check(decoder(), decoder(window=512), shape="t=64")
+    assert normfold.check(decoder(), decoder(keys=BY_LENGTH), inputs=RIGHT_PADDED, range="mask:1,1")
+
+
+def test_threshold_beyond_the_memory_budget_is_named(monkeypatch):
+    monkeypatch.setattr(generate, "ACTIVATION_BUDGET", 8 << 20)
+    report = normfold.check(decoder(window=8192), decoder(window=4096))
+    assert report.verdict == "inconclusive" and "Less 'near' has 4096" in report.explanation
+
+
+def test_capped_pixels_show_on_the_model_input(tmp_path):
+    def model(first):
+        body = f"{first} a = Div(c, half) y = Conv(a, W)"
+        text = f"(float[1,3,8,8] x) => (float[1,4,6,6] y) {{ {body} }}"
+        return graph(text, half=127.5, cap=127.0, W=noise(4, 3, 3, 3))
+
+    old, new = model("c = Identity(x)"), model("c = Min(x, cap)")
+    report = normfold.check(old, new, save_inputs=tmp_path / "w.npz")
+    assert "with 'x' from" in report.explanation and np.load(tmp_path / "w.npz")["x"].max() > 127
+    assert normfold.check(old, new, range="x:0,100")
+
+
+def scores(tail, **more):
+    body = f"z = Gemm(x, W, b) s = Sigmoid(z) {tail}"
+    text = f"(float[n,8] x) => (float[n,8] y) {{ {body} }}"
+    return graph(text, W=noise(8, 8) / 8, b=np.full(8, -3.0), zero=0.0, one=1.0, **more)
+
+
+def test_moved_score_threshold_differs():
+    tail = "kept = Greater(s, least) y = Where(kept, s, zero)"
+    assert normfold.check(scores(tail, least=0.5), scores(tail, least=0.52)).verdict == "differ"
+
+
+def test_dropping_a_clip_that_can_never_act_agrees():
+    assert normfold.check(scores("y = Clip(s, zero, one)"), scores("y = Identity(s)"))
+
+
+def test_positions_that_a_mask_hides_are_judged_apart():
+    report = normfold.check(decoder(), decoder(fill=-1e4), inputs=LEFT_PADDED)
+    assert report and any("'mask' hides" in note for note in report.notes)
+
+
+def test_inverted_mask_hides_nothing():
+    def model(gain):
+        keys = "padding = Cast<to=9>(mask) k = Not(padding)"
+        tail = (
+            "mixed = MatMul(a, h) u = Unsqueeze(k, two) v = Where(u, gain, unit) y = Mul(mixed, v)"
+        )
+        return decoder(keys=keys, tail=tail, two=[2], gain=gain, unit=1.0)
+
+    inverted = RIGHT_PADDED | {"mask": ~RIGHT_PADDED["mask"]}
+    assert normfold.check(model(1.0), model(1.1), inputs=inverted).verdict == "differ"
+
+
+def attention(key_bias, query_bias):
+    body = """k = Gemm(x, K, kb) q = Gemm(x, Q, qb) t = Transpose(k) s = MatMul(q, t)
+        a = Softmax(s) y = MatMul(a, x)"""
+    weights = {"K": noise(8, 8) / 4, "Q": noise(8, 8, seed=1) / 4}
+    biases = {"kb": noise(8) * key_bias, "qb": noise(8) * query_bias}
+    return graph(f"(float[6,8] x) => (float[6,8] y) {{ {body} }}", **weights, **biases)
+
+
+def test_bias_that_a_softmax_cancels_is_no_fault():
+    assert normfold.check(attention(1, 1), attention(0, 1))
+    assert "layer 'q'" in normfold.check(attention(1, 1), attention(1, 0)).explanation
+
+
+def test_figures_belong_to_the_tensor_that_is_named():
+    def model(first, second):
+        text = "(float[4,8] x) => (float[4,8] y) { h = MatMul(x, A) y = MatMul(h, B) }"
+        return graph(text, A=noise(8, 8) * first, B=noise(8, 8, seed=1) * second)
+
+    found = normfold.check(model(1, 1), model(1.01, 1.5)).comparisons[0]
+    assert (found.name, round(found.error, 3)) == ("h", 0.01)
