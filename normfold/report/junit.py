@@ -1,5 +1,6 @@
 """A report as JUnit XML: one test case for the verdict, and one for each check."""
 
+from collections import Counter
 from xml.etree import ElementTree
 
 from normfold.records import Report, Verdict
@@ -11,14 +12,21 @@ _TAGS = {Verdict.DIFFER: "failure", Verdict.INCONCLUSIVE: "error", Verdict.UNCHE
 def render(report: Report) -> str:
     suite = ElementTree.Element("testsuite", name=content.printable(content.title(report)))
 
+    seen = Counter[tuple[str, str]]()
+
     def add(group: str, name: str, verdict: Verdict, message: str) -> None:
-        case = ElementTree.SubElement(
-            suite, "testcase", classname=f"normfold.{group}", name=content.printable(name)
-        )
+        # GitLab shows one case of each name, and of a failure only its body.
+        name, message = content.printable(name), content.printable(message)
+        unique = name
+        while seen[group, unique]:
+            seen[group, name] += 1
+            unique = f"{name} ({seen[group, name]})"
+        seen[group, unique] += 1
+        case = ElementTree.SubElement(suite, "testcase", classname=f"normfold.{group}", name=unique)
         if verdict is Verdict.AGREE:
-            ElementTree.SubElement(case, "system-out").text = content.printable(message)
+            ElementTree.SubElement(case, "system-out").text = message
         else:
-            ElementTree.SubElement(case, _TAGS[verdict], message=content.printable(message))
+            ElementTree.SubElement(case, _TAGS[verdict], message=message).text = message
 
     # What optimize wrote anyway must not turn a pipeline red.
     is_written = report.command == "optimize" and report.candidate and report.candidate.path
