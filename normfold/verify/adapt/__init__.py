@@ -1,0 +1,1 @@
+"""Give two models one interface, so that they can be compared."""

@@ -1,0 +1,175 @@
+"""Decide the interface that two models are compared through, and say how they were paired."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import onnx
+import onnx_ir as ir
+
+from normfold.errors import InputError
+from normfold.graph import nodes
+from normfold.graph.dataflow import Dataflow
+from normfold.inputs.declared import declared_shape, required_inputs
+from normfold.io import protos, tensors
+from normfold.io.stored_model import StoredModel
+from normfold.options import Feeds
+from normfold.verify.adapt import matching, wrapping
+from normfold.verify.adapt.matching import Infos, Matches
+
+Models = tuple[StoredModel, StoredModel]
+
+
+@dataclass
+class Adapter:
+    """Without `freely`, only float types are bridged, and only between equal lists of names.
+
+    The reference keeps its names, so that --inputs, --shape and --output speak of those.
+    """
+
+    freely: bool
+    chosen_outputs: Sequence[str] = ()
+    notes: list[str] = field(default_factory=list)
+    _shares_rounding: bool = False
+
+    def inputs(self, reference: StoredModel, candidate: StoredModel) -> Models:
+        old, new = required_inputs(reference.proto), required_inputs(candidate.proto)
+        found = matching.inputs(reference, candidate) if self.freely else _floats_only(old, new)
+        if len(found) < len(new):  # No value could be found for one, and the gate will say so.
+            return reference, candidate
+        self._shares_rounding = self.freely and not _computes_in_half(candidate)
+        own = {info.name: info for info in new}
+        sizes = _fixed_sizes(old, own, found) if self.freely else {}
+        common = [self._common(info, own.get(found.get(info.name, "")), sizes) for info in old]
+        self._note("Inputs", old, new, found)
+        if list(old) != common:
+            reference = wrapping.with_inputs(reference, [(info.name, info) for info in common])
+        if not self.freely:  # Other sizes are the gate's to find.
+            common = [_retyped(own[info.name], info) for info in common]
+        if list(new) != common:
+            candidate = wrapping.with_inputs(candidate, [(found.get(i.name), i) for i in common])
+        return reference, candidate
+
+    def outputs(
+        self,
+        reference: StoredModel,
+        candidate: StoredModel,
+        values: Callable[[], tuple[Feeds, Feeds]],
+    ) -> Models:
+        """For sorted models with the same inputs. `values` gives the outputs of both in one run."""
+        every, new = list(reference.proto.graph.output), list(candidate.proto.graph.output)
+        if unknown := [n for n in self.chosen_outputs if all(n != info.name for info in every)]:
+            choices = ", ".join(f"'{info.name}'" for info in every)
+            raise InputError(f"the reference has no output '{unknown[0]}'; it has {choices}")
+        old = [
+            info for info in every if info.name in self.chosen_outputs or not self.chosen_outputs
+        ]
+        if self.freely:
+            found = matching.outputs(every, new, values)
+        else:
+            namesakes = {info.name: info for info in new}
+            like = [namesakes[info.name] for info in old if info.name in namesakes]
+            found = _floats_only(old, like if self.chosen_outputs else new)
+        judged = [info for info in old if info.name in found]
+        if not judged or (self.chosen_outputs and judged != old):
+            return reference, candidate
+        own = {info.name: info for info in new}
+        common = [self._common(info, own[found[info.name]], {}) for info in judged]
+        self._note("Outputs", old, [] if self.chosen_outputs else new, found, own)
+        if every != common:
+            reference = wrapping.with_outputs(reference, [(info.name, info) for info in common])
+        if [(i.name, _dtype(i)) for i in new] != [(i.name, _dtype(i)) for i in common]:
+            candidate = wrapping.with_outputs(candidate, [(found[i.name], i) for i in common])
+        return reference, candidate
+
+    def _common(
+        self, old: onnx.ValueInfoProto, new: onnx.ValueInfoProto | None, sizes: dict[object, int]
+    ) -> onnx.ValueInfoProto:
+        """A candidate that is half precision only at its ends has both models round there."""
+        is_narrower = new is not None and _dtype(new) in tensors.HALF_TYPES
+        common = (
+            _retyped(old, new)
+            if new and is_narrower and self._shares_rounding
+            else protos.copied(old)
+        )
+        for axis, dim in enumerate(common.type.tensor_type.shape.dim):
+            if (size := sizes.get((old.name, axis), sizes.get(dim.dim_param))) is not None:
+                dim.dim_value = size
+        return common
+
+    def _note(
+        self,
+        what: str,
+        old: Infos,
+        new: Infos,
+        found: Matches,
+        own: dict[str, onnx.ValueInfoProto] | None = None,
+    ) -> None:
+        own = own or {info.name: info for info in new}
+        pairs = [(info, own[found[info.name]]) for info in old if info.name in found]
+        said = [
+            f"{_shown(a, b)} as {_shown(b, a)}" for a, b in pairs if _shown(a, b) != _shown(b, a)
+        ]
+        if (
+            not said
+            and [b.name for _, b in pairs] != [i.name for i in new if i.name in found.values()]
+            and new
+        ):
+            said.append("the same, in another order")
+        said += _left_over(old, found.keys(), "candidate")
+        said += _left_over(new, found.values(), "reference")
+        if said:
+            self.notes.append(f"{what} were paired: {'; '.join(said)}.")
+
+
+def _left_over(infos: Infos, paired: Collection[str], other: str) -> Iterator[str]:
+    if names := ", ".join(f"'{info.name}'" for info in infos if info.name not in paired):
+        yield f"the {other} has none for {names}"
+
+
+def _dtype(info: onnx.ValueInfoProto) -> int:
+    return int(info.type.tensor_type.elem_type)
+
+
+def _retyped(info: onnx.ValueInfoProto, like: onnx.ValueInfoProto) -> onnx.ValueInfoProto:
+    result = protos.copied(info)
+    if _dtype(like):
+        result.type.tensor_type.elem_type = _dtype(like)
+    return result
+
+
+def _shown(info: onnx.ValueInfoProto, other: onnx.ValueInfoProto) -> str:
+    """Its name, with what sets it apart from the other."""
+    own, others = (
+        [d if isinstance(d, int) else "?" for d in declared_shape(i.type) or ()]
+        for i in (info, other)
+    )
+    dtype = f" {ir.DataType(_dtype(info)).name.lower()}" if _dtype(info) != _dtype(other) else ""
+    shape = f" [{', '.join(map(str, own))}]" if own and others and own != others else ""
+    return f"'{info.name}'{dtype}{shape}"
+
+
+def _floats_only(old: Infos, new: Infos) -> Matches:
+    if [info.name for info in old] != [info.name for info in new]:
+        return {}
+    pairs = ({_dtype(a), _dtype(b)} - {0} for a, b in zip(old, new))
+    is_bridged = all(len(types) < 2 or types <= tensors.FLOAT_TYPES for types in pairs)
+    return matching.namesakes(old, new) if is_bridged else {}
+
+
+def _fixed_sizes(
+    old: Infos, own: dict[str, onnx.ValueInfoProto], found: Matches
+) -> dict[object, int]:
+    """What the candidate fixes and the reference leaves free: by input and axis, and by name."""
+    sizes: dict[object, int] = {}
+    for info in (info for info in old if info.name in found):
+        free, fixed = declared_shape(info.type), declared_shape(own[found[info.name]].type)
+        for axis, (dim, size) in enumerate(zip(free or (), fixed or ())):
+            if isinstance(dim, str) and isinstance(size, int):
+                sizes |= {(info.name, axis): size} | ({dim: size} if dim else {})
+    return sizes
+
+
+def _computes_in_half(model: StoredModel) -> bool:
+    flow = Dataflow(model, ())
+    working = (node for node in flow.nodes if node.op_type not in nodes.CASTS | nodes.LAYOUT_OPS)
+    return any(name in flow.halves for node in working for name in node.output)
