@@ -27,14 +27,20 @@ def sets_in(folder: Path) -> list[Path]:
     return sorted((p for p in folder.glob(f"{PREFIX}*") if p.is_dir()), key=in_counting_order)
 
 
-def read(folder: Path, side: str, infos: Sequence[onnx.ValueInfoProto]) -> Feeds:
+def read(
+    folder: Path, side: str, infos: Sequence[onnx.ValueInfoProto], *, keep_names: bool = False
+) -> Feeds:
     """The inputs or the outputs of one set, by their own names if the model has those."""
     paths = sorted(folder.glob(f"{side}_*.pb"), key=in_counting_order)
     kinds = [*(info.type for info in infos), *[onnx.TypeProto()] * len(paths)]
     stored = [_read_value(path, kind) for path, kind in zip(paths, kinds)]
     known = [info.name for info in infos]
     own = [name for name, _ in stored]
-    is_named = len(set(own)) == len(own) and "" not in own and not set(own).isdisjoint(known)
+    is_named = (
+        len(set(own)) == len(own)
+        and "" not in own
+        and (keep_names or not set(own).isdisjoint(known))
+    )
     names = own if is_named else [*known, *(path.stem for path in paths[len(known) :])]
     return {name: value for name, (_, value) in zip(names, stored)}
 
