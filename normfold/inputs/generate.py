@@ -144,13 +144,13 @@ class Generator:
         """After `samples`: a size for the free dimensions that the model takes."""
         return self._accepted.length
 
-    def sized(self, batch: int, length: int) -> Feeds:
-        """After `samples`: inputs without padding, with these sizes for the free dimensions."""
+    def sized(self, batch: int, length: int, *, holes: bool = False) -> Feeds:
+        """After `samples`: inputs with these sizes for the free dimensions."""
         sized = self._accepted.sized
         shapes = sized(batch, length) if sized else self._accepted.usual[0]
         if not _is_within_limit(shapes):
             raise OutOfMemory
-        return self.feeds(shapes, 1)
+        return self.feeds(shapes, 3 if holes else 1)
 
     def _guesses(self) -> Iterator[Family]:
         """First with the sizes that constants anywhere in the graph imply, which may be wrong."""

@@ -118,3 +118,29 @@ def test_figures_belong_to_the_tensor_that_is_named():
 
     found = normfold.check(model(1, 1), model(1.01, 1.5)).comparisons[0]
     assert (found.name, round(found.error, 3)) == ("h", 0.01)
+
+
+@pytest.mark.parametrize("to", [10, 2])
+def test_positions_through_a_narrow_type_differ(to):
+    narrow = decoder(window=4096, positions=f"r = Cast<to={to}>(p) f = Cast<to=1>(r)")
+    assert normfold.check(decoder(window=4096), narrow).verdict != "agree"
+
+
+def test_shortened_table_differs():
+    def learned(rows):
+        return decoder(positions="f = Gather(places, p)", places=noise(600)[:rows])
+
+    assert normfold.check(learned(600), learned(300)).verdict == "differ"
+    assert normfold.check(decoder(), decoder(table=noise(500, 8)[:499] / 2)).verdict == "differ"
+    assert normfold.check(learned(300), learned(600))
+
+
+def test_threshold_inside_a_branch_differs():
+    def cache(window):
+        then = "a () => (float[1,?,4] k) { k = Slice(past, start, end, axis) }"
+        otherwise = "b () => (float[1,?,4] j) { j = Identity(past) }"
+        body = f"y = If<then_branch = {then}, else_branch = {otherwise}>(trim)"
+        text = f"(float[1,t,4] past, bool trim) => (float[1,?,4] y) {{ {body} }}"
+        return graph(text, start=[-window], end=[2**62], axis=[1])
+
+    assert normfold.check(cache(4096), cache(512)).verdict == "differ"

@@ -6,16 +6,27 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import onnx
+import onnx_ir as ir
 
 from normfold.graph import nodes
 from normfold.graph.dataflow import Dataflow
-from normfold.io import tensors
+from normfold.io import protos, tensors
+from normfold.io.stored_model import StoredModel
 
 _ON_VALUES = nodes.COMPARISONS | {"Min", "Max", "Clip", "Mod", "ThresholdedRelu", "Shrink"}
 _ON_VALUES |= {"NonMaxSuppression"}
 _ON_SIZES = frozenset({"Slice", "Trilu", "TopK"})
 _VALUE_ATTRIBUTES = ("min", "max", "alpha", "lambd")
 _SIZE_ATTRIBUTES = ("starts", "ends", "k", "local_window_size", "max_sequence_length")
+_TABLE = " from a table"
+# The largest count that each narrow type holds along with all smaller ones.
+_LAST_EXACT: dict[int, int] = {
+    ir.DataType.INT8: 127,
+    ir.DataType.UINT8: 255,
+    ir.DataType.BFLOAT16: 256,
+    ir.DataType.FLOAT16: 2048,
+    ir.DataType.INT16: 32767,
+}
 _OUT_OF_REACH = 2**20  # Beyond this a bound stands for "none", as the end of a Slice does.
 _MAX_NUMBERS = 4  # In one constant; a longer one is no threshold.
 
@@ -30,6 +41,7 @@ class Threshold:
     operand: str
     limit: float
     axes: tuple[int, ...]  # Those whose size counts; none, if the values do.
+    is_inner: bool = False  # In an If or a Loop; `operand` is then only what that reads first.
     other: float | None = None  # The limit of the same op in the other model.
 
     @property
@@ -53,25 +65,38 @@ def differing(
     """Those that only one side has, to so many digits. The candidate's come first."""
 
     def key(item: Threshold) -> tuple[str, str]:
-        is_count = item.limit.is_integer() and abs(item.limit) < 10**4
+        is_count = item.limit.is_integer()
         return item.op_type, f"{item.limit:.{7 if is_count else digits}g}"
 
     sides = [*_in(new, new_nodes, is_old=False)], [*_in(old, old_nodes, is_old=True)]
     counts = [Counter(map(key, side)) for side in sides]
     spare = counts[0] - counts[1], counts[1] - counts[0]
     lone = [[item for item in side if key(item) in own] for side, own in zip(sides, spare)]
-    return [
+    found = [
         replace(item, other=next((o.limit for o in others if o.op_type == item.op_type), None))
         for own, others in (lone, lone[::-1])
         for item in own
     ]
+    # A table matters only where the candidate's ends before the reference's.
+    return [
+        t
+        for t in found
+        if not t.op_type.endswith(_TABLE) or (not t.is_old and (t.other or 0) > t.limit)
+    ]
 
 
 def _in(flow: Dataflow, indices: Iterable[int], *, is_old: bool) -> Iterator[Threshold]:
-    for node in (flow.nodes[index] for index in indices):
-        operands = [name for name in node.input if name in flow.dynamic]
+    for index in indices:
+        node = flow.nodes[index]
+        operands = [name for name in flow.reads[index] if name in flow.dynamic]
         if not operands:
             continue
+        for body in protos.subgraphs(node):
+            inner = _inside(body, flow)
+            for item in _in(inner, range(len(inner.nodes)), is_old=is_old):
+                yield replace(item, operand=operands[-1], is_inner=True)
+        if (length := _table_length(node, flow)) is not None:
+            yield Threshold(is_old, node.op_type + _TABLE, node.output[0], operands[-1], length, ())
         for limit, is_on_size in _limits(node, flow):
             # The scores of a NonMaxSuppression come second.
             operand = operands[-1] if node.op_type == "NonMaxSuppression" else operands[0]
@@ -81,27 +106,63 @@ def _in(flow: Dataflow, indices: Iterable[int], *, is_old: bool) -> Iterator[Thr
                 yield Threshold(is_old, node.op_type, node.output[0], operand, limit, axes)
 
 
+def _inside(body: onnx.GraphProto, outer: Dataflow) -> Dataflow:
+    """A body as a model, with the constants that it takes from around it."""
+    model = onnx.ModelProto(graph=body, opset_import=outer.model.proto.opset_import)
+    read = {name for node in body.node for name in protos.reads(node)}
+    for name in sorted(read - outer.dynamic):
+        if (stored := outer.stored(name)) is not None:
+            model.graph.initializer.append(stored)
+            model.graph.initializer[-1].name = name
+    fed = (read & outer.dynamic).union(info.name for info in body.input)
+    return Dataflow(StoredModel(model, outer.model.weights), fed)
+
+
+def _table_length(node: onnx.NodeProto, flow: Dataflow) -> float | None:
+    """Of a stored table from which the node picks at run time."""
+    table = flow.stored(node.input[0]) if node.op_type in ("Gather", "Slice") else None
+    if table is None or node.input[0] in flow.dynamic:
+        return None
+    axis = _axes(node, flow)[0]
+    return float(table.dims[axis]) if -len(table.dims) <= axis < len(table.dims) else None
+
+
+def _holds_counts(name: str, flow: Dataflow) -> bool:
+    """Whether a tensor is made of sizes and integer inputs alone, with no weights."""
+    indices, starts = flow.behind([name], ())
+    types = {i.name: i.type.tensor_type.elem_type for i in flow.model.proto.graph.input}
+    is_of_floats = any(types.get(start, 1) in tensors.FLOAT_TYPES for start in starts)
+    is_looked_up = any(_table_length(flow.nodes[index], flow) for index in indices)
+    return name not in flow.varying or not (is_of_floats or is_looked_up)
+
+
 def _axes(node: onnx.NodeProto, flow: Dataflow) -> tuple[int, ...]:
     given = [n for a in node.attribute if a.name in ("axis", "axes") for n in a.ints or [a.i]]
     if node.op_type == "Slice":
-        given = given or [int(n) for name in node.input[3:4] for n in _numbers(name, flow)]
+        given = given or [int(n) for name in node.input[3:4] for n in numbers(name, flow)]
     # The tokens of a fused attention come second.
-    return tuple(given) or {"Slice": (0,), "Trilu": (-1,), "TopK": (-1,)}.get(node.op_type, (1,))
+    return tuple(given) or {"Slice": (0,), "Gather": (0,), "Trilu": (-1,), "TopK": (-1,)}.get(
+        node.op_type, (1,)
+    )
 
 
 def _limits(node: onnx.NodeProto, flow: Dataflow) -> Iterator[tuple[float, bool]]:
     on_values, on_sizes = node.op_type in _ON_VALUES, node.op_type in _ON_SIZES
     for attribute in node.attribute:
-        if attribute.name in _SIZE_ATTRIBUTES:
+        if node.op_type == "Cast" and attribute.name == "to" and attribute.i in _LAST_EXACT:
+            yield from [(float(_LAST_EXACT[attribute.i]), False)] * _holds_counts(
+                node.input[0], flow
+            )
+        elif attribute.name in _SIZE_ATTRIBUTES:
             yield from ((float(number), True) for number in attribute.ints or [attribute.i])
         elif on_values and attribute.name in _VALUE_ATTRIBUTES:
             yield attribute.f, False
     # A Slice's axes and steps are no limits.
     for name in node.input if on_values else node.input[1:3] if on_sizes else ():
-        yield from ((number, on_sizes) for number in _numbers(name, flow))
+        yield from ((number, on_sizes) for number in numbers(name, flow))
 
 
-def _numbers(name: str, flow: Dataflow) -> list[float]:
+def numbers(name: str, flow: Dataflow) -> list[float]:
     """Of a small constant, also behind the ops that exporters put around one."""
     while name in flow.position and name not in flow.dynamic:
         node = flow.nodes[flow.position[name]]

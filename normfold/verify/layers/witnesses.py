@@ -57,7 +57,10 @@ class Search:
                 if found := self._witness(feeds, why):
                     return found
         # Every layer of a model may repeat one difference.
-        kinds = {(t.is_old, t.op_type, t.limit, t.is_on_size): t for t in reversed(thresholds)}
+        kinds = {
+            (t.is_old, t.op_type, t.limit, t.is_on_size, t.operand * (t.op_type == "Cast")): t
+            for t in reversed(thresholds)
+        }
         tried: set[tuple[int, int]] = set()
         for threshold in sorted(kinds.values(), key=lambda item: abs(item.limit)):
             try:
@@ -106,6 +109,8 @@ class Search:
                     return found
         if threshold.op_type == "Equal":  # Only the number itself exercises it.
             return None
+        if threshold.is_inner:
+            return self._past_an_inner(threshold, tried)
         try:
             spans = [self._span(threshold, feeds) for feeds in self._samples.feeds]
             seen = min(low for low, _ in spans), max(high for _, high in spans)
@@ -126,6 +131,16 @@ class Search:
             raise _Unexercised(
                 f"its input stayed within {seen[0]:.3g} to {seen[1]:.3g}; try other --inputs"
             )
+        return None
+
+    def _past_an_inner(self, threshold: Threshold, tried: set[tuple[int, int]]) -> Outcome | None:
+        """Its operand cannot be watched, so a count is taken for a length."""
+        length = int(abs(threshold.limit)) + 2
+        is_count = threshold.limit.is_integer() and threshold.other is not None
+        with suppress(RunError):
+            if is_count and length > self._generator.length and (1, length) not in tried:
+                tried.add((1, length))
+                return self._at_size(threshold, 1, length)
         return None
 
     def _flow(self, threshold: Threshold) -> Dataflow:
@@ -203,9 +218,8 @@ class Search:
                     running.run(self._generator.sized(batch, shorter))
                     shorter *= 2
             with suppress(RunError):  # Well past the limit shows more, and strides want it round.
-                longer = self._generator.sized(batch, (length // base + 2) * base)
-                return self._witness(longer, threshold.describe())
-            return self._witness(self._generator.sized(batch, length), threshold.describe())
+                return self._with_each_mask(threshold, batch, (length // base + 2) * base)
+            return self._with_each_mask(threshold, batch, length)
         except (OutOfMemory, Crash):
             raise _Unexercised(
                 f"that takes a length of {length:,}, which needs too much memory; "
@@ -213,6 +227,15 @@ class Search:
             ) from None
         except RunError:
             return None
+
+    def _with_each_mask(self, threshold: Threshold, batch: int, length: int) -> Outcome | None:
+        """A position that only picks from a mask shows nothing while that is all ones."""
+        found = self._witness(self._generator.sized(batch, length), threshold.describe())
+        if found is None and any(padding.mask_inputs(self._old, self._feeds)):
+            with suppress(RunError):
+                holed = self._generator.sized(batch, length, holes=True)
+                return self._witness(holed, threshold.describe())
+        return found
 
 
 class _Unexercised(Exception):
