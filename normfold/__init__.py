@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from normfold.commands.check import check
     from normfold.commands.inspect import inspect
     from normfold.commands.optimize import optimize
+    from normfold.commands.record import record
     from normfold.commands.result import Result
     from normfold.errors import InputError, ParityError
     from normfold.records import Report, Verdict
@@ -26,6 +27,7 @@ __all__ = [
     "inspect",
     "optimize",
     "read_report",
+    "record",
     "testing",
     "write_report",
 ]
@@ -41,6 +43,7 @@ _HOMES = {
     "inspect": "commands.inspect",
     "optimize": "commands.optimize",
     "read_report": "report.files",
+    "record": "commands.record",
     "write_report": "report.files",
 }
 

@@ -55,7 +55,7 @@ class Settings:
     def of(cls, options: RunOptions) -> "Settings":
         if unknown := options.keys() - RunOptions.__annotations__.keys():
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-        providers = list(dict.fromkeys(map(_provider, listed(options.get("provider")))))
+        providers = list(dict.fromkeys(map(provider_name, listed(options.get("provider")))))
         rtol, atol, seed = options.get("rtol"), options.get("atol"), options.get("seed", 0)
         if not all(0 <= number < float("inf") for number in (rtol or 0, atol or 0, seed)):
             raise InputError("rtol, atol and seed must be finite and not negative")
@@ -89,7 +89,7 @@ def require_choice(option: str, value: object, choices: Iterable[str]) -> None:
         raise InputError(f"unknown {option} {value!r}; choose from {', '.join(known)}")
 
 
-def _provider(name: str) -> str:
+def provider_name(name: str) -> str:
     """onnxruntime's own OpenVINO provider keeps its full name, as `openvino` is OpenVINO itself."""
     short = name.lower().removesuffix("executionprovider")
     return name if short == "openvino" and name.lower() != short else short

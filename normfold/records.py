@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-FORMAT_VERSION = 1  # Of the JSON report. Raising it needs a migration in report/json.py.
+FORMAT_VERSION = 2  # Of the JSON report. Raising it needs a migration in report/json.py.
 
 
 class Verdict(StrEnum):
@@ -26,7 +26,7 @@ class Worst:
 
 @dataclass
 class Comparison:
-    """One numeric check. `scope` is "rewrite", "layer", "output", "shipped" or "model"."""
+    """One numeric check. `scope` is "rewrite", "layer", "loss", "output", "shipped" or "model"."""
 
     scope: str
     name: str
@@ -38,7 +38,7 @@ class Comparison:
     detail: str = ""
 
     def describe(self) -> str:
-        subject = {"shipped": "output", "model": ""}.get(self.scope, self.scope)
+        subject = {"shipped": "output", "loss": "layer", "model": ""}.get(self.scope, self.scope)
         where = f"{subject} '{self.name}'" if subject else self.name
         if self.scope == "shipped":
             where += " at onnxruntime's default optimization level"
@@ -55,6 +55,38 @@ class Comparison:
                 f"should be {worst.reference:.{digits}g}"
             )
         return "; ".join(facts)
+
+
+@dataclass
+class Loss:
+    """The signal-to-noise ratio of one layer run alone, and its limit, both in dB."""
+
+    layer: str
+    provider: str
+    format: str
+    snr: float
+    limit: float
+    verdict: Verdict
+    cause: str = ""
+
+    def describe(self) -> str:
+        return f"{self.snr:.1f} dB in {self.format}, limit {self.limit:.0f} dB"
+
+
+@dataclass
+class Fidelity:
+    """What is left of one output. `snr` is in dB, and `top1` is a share; None where meaningless."""
+
+    output: str
+    provider: str
+    snr: float | None
+    cosine: float | None
+    top1: float | None
+
+    def describe(self) -> str:
+        forms = ("signal-to-noise {:.1f} dB", "centred cosine {:.4f}", "top-1 agreement {:.1%}")
+        figures = zip(forms, (self.snr, self.cosine, self.top1))
+        return ", ".join(form.format(n) for form, n in figures if n is not None) or "no figures"
 
 
 @dataclass
@@ -150,6 +182,8 @@ class Report:
     sites: list[Site] = field(default_factory=list)
     rewrites: list[Rewrite] = field(default_factory=list)
     comparisons: list[Comparison] = field(default_factory=list)
+    losses: list[Loss] = field(default_factory=list)
+    fidelity: list[Fidelity] = field(default_factory=list)
     timings: list[Timing] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     format_version: int = FORMAT_VERSION

@@ -7,7 +7,7 @@ import pytest
 
 import normfold
 from tests.cases import REGISTRY, judge
-from tests.helpers import ROOT
+from tests.helpers import ROOT, graph
 
 sys.modules["openvino_telemetry"] = None  # Or importing openvino reports home.
 openvino = pytest.importorskip("openvino", reason="needs the openvino extra")
@@ -43,3 +43,13 @@ def test_case(name, tmp_path):
 def test_real_model(name, tmp_path):
     feeds = dict(np.load(PREBUILT / f"{name}.inputs.npz"))
     assert_same_in_openvino(judge.onnx.load(PREBUILT / f"{name}.onnx"), feeds, tmp_path)
+
+
+def test_two_runtimes_are_compared_and_the_op_they_differ_in_is_named():
+    options = {"provider": "openvino", "reference_provider": "cpu"}
+    path = PREBUILT / "flax_jax2onnx.onnx"
+    assert "against cpu" in normfold.check(path, path, **options).explanation
+    # Each runtime draws its own random numbers.
+    body = "a = Tanh(x) r = RandomUniformLike(a) y = Add(a, r)"
+    model = graph(f"(float[4,8] x) => (float[4,8] y) {{ {body} }}")
+    assert "differ at layer" in normfold.check(model, model, **options).explanation

@@ -11,7 +11,7 @@ from normfold.targets.catalog import FAMILIES
 _EXITS = """
 exit status:
   0  done; for check, the models agree
-  1  the models differ; optimize writes nothing
+  1  the models differ, and optimize writes nothing; or a model is too slow
   2  bad input or usage
   3  could not tell, or a provider that was asked for is absent"""
 
@@ -81,13 +81,38 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         "tell whether two models compute the same, and if not, in which layer",
         "model.onnx model.opt.onnx",
         "a.onnx b.onnx --provider cpu --provider cuda --report parity.xml",
+        "model.onnx model.int8.onnx --lossy --inputs sample.npz",
+        "golden/ model.onnx",
     )
     flag = check.add_argument
-    flag("reference", metavar="REFERENCE")
+    flag("reference", metavar="REFERENCE", help="a model, or a folder of recorded outputs")
     flag("candidate", metavar="CANDIDATE")
     flag("--eval", action="store_true", help="switch both models to eval mode first")
     flag("--save-inputs", metavar="FILE.npz", help="keep the inputs that show a mismatch")
+    flag("--adapt", action="store_true", help="compare across other names, order, types and sizes")
+    flag("--output", action="append", metavar="NAME", help="judge only this output; repeatable")
+    flag("--reference-provider", metavar="NAME", help="default: the same as the candidate's")
+    flag = check.add_argument_group("float16 and quantized candidates").add_argument
+    flag("--lossy", action="store_true", help="allow the loss that the number formats must cause")
+    flag(
+        "--min-snr",
+        type=float,
+        metavar="DB",
+        help="signal-to-noise of each output; implies --lossy",
+    )
+    flag("--min-cosine", type=float, metavar="X", help="likewise, the centred cosine")
+    flag("--min-top1", type=float, metavar="X", help="likewise, top-1 agreement, from 0 to 1")
     _add_run_flags(check)
+
+    record = command(
+        "record",
+        "store inputs and outputs, to check later models and runtimes against",
+        "model.onnx golden/ --inputs sample.npz",
+    )
+    record.add_argument("model", metavar="MODEL")
+    record.add_argument("folder", metavar="FOLDER", help="an earlier recording there is replaced")
+    record.add_argument("--eval", action="store_true", help="switch the model to eval mode first")
+    _add_run_flags(record)
 
     inspect = command(
         "inspect",
@@ -114,6 +139,10 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     flag(
         "--seconds", type=float, default=3.0, help="for each provider and thread count; default: 3"
     )
+    flag(
+        "--adapt", action="store_true", help="time models whose inputs differ in name, type or size"
+    )
+    flag("--min-speedup", type=float, metavar="X", help="exit 1 if a whole interval lies below X")
     _add_run_flags(bench)
 
     arguments, extra = parser.parse_known_args(argv)

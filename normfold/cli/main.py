@@ -93,19 +93,25 @@ def _execute(given: argparse.Namespace, progress: Progress) -> Report:
     flags = vars(given) | {"progress": progress}
     options: RunOptions = {name: flags[name] for name in RunOptions.__annotations__}  # type: ignore[assignment]
     if given.command == "check":
-        from normfold.commands.check import check
+        from normfold.commands.check import CheckOptions, check
 
-        return check(
-            given.reference,
-            given.candidate,
-            eval=given.eval,
-            save_inputs=given.save_inputs,
-            **options,
-        )
+        own: CheckOptions = {name: flags[name] for name in CheckOptions.__annotations__}  # type: ignore[assignment]
+        return check(given.reference, given.candidate, **own)
+    if given.command == "record":
+        from normfold.commands.record import record
+
+        return record(given.model, given.folder, eval=given.eval, **options)
     if given.command == "bench":
         from normfold.commands.bench import bench
 
-        return bench(*given.models, threads=given.threads or 1, seconds=given.seconds, **options)
+        return bench(
+            *given.models,
+            threads=given.threads or 1,
+            seconds=given.seconds,
+            adapt=given.adapt,
+            min_speedup=given.min_speedup,
+            **options,
+        )
     from normfold.commands.optimize import OptimizeOptions, optimize_to
     from normfold.commands.output import Output
 

@@ -11,7 +11,8 @@ import numpy as np
 from normfold.commands import paths, reporting
 from normfold.errors import InputError, ParityError, RunError
 from normfold.graph.editable_model import EditableModel
-from normfold.inputs import files
+from normfold.inputs import files, fitting
+from normfold.inputs.declared import required_inputs
 from normfold.inputs.generate import require_usable
 from normfold.inputs.samples import gather
 from normfold.inputs.sizes import Implied
@@ -24,6 +25,9 @@ from normfold.report.files import write_report
 from normfold.runners.model import ModelRunner
 from normfold.runners.runtime import Runtime
 from normfold.verify import interface
+from normfold.verify.adapt import matching
+from normfold.verify.adapt.adapter import Adapter
+from normfold.verify.adapt.matching import Matches
 
 # Two sessions of one model differ by a few per cent for as long as they live, by where their
 # weights land in memory. So the uncertainty is taken between fresh sessions, not between runs.
@@ -36,36 +40,83 @@ def bench(
     *models: ModelLike,
     threads: int | Sequence[int] = 1,
     seconds: float = 3.0,
+    adapt: bool = False,
+    min_speedup: float | None = None,
     **options: Unpack[RunOptions],
 ) -> Report:
     """Time models against the first, in turns, as the runtime runs them by default.
 
-    The figures are in `report.timings`. Raises `ParityError` if a model or provider does not run.
+    The figures are in `report.timings`. Raises `ParityError` if a model or provider does not run,
+    or if a model's whole interval lies below `min_speedup`.
     """
     counts = [threads] if isinstance(threads, int) else list(threads)
     if not models or not counts or min(counts) < 1 or not 0 < seconds < math.inf:
         raise InputError("bench needs a model, at least 1 thread, and a positive time")
+    if min_speedup is not None and (len(models) < 2 or not 0 < min_speedup < math.inf):
+        raise InputError("--min-speedup needs two models and a positive number")
     settings = Settings.of(options)
     sources = [load(model) for model in models]
     paths.require_writable_reports(settings, *sources)
-    names = [interface.input_names(source.proto) for source in sources]
-    if other := next((item for item in names if item != names[0]), None):
-        raise InputError(f"one model takes {names[0]} and another {other}; bench them one by one")
     report = reporting.new_report("bench", sources[0], settings)
-    with Runtime(require_usable(sources[0], settings)) as runtime:
+    common, matches = _shared_inputs(sources, adapt, report)
+    with Runtime(require_usable(common, settings)) as runtime:
         try:
             if missing := runtime.missing_provider():
                 raise RunError(missing)
             reporting.note_providers(report, runtime)
             runs = list(itertools.product(report.providers, counts))
             for provider, count in track(runs, "Timing", settings.progress):
-                report.timings += _time(sources, runtime, provider, count, seconds)
+                feeds = _feeds(common, runtime, provider)
+                inputs = [_own(feeds, *item) for item in zip(sources, matches)]
+                report.timings += _time(sources, inputs, runtime, provider, count, seconds)
         except RunError as error:
             report.verdict, report.explanation = Verdict.INCONCLUSIVE, f"Could not time: {error}."
+    if min_speedup is not None and report.verdict is Verdict.UNCHECKED:
+        _require_speedup(report, len(sources), min_speedup)
     write_report(report, *settings.reports)
-    if report.verdict is Verdict.INCONCLUSIVE:
+    if report.verdict is not Verdict.UNCHECKED:
         raise ParityError(report)
     return report
+
+
+def _require_speedup(report: Report, models: int, least: float) -> None:
+    others = (item for index, item in enumerate(report.timings) if index % models)
+    if slow := next((item for item in others if item.interval[1] < least), None):
+        report.verdict = Verdict.DIFFER
+        report.explanation = (
+            f"{slow.model} is too slow on {slow.provider}: its speed-up is at most "
+            f"{slow.interval[1]:.2f}×, and --min-speedup asks for {least:g}×."
+        )
+
+
+def _shared_inputs(
+    sources: list[StoredModel], adapt: bool, report: Report
+) -> tuple[StoredModel, list[Matches]]:
+    """The first model with the sizes that any fixes; and each model's names for its inputs."""
+    common, found = sources[0], []
+    for source in sources:
+        old, new = required_inputs(sources[0].proto), required_inputs(source.proto)
+        found.append(matching.inputs(sources[0], source) if adapt else matching.namesakes(old, new))
+        if len(found[-1]) < (len(new) if adapt else max(len(old), len(new))):
+            names = (interface.input_names(model.proto) for model in (sources[0], source))
+            way_out = "bench them one by one" if adapt else "give --adapt"
+            raise InputError(f"one model takes {next(names)} and another {next(names)}; {way_out}")
+        if adapt:
+            adapter = Adapter(freely=True)
+            common = adapter.inputs(common, source)[0]
+            report.notes += adapter.notes
+    return common, found
+
+
+def _own(feeds: Feeds, source: StoredModel, matches: Matches) -> Feeds:
+    """Under a model's own names and types, so that no Cast is timed."""
+    kinds = {info.name: info.type for info in source.proto.graph.input}
+    renamed = {matches.get(name, name): value for name, value in feeds.items()}
+    return {
+        name: fitting.fitted(value, kinds[name], f"the input '{name}'")
+        for name, value in renamed.items()
+        if name in kinds
+    }
 
 
 def _feeds(source: StoredModel, runtime: Runtime, provider: str) -> Feeds:
@@ -76,18 +127,25 @@ def _feeds(source: StoredModel, runtime: Runtime, provider: str) -> Feeds:
     return gather(runner, Implied.of(model.facts), count=1).feeds[0]
 
 
+def _with_bfloat16_as_bits(feeds: Feeds) -> tuple[Feeds, list[str]]:
+    names = [
+        n for n, v in feeds.items() if isinstance(v, np.ndarray) and v.dtype.name == "bfloat16"
+    ]
+    return feeds | {name: feeds[name].view(np.uint16) for name in names}, names
+
+
 def _time(
-    sources: list[StoredModel], runtime: Runtime, provider: str, threads: int, seconds: float
+    sources: list[StoredModel],
+    inputs: list[Feeds],
+    runtime: Runtime,
+    provider: str,
+    threads: int,
+    seconds: float,
 ) -> Iterator[Timing]:
     options = {"optimized": True, "timed": True, "threads": threads}
-    feeds = _feeds(sources[0], runtime, provider)
-    shapes = {
-        name: list(np.shape(value))
-        for name, value in feeds.items()
-        if isinstance(value, np.ndarray)
-    }
-    bfloat16 = [name for name in shapes if feeds[name].dtype.name == "bfloat16"]
-    feeds |= {name: feeds[name].view(np.uint16) for name in bfloat16}
+    arrays = {name: value for name, value in inputs[0].items() if isinstance(value, np.ndarray)}
+    shapes = {name: list(array.shape) for name, array in arrays.items()}
+    sent = list(map(_with_bfloat16_as_bits, inputs))
     loads, blocks = [], []
     for block in range(_SESSIONS):
         with ExitStack() as stack:
@@ -100,11 +158,7 @@ def _time(
             keys = [session.key for session in sessions]
             share = seconds / _SESSIONS
             blocks.append(
-                np.array(
-                    runtime.worker(provider).call(
-                        "time", keys, feeds, bfloat16, share, patience=share
-                    )
-                )
+                np.array(runtime.worker(provider).call("time", keys, sent, share, patience=share))
             )
             loads.append([session.load_seconds for session in sessions])
     latencies = np.concatenate(blocks, axis=1)

@@ -1,132 +1,215 @@
 """Do two models, whatever made them, compute the same?"""
 
 import io
+import math
+import os
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple, Unpack
+from typing import Any, Unpack
 
 import numpy as np
 
 from normfold.commands import judging, paths, reporting
-from normfold.graph.editable_model import EditableModel
-from normfold.inputs.declared import required_inputs
-from normfold.inputs.generate import require_usable
-from normfold.inputs.sizes import Implied
+from normfold.commands.references import Pair, Pairing
+from normfold.errors import InputError
+from normfold.inputs import recording
+from normfold.inputs.recording import Recording
 from normfold.io import staging
 from normfold.io.load import ModelLike, load
 from normfold.io.stored_model import StoredModel
-from normfold.options import Feeds, PathLike, RunOptions, Settings, listed
-from normfold.passes.driver import Driver
-from normfold.passes.recipe import Recipe
-from normfold.passes.registry import MAKE_RUNNABLE, PASSES
-from normfold.records import Report, Verdict
+from normfold.options import Feeds, PathLike, RunOptions, Settings, listed, provider_name
+from normfold.records import ModelInfo, Report, Verdict
 from normfold.report import stale
 from normfold.report.files import write_report
-from normfold.runners.runtime import Runtime
+from normfold.runners.runtime import Runtime, runtime_of
 from normfold.runners.torch import TorchRunner
-from normfold.verify import precision
+from normfold.verify import interface, submodules
+from normfold.verify.adapt.adapter import Adapter
+from normfold.verify.gate import Rigour
+from normfold.verify.lossy.check import Demands
+from normfold.verify.outcome import Outcome
+
+
+class CheckOptions(RunOptions, total=False):
+    """The keyword arguments that mirror the flags of `normfold check`."""
+
+    eval: bool
+    save_inputs: PathLike | None
+    lossy: bool
+    min_snr: float | None
+    min_cosine: float | None
+    min_top1: float | None
+    adapt: bool
+    output: str | Sequence[str] | None
+    reference_provider: str | None
 
 
 def check(
-    reference: ModelLike,
-    candidate: ModelLike,
-    *,
-    eval: bool = False,
-    save_inputs: PathLike | None = None,
-    **options: Unpack[RunOptions],
+    reference: ModelLike | Any, candidate: ModelLike, **options: Unpack[CheckOptions]
 ) -> Report:
     """Compare two models layer by layer and end to end. The report is true only if they agree.
 
+    The reference may also be a folder of recorded outputs, or a `torch.nn.Module`.
     The options mirror the flags of `normfold check`. Raises `InputError` for a bad model or option.
     """
     with stale.removed(listed(options.get("report")), reference, candidate):
-        return _check_files(reference, candidate, eval, save_inputs, Settings.of(options))
+        return _Check(reference, candidate, options).run()
 
 
-def _check_files(
-    reference: ModelLike,
-    candidate: ModelLike,
-    to_eval: bool,
-    save_inputs: PathLike | None,
-    settings: Settings,
-) -> Report:
-    sources = load(reference), load(candidate)
-    paths.require_writable_reports(settings, *sources)
-    for path in _input_files(Path(save_inputs)) if save_inputs is not None else ():
-        paths.require_free(path, *sources)
-        paths.require_not_data(path, settings.inputs, settings.custom_ops)
-    report = reporting.new_report("check", sources[0], settings)
-    report.candidate = reporting.model_info(sources[1], made_from=sources[0])
-    for info, source in zip((report.reference, report.candidate), sources):
-        reporting.add_hashes(info, source.origin.stamps if settings.reports else ())
-    with Runtime(require_usable(sources[0], settings)) as runtime:
-        if judging.has_providers(report, runtime):
-            old, new = (_prepared(source, runtime, report, to_eval) for source in sources)
-            outcomes = judging.judge(
-                report, runtime, old.model, new.model, old.implied, layers=True
-            )
-            if not report:
-                report.notes += _hints(old, new, report)
-            failure = next((item for item in outcomes if item.has(Verdict.DIFFER)), None)
-            if failure is not None and save_inputs is not None:
-                _save_inputs(
-                    failure.feeds or {}, failure.layer_feeds or {}, Path(save_inputs), report
-                )
-    write_report(report, *settings.reports)
-    return report
+class _Check:
+    """One run of the command."""
 
-
-def check_module(module: object, candidate: ModelLike, options: RunOptions) -> Report:
-    """End to end only: a torch module has no tensors to pair."""
-    settings, source = Settings.of(options), load(candidate)
-    paths.require_writable_reports(settings, source)
-    report = reporting.new_report("check", source, settings)
-    inputs = [info.name for info in required_inputs(source.proto)]
-    reference = TorchRunner(module, inputs, [info.name for info in source.proto.graph.output])
-    with Runtime(require_usable(source, settings)) as runtime:
-        if judging.has_providers(report, runtime):
-            new = _prepared(source, runtime, report, to_eval=False)
-            judging.judge(report, runtime, reference, new.model, new.implied, layers=False)
-    write_report(report, *settings.reports)
-    return report
-
-
-class _Prepared(NamedTuple):
-    """A model that is sorted, has no functions, and has an opset that runs."""
-
-    model: StoredModel
-    implied: Implied
-    is_training: bool
-
-
-def _prepared(source: StoredModel, runtime: Runtime, report: Report, to_eval: bool) -> _Prepared:
-    model = EditableModel(source)
-    own = replace(report, sites=[], rewrites=[], notes=[])  # Only the change of mode is reported.
-    passes = [item for item in PASSES if item.changes_outputs] if to_eval else [MAKE_RUNNABLE]
-    Driver(model, Recipe(), runtime, own).run(passes)
-    return _Prepared(model.snapshot(as_declared=True), Implied.of(model.facts), model.is_training)
-
-
-def _hints(reference: _Prepared, candidate: _Prepared, report: Report) -> Iterator[str]:
-    """Differences that may be meant."""
-    if not report.mode_changes and reference.is_training != candidate.is_training:
-        yield "One model is in training mode; --eval compares their eval modes."
-    old, new = (precision.of(side.model).numpy() for side in (reference, candidate))
-    if old != new:
-        yield (
-            f"The reference computes in {old} and the candidate in {new}; "
-            "--rtol and --atol say how much loss you accept."
+    def __init__(
+        self, reference: ModelLike | Any, candidate: ModelLike, options: CheckOptions
+    ) -> None:
+        own = CheckOptions.__annotations__.keys() - RunOptions.__annotations__.keys()
+        shared: Any = {name: value for name, value in options.items() if name not in own}
+        self._options, self._settings, self._demands = (
+            options,
+            Settings.of(shared),
+            _demands(options),
         )
+        given = options.get("reference_provider")
+        self._reference_provider = given and provider_name(given)
+        self._reference = _opened(reference)
+        self._candidate = load(candidate)
+        self._require_usable_options()
+
+    def _require_usable_options(self) -> None:
+        settings, saved = self._settings, self._options.get("save_inputs")
+        sources = [s for s in (self._reference, self._candidate) if isinstance(s, StoredModel)]
+        paths.require_writable_reports(settings, *sources)
+        for path in _input_files(Path(saved)) if saved is not None else ():
+            paths.require_free(path, *sources)
+            paths.require_not_data(path, settings.inputs, settings.custom_ops)
+        if self._reference_provider and len(sources) < 2:
+            raise InputError("--reference-provider needs an ONNX model as the reference; drop it")
+        if isinstance(self._reference, Path):
+            if settings.inputs is not None or settings.shapes or settings.sizes or settings.ranges:
+                raise InputError(
+                    f"{self._reference} has its own inputs; drop --inputs, --shape and --range"
+                )
+            if (self._reference / recording.MANIFEST).resolve() in map(
+                Path.resolve, settings.reports
+            ):
+                raise InputError(
+                    f"cannot write {recording.MANIFEST}: this command reads it; choose another name"
+                )
+
+    def run(self) -> Report:
+        reference, settings = self._reference, self._settings
+        if isinstance(reference, Path):
+            reference = recording.read(reference, self._candidate.proto)
+            settings = (
+                settings if reference.seed is None else replace(settings, seed=reference.seed)
+            )
+        report = self._new_report(reference, settings)
+        with Runtime(settings) as runtime:
+            if judging.has_providers(report, runtime, self._reference_provider):
+                self._judge(self._pair(reference, runtime, report), runtime, report)
+        write_report(report, *settings.reports)
+        return report
+
+    def _new_report(self, reference: object, settings: Settings) -> Report:
+        candidate = self._candidate
+        source = reference if isinstance(reference, StoredModel) else candidate
+        report = reporting.new_report("check", source, settings)
+        report.candidate = reporting.model_info(candidate, made_from=source)
+        for info, model in ((report.reference, source), (report.candidate, candidate)):
+            reporting.add_hashes(info, model.origin.stamps if settings.reports else ())
+        if isinstance(reference, Recording):
+            report.reference = ModelInfo(str(self._reference), 0, 0, 0, 0, "", reference.model)
+            report.versions |= {f"recorded {k}": v for k, v in reference.versions.items()}
+            if reference.provider:
+                runtime = runtime_of(reference.provider)
+                made = f"{runtime} {reference.versions.get(runtime, '')} on {reference.provider}"
+                report.notes.append(f"The outputs were recorded with {made}.")
+        return report
+
+    def _pair(self, reference: object, runtime: Runtime, report: Report) -> Pair:
+        adapter = Adapter(self._options.get("adapt", False), listed(self._options.get("output")))
+        to_eval, is_lossy = self._options.get("eval", False), self._demands is not None
+        pairing = Pairing(runtime, report, adapter, to_eval=to_eval, bridges_floats=is_lossy)
+        if isinstance(reference, StoredModel):
+            pair = pairing.of_models(reference, self._candidate, self._reference_provider)
+        elif isinstance(reference, Recording):
+            pair = pairing.of_recording(reference, self._candidate)
+        else:
+            pair = pairing.of_module(reference, self._candidate)
+        report.notes += adapter.notes if adapter.freely or is_lossy else ()
+        return pair
+
+    def _judge(self, pair: Pair, runtime: Runtime, report: Report) -> None:
+        provider = runtime.settings.providers[0]
+        found = [interface.failure(detail, provider) for detail in pair.differences]
+        if not pair.is_comparable:
+            judging.refuse(report, runtime, found)
+            report.notes += self._hints(pair, report)
+            return
+        outcomes = judging.judge(
+            report,
+            runtime,
+            pair.reference,
+            pair.candidate.model,
+            pair.candidate.implied,
+            Rigour(lossy=self._demands),
+            found=found,
+            reference_provider=self._reference_provider,
+        )
+        failure = next((item for item in outcomes if item.has(Verdict.DIFFER)), None)
+        if isinstance(pair.reference, TorchRunner):
+            report.notes += pair.reference.notes
+            if failure is not None and failure.feeds and not failure.candidate_fails:
+                report.explanation += submodules.first_differing(
+                    pair.reference, runtime, pair.candidate.model, failure.feeds
+                )
+        if not report:
+            report.notes += self._hints(pair, report)
+        if failure is not None and (saved := self._options.get("save_inputs")) is not None:
+            _save_inputs(failure, Path(saved), report)
+
+    def _hints(self, pair: Pair, report: Report) -> Iterator[str]:
+        """Differences that may be meant."""
+        if not report.mode_changes and pair.is_training != pair.candidate.is_training:
+            yield "One model is in training mode; --eval compares their eval modes."
+        is_interface = any(item.name == interface.NAME for item in report.comparisons)
+        if is_interface and not report.fidelity and not self._options.get("adapt"):
+            yield "--adapt compares across other names, order, types and sizes."
+        if report.fidelity and self._demands is None:
+            worst = min(
+                report.fidelity, key=lambda item: math.inf if item.snr is None else item.snr
+            )
+            report.explanation += (
+                f" The models use other number formats, and '{worst.output}' has "
+                f"{worst.describe()}; --lossy judges whether that is what those formats must cost."
+            )
+
+
+def _opened(reference: Any) -> StoredModel | Path | object:
+    """A model, a folder of recorded outputs, or a torch module."""
+    if isinstance(reference, str | os.PathLike) and Path(reference).is_dir():
+        return Path(reference)
+    return reference if hasattr(reference, "named_modules") else load(reference)
+
+
+def _demands(options: CheckOptions) -> Demands | None:
+    demands = Demands(options.get("min_snr"), options.get("min_cosine"), options.get("min_top1"))
+    if not math.isfinite(demands.snr or 0) or not all(
+        0 <= (n or 0) <= 1 for n in (demands.cosine, demands.top1)
+    ):
+        raise InputError("--min-snr must be finite, and --min-cosine and --min-top1 from 0 to 1")
+    return demands if options.get("lossy") or demands != Demands() else None
 
 
 def _input_files(path: Path) -> tuple[Path, Path]:
     return path, path.parent / f"{path.stem}.layer{path.suffix}"
 
 
-def _save_inputs(model: Feeds, layer: Feeds, path: Path, report: Report) -> None:
-    for feeds, file, what in zip((model, layer), _input_files(path), ("model's", "faulty layer's")):
+def _save_inputs(failure: Outcome, path: Path, report: Report) -> None:
+    both: tuple[Feeds, Feeds] = failure.feeds or {}, failure.layer_feeds or {}
+    for feeds, file, what in zip(both, _input_files(path), ("model's", "faulty layer's")):
         if arrays := {k: v for k, v in feeds.items() if isinstance(v, np.ndarray)}:
             content = io.BytesIO()
             with zipfile.ZipFile(content, "w") as archive:  # np.savez reserves some names.

@@ -8,8 +8,8 @@ from normfold.io.stored_model import StoredModel
 from normfold.records import Comparison, Report, Verdict
 from normfold.runners.model import ModelRunner
 from normfold.runners.runner import Runner
-from normfold.runners.runtime import Runtime
-from normfold.verify.gate import gate
+from normfold.runners.runtime import HOME, Runtime
+from normfold.verify.gate import Rigour, gate
 from normfold.verify.outcome import Outcome, first
 
 
@@ -19,8 +19,8 @@ def judge(
     reference: StoredModel | Runner,
     candidate: StoredModel,
     implied: Implied,
+    rigour: Rigour,
     *,
-    layers: bool,
     found: Sequence[Comparison] = (),
     reference_provider: str | None = None,
 ) -> list[Outcome]:
@@ -33,19 +33,33 @@ def judge(
             if isinstance(reference, Runner)
             else ModelRunner(runtime, reference_provider or provider, reference)
         )
-        outcomes.append(gate(old, new, implied, layers=layers))
+        outcomes.append(gate(old, new, implied, rigour))
     comparisons = [*found, *(item for outcome in outcomes for item in outcome.comparisons)]
     report.comparisons += comparisons
     reporting.note_providers(report, runtime)
+    if reference_provider not in (None, HOME):
+        reporting.note_version(report, runtime, reference_provider)
     report.notes += [note for outcome in outcomes for note in outcome.notes]
+    report.losses = [loss for outcome in outcomes for loss in outcome.losses]
+    report.fidelity = [item for outcome in outcomes for item in outcome.fidelity]
     places = [_place(runtime, *item) for item in zip(runtime.settings.providers, outcomes)]
-    _conclude(report, comparisons, " and ".join(places))
+    where = " and ".join(places)
+    if reference_provider not in (None, HOME):
+        where += f", against {reference_provider}"
+    _conclude(report, comparisons, where)
     return outcomes
 
 
-def has_providers(report: Report, runtime: Runtime) -> bool:
+def refuse(report: Report, runtime: Runtime, found: list[Comparison]) -> None:
+    """For models that cannot even be run side by side."""
+    reporting.note_providers(report, runtime)
+    report.comparisons += found
+    _conclude(report, found, "")
+
+
+def has_providers(report: Report, runtime: Runtime, further: str | None = None) -> bool:
     """If one is absent, the report says so and why."""
-    if missing := runtime.missing_provider():
+    if missing := runtime.missing_provider(further):
         report.verdict, report.explanation = Verdict.INCONCLUSIVE, f"{missing}."
     return not missing
 
@@ -67,9 +81,20 @@ def _conclude(report: Report, comparisons: list[Comparison], where: str) -> None
         if found := first(comparisons, verdict):
             report.verdict, report.explanation = verdict, f"{lead} {found.describe()}."
             return
+    report.verdict = Verdict.AGREE
+    if report.fidelity:
+        layers = (
+            f": layer '{c.name}' is closest, at {c.detail}"
+            for c in comparisons
+            if c.scope == "loss"
+        )
+        lost = (
+            "loses no more than its number formats must" if report.losses else "meets the demands"
+        )
+        report.explanation = f"The candidate {lost} on {where}{next(layers, '')}."
+        return
     outputs = [item for item in comparisons if item.scope in ("output", "shipped")]
     closest = max(outputs, key=lambda item: (item.error or 0) / (item.limit or 1))
-    report.verdict = Verdict.AGREE
     report.explanation = (
         f"The models agree on {where}: output error {closest.error:.2g}, limit {closest.limit:.2g}."
     )

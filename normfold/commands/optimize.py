@@ -28,6 +28,7 @@ from normfold.runners.runtime import HOME, Runtime
 from normfold.targets import reach
 from normfold.targets.target import OLDEST_RUNNABLE_OPSET
 from normfold.verify import interface
+from normfold.verify.gate import Rigour
 
 Model = TypeVar("Model", bound=onnx.ModelProto | ir.Model | Program)
 
@@ -125,7 +126,7 @@ def _rewrite_and_check(
         reference,
         candidate,
         implied,
-        layers=False,
+        Rigour(layers=False),
         found=found,
         reference_provider=HOME if is_beyond else None,
     )

@@ -52,6 +52,10 @@ def note_providers(report: Report, runtime: Runtime) -> None:
     report.providers = runtime.settings.providers
     report.notes += runtime.settings.notes
     for provider in report.providers:
-        report.versions[runtime_of(provider)] = runtime.version(provider)
-        if device := runtime.device(provider):
-            report.versions[f"{provider} device"] = device
+        note_version(report, runtime, provider)
+
+
+def note_version(report: Report, runtime: Runtime, provider: str) -> None:
+    report.versions[runtime_of(provider)] = runtime.version(provider)
+    if device := runtime.device(provider):
+        report.versions[f"{provider} device"] = device

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 
-from normfold.records import Comparison, ModelInfo, Report, Site, Verdict
+from normfold.records import Comparison, Fidelity, ModelInfo, Report, Site, Verdict
 
 _DONE = ("folded", "fused", "evaluated", "removed", "respelled", "native")
 _FUTURE = {
@@ -69,6 +69,9 @@ def parity_lines(report: Report) -> list[str]:
                 line += f" (closest: error {closest.error:.2g}, limit {closest.limit:.2g})"
             failed = scope == "rewrite" and len(passed) < len(found)
             lines.append(line + ("; the other rewrites were not applied." if failed else "."))
+    if report.losses:
+        passed_count = sum(item.verdict is Verdict.AGREE for item in report.losses)
+        lines.append(f"{passed_count:,} of {counted(len(report.losses), 'lossy layer')} passed.")
     is_written = report.command == "optimize" and report.candidate and report.candidate.path
     if is_written and report.verdict is Verdict.INCONCLUSIVE:
         lines.append("Every applied rewrite passed alone, but the whole model was not judged.")
@@ -135,6 +138,8 @@ def models(report: Report) -> Table:
         "opset": lambda info: str(info.opset),
         "oldest onnxruntime": lambda info: info.oldest_onnxruntime,
     }
+    if not report.reference.opset and report.command == "check":  # A folder of recorded outputs.
+        infos, names = infos[1:], names[1:]
     rows = [[label, *map(fact, infos)] for label, fact in facts.items()]
     return Table("Model", ["", *names[: len(infos)]], rows, {1, 2})
 
@@ -221,10 +226,38 @@ def comparisons(report: Report) -> Table:
     )
 
 
-def tables(report: Report, most_drift: int | None = None) -> list[Table]:
+def losses(report: Report, most: int | None = None) -> Table:
+    """Failures first, and then by loss."""
+    ranked = sorted(report.losses, key=lambda item: (item.verdict is Verdict.AGREE, item.snr))[
+        :most
+    ]
+    rows = [
+        [item.layer, item.provider, item.format, f"{item.snr:.1f}", f"{item.limit:.0f}", item.cause]
+        for item in ranked
+    ]
+    shown = "" if len(rows) == len(report.losses) else f" ({len(rows)} of {len(report.losses):,})"
+    header = [f"layer, run alone{shown}", "on", "format", "dB", "limit", "what is wrong"]
+    return Table("Loss by layer", header, rows, {3, 4})
+
+
+def fidelity(report: Report, most: int | None = None) -> Table:
+    def cells(item: Fidelity) -> list[str]:
+        figures = zip((item.snr, item.cosine, item.top1), (".1f", ".4f", ".1%"))
+        return ["" if number is None else format(number, form) for number, form in figures]
+
+    ranked = sorted(report.fidelity, key=lambda item: item.snr or 0)[:most]
+    rows = [[item.output, item.provider, *cells(item)] for item in ranked]
+    shown = "" if len(rows) == len(report.fidelity) else f" ({len(rows)} of {len(report.fidelity)})"
+    header = [f"output{shown}", "on", "signal-to-noise, dB", "centred cosine", "top-1 agreement"]
+    return Table("Outputs", header, rows, {2, 3, 4})
+
+
+def tables(report: Report, most: int | None = None) -> list[Table]:
+    """Of the rankings, at `most` so many rows."""
     chosen = {
-        "optimize": [counts(report), drift(report, most_drift), models(report)],
+        "optimize": [counts(report), drift(report, most), models(report)],
         "inspect": [sites(report), models(report)],
+        "check": [models(report), losses(report, most), fidelity(report, most)],
         "bench": [timings(report)],
     }.get(report.command, [models(report)])
     return [table for table in chosen if table.rows]

@@ -4,7 +4,7 @@ import html
 import math
 from collections.abc import Iterator
 
-from normfold.records import Comparison, Report
+from normfold.records import Comparison, Loss, Report, Verdict
 from normfold.report import content
 
 _STYLE = """
@@ -23,6 +23,7 @@ svg line { stroke: var(--line); } svg circle, svg rect { fill: var(--tone); }
 svg path { stroke: currentColor; fill: none; stroke-dasharray: 4 3; }
 footer { margin-top: 2rem; font-size: .85rem; opacity: .7; overflow-wrap: anywhere; }
 """
+_MOST_DB = 90  # Above this only float32 rounds.
 _WIDTH, _HEIGHT, _LEFT, _MARGIN = 900, 300, 56, 16  # The plot, in SVG units.
 
 
@@ -70,6 +71,41 @@ def _plot(points: list[Comparison]) -> Iterator[str]:
     )
 
 
+def _plotted(losses: list[Loss]) -> list[Loss]:
+    """Without the exact layers between the lossy ones."""
+    return [item for item in losses if item.snr < _MOST_DB or item.verdict is not Verdict.AGREE]
+
+
+def _loss_plot(losses: list[Loss]) -> Iterator[str]:
+    high = 10 * math.ceil(
+        min(max(max(item.snr, item.limit) for item in losses), _MOST_DB) / 10 + 0.1
+    )
+    high, step = max(high, 10), (_WIDTH - _LEFT) / len(losses)
+
+    def y(decibels: float) -> float:
+        return round(
+            _MARGIN + (1 - min(max(decibels, 0), high) / high) * (_HEIGHT - 2 * _MARGIN), 1
+        )
+
+    yield "<h2>Signal-to-noise by layer</h2>"
+    yield f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="Loss by layer">'
+    for level in range(0, high + 1, 10):
+        yield f'<line x1="{_LEFT}" x2="{_WIDTH}" y1="{y(level)}" y2="{y(level)}"/>'
+        yield f'<text x="{_LEFT - 6}" y="{y(level) + 4}" text-anchor="end">{level} dB</text>'
+    limits = (
+        f"M{_LEFT + i * step:.1f},{y(item.limit)} h{step:.2f}" for i, item in enumerate(losses)
+    )
+    yield f'<path d="{" ".join(limits)}"/>'
+    for index, item in enumerate(losses):
+        place = f'cx="{_LEFT + (index + 0.5) * step:.1f}" cy="{y(item.snr)}" r="4"'
+        hint = _escaped(f"{item.layer}: {item.describe()} {item.cause}".strip())
+        yield f'<circle class="{item.verdict.value}" {place}><title>{hint}</title></circle>'
+    yield (
+        "</svg><p>Each dot is a layer run alone on the reference's activations, in the model's "
+        "order; lower is worse. The dashes are the limits. Point at a dot for its name.</p>"
+    )
+
+
 def render(report: Report) -> str:
     title = _escaped(content.title(report))
     parts = [
@@ -83,6 +119,7 @@ def render(report: Report) -> str:
     parts += [f'<p class="banner {tone}">{_escaped(text)}</p>' for tone, text in banners if text]
     remarks = [*content.parity_lines(report), *content.remarks(report)]
     parts += ["<ul>", *(f"<li>{_escaped(line)}</li>" for line in remarks), "</ul>"]
+    parts += _loss_plot(losses) if (losses := _plotted(report.losses)) else ()
     if points := [item for item in report.comparisons if item.error is not None]:
         parts += _plot(points)
     for table in (*content.tables(report), content.comparisons(report)):

@@ -25,10 +25,12 @@ def _strict(value: Any) -> Any:
 
 def parse(content: bytes) -> Report:
     fields = json.loads(content)
-    if (version := fields["format_version"]) != FORMAT_VERSION:
+    if (version := fields["format_version"]) not in range(1, FORMAT_VERSION + 1):
         raise ValueError(
-            f"its format version is {version!r}, and this release reads {FORMAT_VERSION}"
+            f"its format version is {version!r}, and this release reads up to {FORMAT_VERSION}"
         )
+    if version < 2:
+        fields |= {"format_version": 2, "losses": [], "fidelity": []}
     report: Report = _built(Report, fields)
     return report
 

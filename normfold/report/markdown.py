@@ -28,7 +28,7 @@ def render(report: Report) -> str:
         lines += [f"**{_escaped(report.explanation)}**", ""]
     if warning := content.mode_warning(report):
         lines += ["> [!WARNING]", f"> {_escaped(warning)}", ""]
-    for table in content.tables(report):
+    for table in content.tables(report, _MAX_CHECKS):
         lines += _table(table)
     remarks = [*content.parity_lines(report), *content.remarks(report)]
     lines += [*(f"- {_escaped(line)}" for line in remarks), ""]

@@ -10,7 +10,7 @@ from pathlib import Path
 from normfold.errors import ParityError
 from normfold.options import PathLike
 
-_TITLE = "normfold (optimize|check|inspect|bench): "
+_TITLE = "normfold (optimize|check|record|inspect|bench): "
 # How each format has begun in every release.
 _OPENINGS = {
     ".json": r'\{\s*"format_version": \d+,\s*"command": "\w+",\s*"reference": \{',

@@ -50,7 +50,7 @@ def show(report: Report) -> None:
     say(content.title(report), "bold")
     if warning := content.mode_warning(report):
         console.print(Panel(_text(warning), title="Eval mode", border_style="yellow", expand=False))
-    for table in content.tables(report, most_drift=8):
+    for table in content.tables(report, most=8):
         console.print()
         console.print(_grid(table, console.width))
     if remarks := content.remarks(report):

@@ -24,6 +24,10 @@ class Runner(ABC):
 
     provider: str
 
+    def limit(self, output: str, *, shipped: bool) -> float | None:
+        """The limit that comes with an output, if one does."""
+        return None
+
     @abstractmethod
     def open(self, *, optimized: bool = False, budget: int = 0) -> AbstractContextManager[Running]:
         """With the runtime's optimizer on or off. A `budget` limits the bytes of one run."""

@@ -171,9 +171,9 @@ class Runtime:
                     "give a lower --opset"
                 ) from None
 
-    def missing_provider(self) -> str | None:
+    def missing_provider(self, further: str | None = None) -> str | None:
         """Why a provider that was asked for cannot be had, and how to get it."""
-        for provider in self.settings.providers:
+        for provider in [*self.settings.providers, *filter(None, [further])]:
             if provider == "cpu" and self.settings.python is None:
                 continue
             try:

@@ -3,16 +3,35 @@
 import copy
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass, is_dataclass
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
+import onnx
 
 from normfold.errors import InputError, RunError
+from normfold.io.tensors import Array
 from normfold.options import Feeds
 from normfold.runners import rounding
+from normfold.runners.child.server import sampled_places
 from normfold.runners.runner import Runner, Running
 from normfold.runners.runtime import Placement
+
+
+class Call(NamedTuple):
+    """One call of a submodule. `arguments` and `result` tell tensors apart, and hold no values."""
+
+    name: str
+    kind: str
+    arguments: set[int]
+    result: int
+    size: int
+    sample: Array
+
+    def holds(self, other: "Call") -> bool:
+        return other.name.startswith(f"{self.name}.")
 
 
 class TorchRunner(Runner):
@@ -20,11 +39,15 @@ class TorchRunner(Runner):
 
     provider = "cpu"
 
-    def __init__(self, module: Any, inputs: Sequence[str], outputs: Sequence[str]) -> None:
+    def __init__(
+        self, module: Any, inputs: Sequence[str], outputs: Sequence[onnx.ValueInfoProto]
+    ) -> None:
         self._module, self._inputs, self._outputs = _copied(module).cpu().eval(), inputs, outputs
+        self.judged = [info.name for info in outputs]
+        self.notes: list[str] = []
 
     def open(self, *, optimized: bool = False, budget: int = 0) -> AbstractContextManager[Running]:
-        return nullcontext(_Call(self._module, self._inputs, self._outputs))
+        return nullcontext(_Session(self))
 
     def variants(self, rng: np.random.Generator) -> Iterator[Runner]:
         """Two libraries round differently inside every product, so all weights are moved."""
@@ -36,35 +59,86 @@ class TorchRunner(Runner):
                     parameter.data = _to_torch(moved)
             yield variant
 
+    def outputs(self, feeds: Feeds) -> Feeds:
+        found = _matched(list(_tensors(self._forward(feeds))), self._outputs)
+        if not found.keys() & self.judged:
+            raise InputError(
+                "no tensor that the module returns fits an output of the model; "
+                "pass the module that was exported"
+            )
+        if left := ", ".join(f"'{name}'" for name in self.judged if name not in found):
+            self.notes = [f"The module returns no tensor for {left}, which was not judged."]
+        return {name: found[name] for name in self.judged if name in found}
 
-class _Call:
-    """Calls a module as a session is run."""
+    def calls(self, feeds: Feeds) -> list[Call]:
+        """Those that return a float tensor, in the order in which they end."""
+        found: list[Call] = []
+        alive = []  # So that no two tensors get the same id.
 
-    def __init__(self, module: Any, inputs: Sequence[str], outputs: Sequence[str]) -> None:
-        self._module, self._inputs, self._outputs = module, inputs, outputs
+        def note(name: str, part: Any, arguments: Any, result: Any) -> None:
+            tensor = next((t for _, t in _tensors(result)), None)
+            if tensor is not None and tensor.is_floating_point() and tensor.numel():
+                alive.append(tensor)
+                values = _to_numpy(tensor).reshape(-1)
+                sample = values[sampled_places(values.size)].astype(np.float32)
+                given = {id(t) for _, t in _tensors(arguments)}
+                found.append(
+                    Call(name, type(part).__name__, given, id(tensor), values.size, sample)
+                )
 
-    def placement(self) -> Placement:
-        return Placement()
+        with ExitStack() as hooks:
+            for name, part in self._module.named_modules():
+                if name and not hasattr(part, "_c"):  # A scripted module takes no hooks.
+                    hooks.enter_context(part.register_forward_hook(partial(note, name)))
+            self._forward(feeds)
+        return found
 
-    def run(self, feeds: Feeds) -> Feeds:
+    def _forward(self, feeds: Feeds) -> Any:
         import torch
 
-        module, outputs = self._module, self._outputs
+        module = self._module
         given = {name: _to_torch(feeds[name]) for name in self._inputs}
         is_script = isinstance(module, torch.jit.ScriptModule)  # It has no signature.
         by_name = not is_script and given.keys() <= {*inspect.signature(module.forward).parameters}
         try:
             with torch.no_grad():
-                result = module(**given) if by_name else module(*given.values())
+                return module(**given) if by_name else module(*given.values())
         except Exception as error:  # The user's own code.
             raise RunError(f"the module raises {type(error).__name__}: {error}") from error
-        arrays = [_to_numpy(tensor) for tensor in _flattened(result)]
-        if len(arrays) != len(outputs):
-            raise InputError(
-                f"the module returns {len(arrays)} tensors and the model has {len(outputs)} "
-                "outputs; pass the module that was exported"
-            )
-        return dict(zip(outputs, arrays))
+
+
+@dataclass
+class _Session:
+    """Calls a module as a session is run."""
+
+    runner: TorchRunner
+
+    def placement(self) -> Placement:
+        return Placement()
+
+    def run(self, feeds: Feeds) -> Feeds:
+        return self.runner.outputs(feeds)
+
+
+def _matched(returned: list[tuple[str, Any]], infos: Sequence[onnx.ValueInfoProto]) -> Feeds:
+    """By name; the others in order, past any tensor of another rank or size if there are more."""
+    names = [info.name for info in infos]
+    found = {name: _to_numpy(tensor) for name, tensor in returned if name in names}
+    rest = [tensor for name, tensor in returned if name not in names]
+    wanted = [info for info in infos if info.name not in found]
+    is_complete = len(rest) == len(wanted)
+    for info in wanted:
+        at = next((i for i, tensor in enumerate(rest) if is_complete or _fits(tensor, info)), None)
+        if at is not None:
+            found[info.name], rest = _to_numpy(rest[at]), rest[at + 1 :]
+    return found
+
+
+def _fits(tensor: Any, info: onnx.ValueInfoProto) -> bool:
+    kind = info.type.tensor_type
+    sizes = [dim.dim_value for dim in kind.shape.dim]
+    is_like = len(sizes) == tensor.ndim and all(a in (0, b) for a, b in zip(sizes, tensor.shape))
+    return is_like or not kind.HasField("shape")
 
 
 def _copied(module: Any) -> Any:
@@ -74,12 +148,23 @@ def _copied(module: Any) -> Any:
     return copy.deepcopy(module, {id(value): value.detach().clone() for value in computed})
 
 
-def _flattened(result: Any) -> Iterator[Any]:
-    if isinstance(result, Mapping | list | tuple):
-        for item in result.values() if isinstance(result, Mapping) else result:
-            yield from _flattened(item)
-    elif result is not None:
-        yield result
+def _tensors(result: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    """Each with the key or field that holds it alone. Caches and other objects are skipped."""
+    import torch
+
+    if isinstance(result, torch.Tensor):
+        yield name, result
+    elif isinstance(result, Mapping) or hasattr(result, "_asdict") or is_dataclass(result):
+        fields = (
+            result
+            if isinstance(result, Mapping)
+            else getattr(result, "_asdict", partial(vars, result))()
+        )
+        for key, item in fields.items():
+            yield from _tensors(item, str(key))
+    elif isinstance(result, list | tuple):
+        for item in result:
+            yield from _tensors(item)
 
 
 def _to_torch(array: Any) -> Any:

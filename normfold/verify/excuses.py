@@ -42,6 +42,9 @@ class Excuses:
                 )
         return result
 
+    def in_order(self, expected: Feeds, actual: Feeds) -> Feeds:
+        return self._ties.in_order(expected, actual)
+
     @cached_property
     def _suspected(self) -> Padding | None:
         return Padding.suspected(self._flow, self._feeds)

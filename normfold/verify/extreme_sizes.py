@@ -16,26 +16,26 @@ def check(
     reference: ModelRunner, candidate: ModelRunner, samples: Samples, usual: Outcome
 ) -> Outcome:
     """Many models mean nothing at such sizes, so only a mismatch or a failed candidate counts."""
-    if not (accepted := _accepted(reference, samples)):
+    if not (found := accepted(reference, samples)):
         return Outcome()
-    return failures(reference, candidate, Samples(accepted, samples.placement), usual)
+    return failures(reference, candidate, Samples(found, samples.placement), usual)
 
 
 def failures(
     reference: ModelRunner, candidate: ModelRunner, samples: Samples, usual: Outcome
 ) -> Outcome:
     """What is clearly wrong on these further samples."""
-    accepted = samples.usual
+    chosen = samples.usual
     if is_random(reference.model.proto):  # As the candidate gets them, so that both draw alike.
-        feeds = [sample.feeds for sample in accepted]
-        accepted = list(map(Sample, feeds, reference.run(feeds)))
+        feeds = [sample.feeds for sample in chosen]
+        chosen = list(map(Sample, feeds, reference.run(feeds)))
     limits = {item.name: item.limit or 0 for item in usual.comparisons if item.scope == "output"}
-    found = OutputCheck(reference, candidate, Samples(accepted, samples.placement)).failures(limits)
+    found = OutputCheck(reference, candidate, Samples(chosen, samples.placement)).failures(limits)
     found.notes.clear()
     return found
 
 
-def _accepted(reference: ModelRunner, samples: Samples) -> list[Sample]:
+def accepted(reference: ModelRunner, samples: Samples) -> list[Sample]:
     found, running = [], None
     with ExitStack() as stack:
         for choices in samples.extremes:

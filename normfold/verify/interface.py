@@ -8,16 +8,42 @@ from normfold.inputs.declared import declared_shape, required_inputs
 from normfold.inputs.sizes import tensor_type
 from normfold.io import protos
 from normfold.io.stored_model import StoredModel
+from normfold.records import Comparison, Verdict
+
+NAME = "the interface"
 
 
-def differences(reference: onnx.ModelProto, candidate: onnx.ModelProto) -> list[str]:
-    outputs = _differences("output", reference.graph.output, candidate.graph.output)
-    return [*input_differences(reference, candidate), *outputs]
+def differences(
+    reference: onnx.ModelProto, candidate: onnx.ModelProto, *, sizes: bool = True
+) -> list[str]:
+    """Tools refine the shapes that outputs declare; running the model checks those."""
+    old, new = required_inputs(reference), required_inputs(candidate)
+    outputs = _differences("output", reference.graph.output, candidate.graph.output, False)
+    return [*_differences("input", old, new, sizes), *outputs]
+
+
+def other_types(
+    reference: onnx.ModelProto, candidate: onnx.ModelProto, outputs: Sequence[str]
+) -> list[str]:
+    """Of the inputs and outputs that have the same names; of all outputs, if none is given."""
+    judged = [info for info in reference.graph.output if info.name in outputs or not outputs]
+    found: list[str] = []
+    for what, old, new in (
+        ("input", required_inputs(reference), candidate.graph.input),
+        ("output", judged, candidate.graph.output),
+    ):
+        own = {info.name: info for info in new}
+        shared = [info for info in old if info.name in own]
+        found += _differences(what, shared, [own[info.name] for info in shared], False)
+    return found
+
+
+def failure(detail: str, provider: str) -> Comparison:
+    return Comparison("model", NAME, provider, Verdict.DIFFER, detail=detail)
 
 
 def input_differences(reference: onnx.ModelProto, candidate: onnx.ModelProto) -> list[str]:
-    old, new = required_inputs(reference), required_inputs(candidate)
-    return list(_differences("input", old, new))
+    return list(_differences("input", required_inputs(reference), required_inputs(candidate), True))
 
 
 def input_names(model: onnx.ModelProto) -> list[str]:
@@ -25,14 +51,14 @@ def input_names(model: onnx.ModelProto) -> list[str]:
 
 
 def _differences(
-    what: str, old: Sequence[onnx.ValueInfoProto], new: Sequence[onnx.ValueInfoProto]
+    what: str, old: Sequence[onnx.ValueInfoProto], new: Sequence[onnx.ValueInfoProto], exact: bool
 ) -> Iterator[str]:
     names = [info.name for info in old], [info.name for info in new]
     if names[0] != names[1]:
         yield f"the {what}s are {names[1]}, and should be {names[0]}"
         return
     for before, after in zip(old, new):
-        if not _is_compatible(before.type, after.type, exact=what == "input"):
+        if not _is_compatible(before.type, after.type, exact=exact):
             yield (
                 f"the {what} '{before.name}' is {_described(after.type)}, "
                 f"and should be {_described(before.type)}"
@@ -46,7 +72,6 @@ def _described(kind: onnx.TypeProto) -> str:
 
 
 def _is_compatible(old: onnx.TypeProto, new: onnx.TypeProto, *, exact: bool) -> bool:
-    """Tools refine the shapes that outputs declare; running the model checks those."""
     kinds = old.WhichOneof("value"), new.WhichOneof("value")
     if None in kinds:
         return True

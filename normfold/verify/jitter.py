@@ -64,4 +64,5 @@ class Jitter:
         yield from ((variant, expected) for variant in self._reference.variants(self._rng))
         if not isinstance(self._reference, ModelRunner):  # Only a graph can add in other orders.
             own = self._candidate.run([sample.feeds for sample in self._samples])
-            yield from ((variant, own) for variant in self._candidate.other_summations(self._rng))
+            stand_ins = self._candidate.other_summations if self.runs else self._candidate.variants
+            yield from ((variant, own) for variant in stand_ins(self._rng))

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from normfold.options import Feeds
-from normfold.records import Comparison, Verdict
+from normfold.records import Comparison, Fidelity, Loss, Verdict
 from normfold.runners.runtime import Placement
 
 
@@ -17,6 +17,8 @@ class Outcome:
     feeds: Feeds | None = None
     layer_feeds: Feeds | None = None  # Those of the faulty layer.
     placement: Placement = field(default_factory=Placement)  # Of the candidate.
+    losses: list[Loss] = field(default_factory=list)
+    fidelity: list[Fidelity] = field(default_factory=list)
     candidate_fails: bool = False  # It does not run, although the reference does.
 
     @property
@@ -25,6 +27,10 @@ class Outcome:
 
     def has(self, verdict: Verdict) -> bool:
         return first(self.comparisons, verdict) is not None
+
+    def put_first(self, layers: "Outcome") -> None:
+        """A faulty layer says more than the outputs that it spoils."""
+        self.comparisons, self.losses = [*layers.comparisons, *self.comparisons], layers.losses
 
     def add(self, further: "Outcome") -> None:
         """Take in what a further check found, with its inputs."""

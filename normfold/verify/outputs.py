@@ -15,6 +15,7 @@ from normfold.options import Feeds
 from normfold.records import Comparison, Verdict
 from normfold.runners.model import ModelRunner
 from normfold.runners.runner import Runner
+from normfold.runners.runtime import HOME
 from normfold.verify import metrics, precision
 from normfold.verify.excuses import Excuses
 from normfold.verify.jitter import Jitter
@@ -25,9 +26,32 @@ from normfold.verify.precision import Precision
 CHAOS = (
     0.05  # Jitter beyond which no difference would mean anything; in float32, also such a limit.
 )
+# Another runtime rounds otherwise in every op, which jitter does not show in full.
+_OTHER_KERNELS = 1e-4
 _SHIPPED_SAMPLES = 2  # A runtime's fusions go wrong by shape, not by value, so few inputs will do.
 _LIKE_THE_REFERENCE = 3  # An error within this many times the reference's own may have its cause.
 _HEAVY = nodes.LINEAR_OPS | nodes.FUSED_NORMS | {"LSTM", "GRU", "Attention"}
+
+
+def failed_run(
+    outcome: Outcome, provider: str, error: RunError, *, is_shipped: bool = False
+) -> Outcome:
+    """A missing op or a lack of memory may be this machine's fault. A refused input is not."""
+    level = " at the default optimization level" if is_shipped else ""
+    is_unclear = isinstance(error, LoadError | OutOfMemory | Killed | TimedOut)
+    outcome.candidate_fails = True
+    verdict = Verdict.INCONCLUSIVE if is_unclear else Verdict.DIFFER
+    return outcome.stop(provider, verdict, f"the candidate does not run{level}: {error}")
+
+
+def judge_placement(outcome: Outcome, provider: str) -> None:
+    """What ran on the CPU says nothing about the device."""
+    on_device, on_cpu = outcome.placement
+    heavy_on_cpu, heavy_on_device = (_HEAVY.intersection(ops) for ops in (on_cpu, on_device))
+    if on_cpu and (not on_device or (heavy_on_cpu and not heavy_on_device)):
+        listed = ", ".join(sorted(heavy_on_cpu or set(on_cpu))[:5])
+        detail = f"the work ran on the CPU, as {provider} has no kernel here for {listed}"
+        outcome.stop(provider, Verdict.INCONCLUSIVE, detail)
 
 
 class OutputCheck:
@@ -38,6 +62,8 @@ class OutputCheck:
     ) -> None:
         """If the reference `is_exact` on purpose, the candidate's rounding sets the limits."""
         self._is_exact = is_exact
+        is_same = reference.provider in (candidate.provider, HOME) or is_exact
+        self._least_limit = 0 if is_same else _OTHER_KERNELS
         self._reference, self._candidate, self._provider = reference, candidate, candidate.provider
         self._samples, self._placement = samples.usual, samples.placement
         self._settings = candidate.runtime.settings
@@ -58,7 +84,8 @@ class OutputCheck:
             self._settings.progress(stage, step, 3)
             if not self._run_scope(scope):
                 return outcome
-        self._judge_placement()
+        self._note_moved_nodes()
+        judge_placement(outcome, self._provider)
         if self._is_constant():
             detail = (
                 "the reference's outputs are constant, so agreement proves nothing; try --inputs"
@@ -73,6 +100,12 @@ class OutputCheck:
         if not outcome.candidate_fails:
             outcome.comparisons = [c for c in outcome.comparisons if c.verdict is Verdict.DIFFER]
         return outcome
+
+    def widest_limits(self) -> dict[str, float]:
+        """By all kinds of jitter, for outputs that will be compared without their model."""
+        while self._jitter.measure_more():
+            pass
+        return {name: min(self._limit(name), 1) for name in self._samples[0].outputs}
 
     def _run_scope(self, scope: str) -> bool:
         """Whether there is any point in going on."""
@@ -94,31 +127,20 @@ class OutputCheck:
             outcome.comparisons.append(self._compare(scope, name, actual))
         return not outcome.has(Verdict.DIFFER)
 
-    def _judge_placement(self) -> None:
-        """What ran on the CPU says nothing about the device."""
-        outcome, (on_device, on_cpu) = self._outcome, self._outcome.placement
-        is_same_provider = self._reference.provider == self._provider
-        if is_same_provider and (moved := Counter(on_cpu) - Counter(self._placement.on_cpu)):
+    def _note_moved_nodes(self) -> None:
+        moved = Counter(self._outcome.placement.on_cpu) - Counter(self._placement.on_cpu)
+        if moved and self._reference.provider == self._provider:
             listed = ", ".join(f"{count} {op}" for op, count in sorted(moved.items()))
-            outcome.notes.append(f"These nodes moved from {self._provider} to the CPU: {listed}.")
-        heavy_on_cpu, heavy_on_device = (_HEAVY.intersection(ops) for ops in (on_cpu, on_device))
-        if on_cpu and (not on_device or (heavy_on_cpu and not heavy_on_device)):
-            listed = ", ".join(sorted(heavy_on_cpu or set(on_cpu))[:5])
-            detail = f"the work ran on the CPU, as {self._provider} has no kernel here for {listed}"
-            outcome.stop(self._provider, Verdict.INCONCLUSIVE, detail)
+            self._outcome.notes.append(
+                f"These nodes moved from {self._provider} to the CPU: {listed}."
+            )
 
     def _record_failure(self, error: RunError, is_shipped: bool) -> None:
-        level = " at the default optimization level" if is_shipped else ""
         if is_shipped and self._reference_as_shipped is None:
-            self._outcome.stop(
-                self._provider, Verdict.INCONCLUSIVE, f"neither model runs{level}: {error}"
-            )
-            return
-        # A missing op or a lack of memory may be this machine's fault. A refused input is not.
-        is_unclear = isinstance(error, LoadError | OutOfMemory | Killed | TimedOut)
-        verdict = Verdict.INCONCLUSIVE if is_unclear else Verdict.DIFFER
-        self._outcome.candidate_fails = True
-        self._outcome.stop(self._provider, verdict, f"the candidate does not run{level}: {error}")
+            detail = f"neither model runs at the default optimization level: {error}"
+            self._outcome.stop(self._provider, Verdict.INCONCLUSIVE, detail)
+        else:
+            failed_run(self._outcome, self._provider, error, is_shipped=is_shipped)
 
     @cached_property
     def _reference_as_shipped(self) -> list[Feeds] | None:
@@ -159,6 +181,10 @@ class OutputCheck:
             return metrics.judge(
                 replace(subject, detail="in units of atol + rtol·|reference|"), gap, 1
             )
+        if (
+            recorded := self._reference.limit(name, shipped=subject.scope == "shipped")
+        ) is not None:
+            return metrics.judge(subject, gap, max(recorded, self._least_limit))
         if gap.error <= self._accepted.get(name, -1):
             return metrics.judge(subject, gap, self._accepted[name])
         while (not jitter.runs or self._limit(name) < gap.error) and jitter.measure_more():
@@ -180,7 +206,8 @@ class OutputCheck:
 
     def _limit(self, name: str) -> float:
         held_to, jitter = self._standard(name)
-        return metrics.JITTER_FACTOR * max(jitter.by_output[name], held_to.epsilon)
+        own = metrics.JITTER_FACTOR * max(jitter.by_output[name], held_to.epsilon)
+        return max(own, self._least_limit)
 
     def _standard(self, name: str) -> tuple[Precision, Jitter]:
         """The finer model sets the limit, so that swapping two files changes nothing."""
@@ -194,12 +221,18 @@ class OutputCheck:
         own = list(map(Sample, feeds, self._candidate.run(feeds)))
         return Jitter(self._candidate, self._candidate, own, self._excuses)
 
+    def drift(self, name: str) -> float:
+        """How far the runtime's own optimizer moves an output of the reference."""
+        runs = zip(self._excuses, self._samples, self._reference_as_shipped or ())
+        moved = [excuses.applied(sample.outputs, own) for excuses, sample, own in runs]
+        return metrics.widest(*self._gaps(name, [s.outputs for s in self._samples], moved)).error
+
     def _held_to_shipped_reference(self, failed: Comparison, actual: list[Feeds]) -> Comparison:
         """The runtime's optimizer may change the reference just as it changes the candidate."""
         name, limit, own = failed.name, failed.limit or 0, self._reference_as_shipped
         if own is None:
             return failed
-        drift = metrics.widest(*self._gaps(name, [s.outputs for s in self._samples], own)).error
+        drift = self.drift(name)
         gap = metrics.widest(*self._gaps(name, own, actual))
         if drift <= limit:
             return failed

@@ -42,10 +42,11 @@ class Ties:
             with suppress(RunError):
                 if self._is_tipped(name, expected[name], actual[name]):
                     result[name] = expected[name]
+        return self.in_order(expected, result) if differing else result
+
+    def in_order(self, expected: Feeds, actual: Feeds) -> Feeds:
         rows = [name for name in self._lists if _are_alike(expected.get(name), actual.get(name))]
-        if differing and rows:
-            result |= _in_order({n: expected[n] for n in rows}, {n: result[n] for n in rows})
-        return result
+        return actual | _in_order({n: expected[n] for n in rows}, {n: actual[n] for n in rows})
 
     def _is_tipped(self, name: str, expected: Array, actual: Array) -> bool:
         is_in_order = True

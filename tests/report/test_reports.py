@@ -2,6 +2,7 @@ import hashlib
 import json
 import os
 import stat
+from dataclasses import replace
 from html.parser import HTMLParser
 from pathlib import Path
 from xml.etree import ElementTree
@@ -12,6 +13,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 import normfold
+from normfold.records import FORMAT_VERSION
 from tests.helpers import DEMO, ROOT, case_of
 from tools import report_schema
 
@@ -85,7 +87,8 @@ def test_published_schema_is_current():
 def test_report_of_a_released_format_opens_whole(path, tmp_path):
     """These files are never regenerated: a new format adds a file, and a migration."""
     normfold.write_report(normfold.read_report(path), tmp_path / "again.json")
-    assert json.loads((tmp_path / "again.json").read_bytes()) == json.loads(path.read_bytes())
+    again, stored = (json.loads(file.read_bytes()) for file in (tmp_path / "again.json", path))
+    assert again == {"losses": [], "fidelity": []} | stored | {"format_version": FORMAT_VERSION}
 
 
 def test_report_never_takes_the_place_of_a_model(tmp_path, cli):
@@ -161,3 +164,13 @@ def test_failed_call_leaves_no_earlier_report_and_removes_nothing_else(tmp_path)
     with pytest.raises(normfold.InputError):
         normfold.check(DEMO, tmp_path / "absent.onnx", report=[report, other])
     assert list(tmp_path.iterdir()) == [other]
+
+
+def test_junit_names_are_unique_and_failures_have_a_body(tmp_path):
+    report = normfold.read_report(Path(__file__).with_name("released") / "1-check.json")
+    failure = replace(report.comparisons[0], verdict=normfold.Verdict.DIFFER)
+    report.comparisons += [failure, failure, replace(failure, name=f"{failure.name} (2)")]
+    normfold.write_report(report, tmp_path / "r.xml")
+    cases = list(ElementTree.parse(tmp_path / "r.xml").iter("testcase"))
+    assert len({(case.get("classname"), case.get("name")) for case in cases}) == len(cases)
+    assert all(item.text for case in cases for item in case.iter("failure"))

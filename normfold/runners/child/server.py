@@ -19,6 +19,11 @@ from . import channel
 _SAMPLED_ELEMENTS = 256  # Enough to tell any two activations of a model apart.
 
 
+def sampled_places(size: int) -> Any:
+    # NumPy promises the same numbers in every version only for this generator.
+    return np.random.RandomState(0).randint(size, size=_SAMPLED_ELEMENTS)
+
+
 def _engine(provider: str) -> Any:
     """The module for a provider's runtime. It has `version`, `why_not` and a class `Session`."""
     name = "openvino" if provider == "openvino" else "onnxruntime"
@@ -73,9 +78,7 @@ class Server:
         for name in sampled:
             array = outputs[name] if name in whole else outputs.pop(name)
             if isinstance(array, np.ndarray) and array.dtype.kind == "f" and array.size:
-                # NumPy promises the same numbers in every version only for this generator.
-                places = np.random.RandomState(0).randint(array.size, size=_SAMPLED_ELEMENTS)
-                samples[name] = (array.shape, array.reshape(-1)[places])
+                samples[name] = (array.shape, array.reshape(-1)[sampled_places(array.size)])
         return outputs, samples
 
     def run_once(
@@ -88,13 +91,16 @@ class Server:
             self.close(-1)
 
     def time(
-        self, keys: Sequence[int], feeds: dict[str, Any], bfloat16: Sequence[str], seconds: float
+        self,
+        keys: Sequence[int],
+        inputs: Sequence[tuple[dict[str, Any], Sequence[str]]],
+        seconds: float,
     ) -> list[list[float]]:
         """Latencies of each session, from rounds that start with each in turn.
 
-        The inputs named in `bfloat16` come as their bits, in uint16.
+        Each has its inputs, and the names of those that are bfloat16 and come as uint16.
         """
-        runs = [self._sessions[key].timed_call(feeds, bfloat16) for key in keys]
+        runs = [self._sessions[key].timed_call(*own) for key, own in zip(keys, inputs)]
         for run in runs * 2:
             run()
         latencies: list[list[float]] = [[] for _ in runs]

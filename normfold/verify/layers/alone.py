@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -107,7 +108,13 @@ class LayerCheck:
     def _cancelling(self, segment: Segment, cutter: Cutter) -> Segment | None:
         """A longer segment in which the difference is gone, as a key bias is behind a Softmax."""
         error = self._results[segment].error or 0
-        for longer in cutter.longer(segment) if error and self._signals[segment] else ():
+        if not error or not self._signals[segment]:
+            return None
+        # What only a probe shows, a gate further on may just be closed to.
+        is_always = (
+            self._compare(segment, tolerant=False, probing=False)[0].verdict is Verdict.DIFFER
+        )
+        for longer in islice(cutter.longer(segment), None if is_always else 1):
             self._check([longer], tolerant=False)
             result, is_probed = self._results[longer], self._signals[longer]
             if (
@@ -127,7 +134,7 @@ class LayerCheck:
                 {item.operand} if item.operand in stops else flow.behind([item.operand], stops)[1]
             )
             sources = {name if item.is_old else starts.get(name) for name in read}
-            is_data = item.operand in flow.varying and not item.is_on_size
+            is_data = item.operand in flow.varying and not (item.is_on_size or item.is_inner)
             if not is_data or sources.isdisjoint(self._signals[segment]):
                 yield item
 
@@ -160,7 +167,7 @@ class LayerCheck:
         self._real |= {name: self._stored(value) for name, value in self._trace(True, missing)}
         stage = f"Comparing layers on {self._provider}"
         for segment in track(segments, stage, self._runtime.settings.progress):
-            self._results[segment], feeds = self._compare(segment, tolerant)
+            self._results[segment], feeds = self._compare(segment, tolerant=tolerant)
             if self._results[segment].verdict is not Verdict.AGREE:
                 self._failing_inputs[segment] = feeds
 
@@ -169,7 +176,9 @@ class LayerCheck:
             return value
         return self._runtime.scratch.keep(value)
 
-    def _compare(self, segment: Segment, tolerant: bool) -> tuple[Comparison, Feeds]:
+    def _compare(
+        self, segment: Segment, *, tolerant: bool, probing: bool = True
+    ) -> tuple[Comparison, Feeds]:
         starts = dict(segment.starts)
         real = {name: self._real[name] for name in (*segment.old_starts, *starts.values())}
         real = {name: np.load(v) if isinstance(v, Path) else v for name, v in real.items()}
@@ -198,7 +207,7 @@ class LayerCheck:
             gap, limit = tables.changed_rows(*pair)
             if gap.error > limit:
                 return metrics.judge(subject, gap, limit), {}
-        probed = [real, *self._probes(segment, real, pieces)]
+        probed = [real, *(self._probes(segment, real, pieces) if probing else ())]
         flipped = [
             sample | {name: np.asarray(~real[name])}
             for name in sorted(_conditions(pieces[0]).intersection(starts.values()))
@@ -270,6 +279,7 @@ class LayerCheck:
         nodes = [node for node in nodes if self._new.varying.intersection(node.output)]
         if result.verdict is Verdict.AGREE or not nodes:
             return result
+        nodes = [node for node in nodes if node.op_type != "Cast"] or nodes
         made = ", ".join(f"{node.op_type} '{node.name or node.output[0]}'" for node in nodes[:3])
         return replace(
             result, detail="; ".join(filter(None, (result.detail, f"in the candidate: {made}")))

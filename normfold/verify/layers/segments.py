@@ -11,8 +11,8 @@ from normfold.verify.layers.pairing import Pairer, Pairs
 _MAX_WIDENINGS = 48  # Steps by which a segment may grow to start from common tensors.
 _MAX_LONGER = 32  # Nodes by which it may grow to end at a later one.
 # These do not see some changes of their input: a shift, a scale, or what lies below zero.
-_FORGETFUL = {"Softmax", "LogSoftmax", "Relu", "Clip", "Max", "Sub", "Div", "LpNormalization"}
-_FORGETFUL |= ops.FUSED_NORMS | ops.ONNXRUNTIME_NORMS.keys()
+FORGETFUL = {"Softmax", "LogSoftmax", "Relu", "Clip", "Max", "Sub", "Div", "LpNormalization"}
+FORGETFUL |= ops.FUSED_NORMS | ops.ONNXRUNTIME_NORMS.keys()
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,7 @@ class Cutter:
             name, *others = node.output
             if any(other in new.readers or other in new.outputs for other in others):
                 return
-            is_worth_it |= node.op_type in _FORGETFUL or "Attention" in node.op_type
+            is_worth_it |= node.op_type in FORGETFUL or "Attention" in node.op_type
             if is_worth_it and not pending and name in partner:
                 yield self._segment(name, partner[name], passed)
                 is_worth_it = False

@@ -1,0 +1,1 @@
+"""Judge a conversion that may lose what its number formats must."""

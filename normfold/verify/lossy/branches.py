@@ -1,0 +1,70 @@
+"""Put one branch of each If in its place, so that the layers inside can be run one by one."""
+
+from collections.abc import Sequence
+
+import onnx
+
+from normfold.graph import nodes
+from normfold.graph.dataflow import Dataflow
+from normfold.io import protos
+from normfold.io.stored_model import StoredModel
+from normfold.options import Feeds
+from normfold.runners import stepwise
+from normfold.runners.model import ModelRunner
+
+Choices = tuple[bool, ...]
+
+
+def with_layers(model: StoredModel) -> list[onnx.NodeProto]:
+    """The Ifs of the main graph that compute something, unlike those that only squeeze."""
+    working = nodes.ARITHMETIC | nodes.UNARY_OPS - {"Identity"}
+    return [
+        node
+        for node in model.proto.graph.node
+        if node.op_type == "If"
+        and (has_weights(node) or any(inner.op_type in working for inner in protos.walk([node])))
+    ]
+
+
+def has_weights(node: onnx.NodeProto) -> bool:
+    return any(op in inner.op_type for inner in protos.walk([node]) for op in nodes.LINEAR_OPS)
+
+
+def taken(runner: ModelRunner, feeds: Feeds) -> Choices:
+    flow = Dataflow(runner.model, feeds)
+    names = [node.input[0] for node in with_layers(runner.model)]
+    values = {n: runner.model.tensor(t).numpy() for n in names if (t := flow.stored(n)) is not None}
+    for found in stepwise.trace(runner.runtime, runner.provider, flow, feeds, set(names)):
+        values |= found
+    return tuple(bool(values[name].item()) for name in names)
+
+
+def inlined(stored: StoredModel, choices: Sequence[bool]) -> StoredModel:
+    if not choices:
+        return stored
+    chosen = {node.output[0]: choice for node, choice in zip(with_layers(stored), choices)}
+    model = protos.copied(stored.proto)
+    graph = model.graph
+    del graph.node[:]
+    for node in map(protos.copied, stored.proto.graph.node):
+        if (choice := chosen.get(node.output[0])) is None:
+            graph.node.append(node)
+            continue
+        side = "then_branch" if choice else "else_branch"
+        body = next(attribute.g for attribute in node.attribute if attribute.name == side)
+        # Two Ifs may use one name inside.
+        made = [
+            *(t.name for t in body.initializer),
+            *(n for item in body.node for n in item.output),
+        ]
+        used = {name for item in graph.node for name in item.output} | set(node.output)
+        used |= {tensor.name for tensor in graph.initializer}
+        names = {name: f"{node.output[0]}/{name}" for name in made if name and name in used}
+        protos.rename(body, names)
+        graph.initializer.extend(body.initializer)
+        graph.node.extend(body.node)
+        for info, name in zip(body.output, node.output):
+            graph.node.append(
+                onnx.helper.make_node("Identity", [names.get(info.name, info.name)], [name])
+            )
+    return StoredModel(model, stored.weights)

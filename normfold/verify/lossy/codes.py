@@ -1,0 +1,75 @@
+"""Tell a quantized model's real values from its integer codes, and expose more real ones."""
+
+import onnx
+
+from normfold.graph.dataflow import Dataflow
+from normfold.io import protos
+from normfold.io.stored_model import StoredModel
+
+# Where each op on codes has the scale of its output; the zero point follows it.
+_OUTPUT_SCALE = {
+    **dict.fromkeys(("QLinearConv", "QLinearMatMul", "QLinearAdd", "QLinearMul"), 6),
+    **dict.fromkeys(("QLinearSigmoid", "QLinearLeakyRelu", "QLinearSoftmax"), 3),
+    **dict.fromkeys(("QLinearAveragePool", "QLinearGlobalAveragePool", "QLinearReduceMean"), 3),
+    "QLinearConcat": 0,
+    "QLinearWhere": 7,
+    "QGemm": 7,
+    "QuantizeLinear": 1,
+}
+
+
+def with_real_values(stored: StoredModel) -> StoredModel:
+    """Between two ops on codes, a DequantizeLinear and a QuantizeLinear, which change nothing."""
+    on_codes = [
+        n
+        for n in stored.proto.graph.node
+        if n.op_type != "QuantizeLinear" and n.op_type in _OUTPUT_SCALE
+    ]
+    if not on_codes:
+        return stored
+    dequantized = {n.input[0] for n in stored.proto.graph.node if n.op_type == "DequantizeLinear"}
+    read = {name for node in on_codes for name in node.input}
+    model = protos.copied(stored.proto)
+    del model.graph.node[:]
+    for node in map(protos.copied, stored.proto.graph.node):
+        steps, codes = _steps(node), node.output[0]
+        if not steps or (codes in dequantized and codes not in read):
+            model.graph.node.append(node)
+            continue
+        node.output[0], real = f"{codes}/codes", f"{codes}/real"
+        model.graph.node.append(node)
+        model.graph.node.append(
+            onnx.helper.make_node("DequantizeLinear", [node.output[0], *steps], [real])
+        )
+        model.graph.node.append(onnx.helper.make_node("QuantizeLinear", [real, *steps], [codes]))
+    return StoredModel(model, stored.weights)
+
+
+def _steps(node: onnx.NodeProto) -> list[str]:
+    """The scale and the zero point of its output, if that is codes of one scale."""
+    at = _OUTPUT_SCALE.get(node.op_type)
+    if at is None or any(a.name == "block_size" and a.i for a in node.attribute):
+        return []
+    steps = [name for name in node.input[at : at + 2] if name]
+    return steps if len(steps) == 2 else []
+
+
+def raw_tensors(flow: Dataflow) -> set[str]:
+    """Codes, sums of their products, and scales: no tensor of a float model is like these."""
+    codes, scales = set[str](), set[str]()
+    for node, reads in zip(flow.nodes, flow.reads):
+        data = flow.varying.intersection(reads)
+        if node.op_type == "DynamicQuantizeLinear":
+            codes.add(node.output[0])
+            scales.update(node.output[1:])
+        elif _steps(node) or node.op_type in ("QuantizeLinear", "MatMulInteger", "ConvInteger"):
+            codes.update(node.output)
+        elif data and data <= scales:
+            scales.update(node.output)
+        elif data and data <= codes | scales and not _scales_back(node):
+            codes.update(node.output)
+    return codes | scales
+
+
+def _scales_back(node: onnx.NodeProto) -> bool:
+    return node.op_type in ("DequantizeLinear", "Mul") or node.domain not in protos.STANDARD_DOMAINS

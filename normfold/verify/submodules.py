@@ -1,0 +1,40 @@
+"""Name the first submodule of a torch module whose result its export does not have."""
+
+from collections import defaultdict
+from contextlib import suppress
+
+import numpy as np
+
+from normfold.errors import RunError
+from normfold.graph.dataflow import Dataflow
+from normfold.io.stored_model import StoredModel
+from normfold.io.tensors import Array
+from normfold.options import Feeds
+from normfold.runners import stepwise
+from normfold.runners.runtime import HOME, Runtime
+from normfold.runners.torch import Call, TorchRunner
+from normfold.verify import metrics, precision
+
+_PILED_UP = 10  # Times one layer's limit, as the rounding of all earlier layers is in each tensor.
+
+
+def first_differing(module: TorchRunner, runtime: Runtime, model: StoredModel, feeds: Feeds) -> str:
+    """A sentence, or nothing. A result that the export folded away is missed by no one after it."""
+    with suppress(RunError):
+        by_size: dict[int, list[Array]] = defaultdict(list)
+        for found in stepwise.trace(runtime, HOME, Dataflow(model, feeds), feeds, None):
+            for shape, values in found.values():
+                by_size[int(np.prod(shape))].append(values.astype(np.float32))
+        limit = _PILED_UP * metrics.PIECE_LIMITS[precision.of(model)]
+        calls, sound = module.calls(feeds), list[Call]()
+        first = None
+        for call in reversed(calls):
+            errors = (metrics.gap(call.sample, other).error for other in by_size[call.size])
+            is_healed = any(call.result in later.arguments or later.holds(call) for later in sound)
+            if is_healed or min(errors, default=np.inf) <= limit:
+                sound.append(call)
+            else:
+                first = call
+        if first is not None:
+            return f" The first submodule that differs is '{first.name}' ({first.kind})."
+    return ""

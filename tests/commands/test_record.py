@@ -1,0 +1,134 @@
+"""Recorded outputs stand in for a model."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import normfold
+from tests.helpers import decoder, graph, noise, run
+
+RELEASED = Path(__file__).with_name("released")
+
+
+def model(gain=1.0, output="y"):
+    body = f"h = Mul(x, G) {output} = Tanh(h)"
+    weight = np.linspace(-1, 1, 8) * gain
+    return graph(f"(float[n,8] x) => (float[n,8] {output}) {{ {body} }}", G=weight)
+
+
+def zoo(folder, feeds, outputs):
+    (folder / "test_data_set_0").mkdir(parents=True)
+    for side, arrays in (("input", feeds), ("output", outputs)):
+        for index, array in enumerate(arrays):
+            path = folder / "test_data_set_0" / f"{side}_{index}.pb"
+            onnx.save_tensor(onnx.numpy_helper.from_array(array), path)
+    return folder
+
+
+def test_recording_is_onnx_test_data_and_judges(tmp_path):
+    normfold.record(model(), tmp_path / "golden")
+    x, y = (
+        onnx.numpy_helper.to_array(
+            onnx.load_tensor(tmp_path / f"golden/test_data_set_1/{side}_0.pb")
+        )
+        for side in ("input", "output")
+    )
+    np.testing.assert_array_equal(run(model(), x=x)[0], y)
+    assert normfold.check(tmp_path / "golden", model())
+    assert normfold.check(tmp_path / "golden", model(1.00005)).verdict == "differ"
+
+
+@pytest.mark.parametrize("folder", sorted(RELEASED.iterdir()), ids=lambda path: path.name)
+def test_recording_of_a_released_format_still_judges(folder):
+    """These folders are never regenerated: a new format adds one."""
+    assert normfold.check(folder, model())
+    assert normfold.check(folder, model(1.01)).verdict == "differ"
+
+
+def test_zoo_folder_without_names_or_limits(tmp_path):
+    x = noise(3, 8)
+    folder = zoo(tmp_path, [x], run(model(), x=x))
+    assert normfold.check(folder, model()) and normfold.check(folder / "test_data_set_0", model())
+    assert normfold.check(folder, model(1.001)).verdict == "differ"
+
+
+def test_other_names_need_adapt(tmp_path):
+    normfold.record(model(), tmp_path)
+    report = normfold.check(tmp_path, model(output="z"))
+    assert report.verdict == "differ" and "--adapt" in report.notes[-1]
+    assert normfold.check(tmp_path, model(output="z"), adapt=True)
+
+
+def test_integer_types_and_long_inputs_are_recorded(tmp_path):
+    normfold.record(decoder(), tmp_path)
+    assert normfold.check(tmp_path, decoder(ids="int32"), adapt=True)
+    assert normfold.check(tmp_path, decoder(window=100)).verdict == "differ"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "(float[n,4] x) => (seq(float[1,4]) y) { y = SplitToSequence(x) }",
+        "(bfloat16[n,4] x) => (bfloat16[n,4] y) { y = Tanh(x) }",
+        "(float[n,4] x) => (float[n,4] y) { r = RandomNormalLike(x) y = Add(x, r) }",
+        "(string[n] x) => (string[n] y) { y = Identity(x) }",
+    ],
+)
+def test_unusual_model_agrees_with_its_recording(text, tmp_path):
+    normfold.record(graph(text), tmp_path, seed=3)
+    report = normfold.check(tmp_path, graph(text))
+    assert report, report.explanation
+
+
+def test_lossy_needs_a_demand_without_layers(tmp_path):
+    normfold.record(model(), tmp_path)
+    assert normfold.check(tmp_path, model(1.01), lossy=True).verdict == "inconclusive"
+    assert normfold.check(tmp_path, model(1.01), min_snr=30)
+    assert normfold.check(tmp_path, model(1.01), min_snr=60).verdict == "differ"
+
+
+def test_only_an_earlier_recording_is_replaced(tmp_path):
+    normfold.record(model(), tmp_path / "own")
+    (tmp_path / "own/README").write_text("mine")
+    normfold.record(model(2), tmp_path / "own", inputs={"x": noise(2, 8)})
+    names = {path.name for path in (tmp_path / "own").iterdir()}
+    assert names == {"README", "normfold.json", "test_data_set_0"}
+    with pytest.raises(normfold.InputError, match="did not record"):
+        normfold.record(model(), zoo(tmp_path / "zoo", [noise(1, 8)], [noise(1, 8)]))
+
+
+def test_outputs_that_show_nothing_are_not_recorded(tmp_path, cli):
+    onnx.save(model(0), tmp_path / "m.onnx")
+    status, output = cli("record", tmp_path / "m.onnx", tmp_path / "golden")
+    assert status == 3 and "constant" in output and not (tmp_path / "golden").exists()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_limits_file_saved_by_an_editor(encoding, tmp_path):
+    normfold.record(model(), tmp_path)
+    path = tmp_path / "normfold.json"
+    path.write_text(path.read_text("utf-8"), encoding, newline="\r\n")
+    assert normfold.check(tmp_path, model())
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda folder: shutil.rmtree(folder / "test_data_set_1"), "of its . data sets"),
+        (lambda folder: (folder / "test_data_set_1/output_0.pb").unlink(), "lacks some"),
+        (lambda folder: (folder / "normfold.json").write_text("{}"), "lacks 'format_version'"),
+        (
+            lambda folder: (folder / "normfold.json").write_text(json.dumps({"format_version": 9})),
+            "format version is 9",
+        ),
+    ],
+)
+def test_damaged_recording_is_refused(damage, cause, tmp_path):
+    normfold.record(model(), tmp_path)
+    damage(tmp_path)
+    with pytest.raises(normfold.InputError, match=cause):
+        normfold.check(tmp_path, model())

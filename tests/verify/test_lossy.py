@@ -1,0 +1,188 @@
+"""--lossy passes what the number formats must cost, and names the layer that costs more."""
+
+import numpy as np
+import onnx
+import pytest
+from onnxruntime.quantization import QuantType, quantize_dynamic
+
+import normfold
+from tests.helpers import DEMO, decoder, graph, initializer, noise
+from tools import lossy_pairs
+
+FORMS = list(lossy_pairs.CONVERTERS)
+ROWS = {"x": noise(64, 64)}
+IMAGES = {"x": noise(4, 3, 12, 12)}
+
+
+def dense(first=1.0, second=1.0):
+    body = """h = MatMul(x, A) a = Add(h, b) r = Relu(a) g = MatMul(r, B) t = Tanh(g)
+        k = MatMul(t, C) y = Add(k, x)"""
+    weights = {name: noise(64, 64, seed=seed) / 8 for seed, name in enumerate("ABC")}
+    weights |= {"A": weights["A"] * first, "B": weights["B"] * second, "b": noise(64) * first / 4}
+    return graph(f"(float[n,64] x) => (float[n,64] y) {{ {body} }}", **weights)
+
+
+def convolutional():
+    body = """h = Conv(x, A, a) r = Relu(h) p = MaxPool<kernel_shape=[2,2]>(r) g = Conv(p, B, b)
+        s = Add(g, p) y = Conv(s, C)"""
+    weights = {"A": noise(8, 3, 3, 3) / 5, "B": noise(8, 8, 1, 1) / 3, "C": noise(4, 8, 3, 3) / 8}
+    text = f"(float[n,3,12,12] x) => (float[n,4,7,7] y) {{ {body} }}"
+    return graph(text, a=noise(8) / 9, b=noise(8) / 9, **weights)
+
+
+@pytest.fixture
+def convert(tmp_path):
+    def converted(model, form, feeds=ROWS):
+        del model.opset_import[1:]
+        onnx.save(model, tmp_path / "source.onnx")
+        lossy_pairs.CONVERTERS[form](tmp_path / "source.onnx", tmp_path / "result.onnx", feeds)
+        return onnx.load(tmp_path / "result.onnx")
+
+    return converted
+
+
+def faults(report):
+    return [(item.layer, item.cause) for item in report.losses if item.verdict != "agree"]
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_healthy_conversion_passes_only_with_the_flag(form, convert):
+    candidate = convert(dense(), form)
+    report = normfold.check(dense(), candidate, lossy=True, inputs=ROWS)
+    assert report and len(report.losses) >= 3, report.explanation
+    assert 10 < report.fidelity[0].snr < 80 and report.fidelity[0].cosine > 0.95
+    plain = normfold.check(dense(), candidate, inputs=ROWS)
+    assert plain.verdict == normfold.check(candidate, dense(), inputs=ROWS).verdict == "differ"
+    assert "--lossy" in plain.explanation and "centred cosine" in plain.explanation
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_wrong_scale_is_named_at_its_layer(form, convert):
+    report = normfold.check(dense(), convert(dense(second=1.15), form), lossy=True, inputs=ROWS)
+    assert report.verdict == "differ" and faults(report)[0] == ("g", "wrong scale")
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_scale_that_the_next_layer_undoes_is_no_fault(form, convert):
+    assert normfold.check(dense(), convert(dense(3, 1 / 3), form), lossy=True, inputs=ROWS)
+
+
+@pytest.mark.parametrize("form", ["QDQ", "QOperator"])
+def test_clipped_range_is_a_fault_only_on_real_inputs(form, convert):
+    healthy = convert(convolutional(), form, IMAGES)
+    assert normfold.check(convolutional(), healthy, lossy=True, inputs=IMAGES)
+    narrow = convert(convolutional(), form, {"x": IMAGES["x"] / 8})
+    report = normfold.check(convolutional(), narrow, lossy=True, inputs=IMAGES)
+    assert report.verdict == "differ" and faults(report)[0] == ("x", "clipped range")
+    assert normfold.check(convolutional(), narrow, lossy=True).verdict != "agree"
+
+
+def test_names_are_not_needed(convert):
+    def renamed(model):
+        for node in model.graph.node:
+            node.input[:] = [f"{n}!" if len(n) == 1 and n in "hargtk" else n for n in node.input]
+            node.output[:] = [f"{n}!" if n in "hargtk" else n for n in node.output]
+        return model
+
+    assert normfold.check(dense(), convert(renamed(dense()), "dynamic int8"), lossy=True)
+    wrong = convert(renamed(dense(second=1.5)), "dynamic int8")
+    assert faults(normfold.check(dense(), wrong, lossy=True)) == [("g", "wrong scale")]
+
+
+def test_float32_layer_of_a_quantized_model_stays_strict(convert):
+    candidate = convert(dense(), "dynamic int8")
+    initializer(candidate, "b").CopyFrom(onnx.numpy_helper.from_array(noise(64) / 3.9, "b"))
+    assert faults(normfold.check(dense(), candidate, lossy=True))[0][0] == "a"
+
+
+@pytest.mark.parametrize(
+    ("tail", "is_fault"),
+    [("v = ReduceMean<axes=[-1]>(q) s = Sqrt(v) y = Div(h, s)", True), ("y = Tanh(q)", False)],
+)
+def test_overflow_is_a_fault_if_it_reaches_an_output(tail, is_fault, convert):
+    def model():
+        text = f"(float[n,16] x) => (float[n,16] y) {{ h = MatMul(x, W) q = Mul(h, h) {tail} }}"
+        return graph(text, W=noise(16, 16) * 100)
+
+    report = normfold.check(model(), convert(model(), "float16"), lossy=True)
+    assert (report.verdict == "differ") == is_fault
+    assert any(item.layer == "q" and "overflow" in item.cause for item in report.losses)
+
+
+def test_bfloat16_and_float16_at_the_ends():
+    def model(kind, dtype, gain=1.0):
+        text = f"({kind}[n,16] x) => ({kind}[n,16] y) {{ h = MatMul(x, W) y = Tanh(h) }}"
+        return graph(text, W=(noise(16, 16) * gain / 4).astype(dtype))
+
+    for kind in ("float16", "bfloat16"):
+        assert normfold.check(model("float", "f4"), model(kind, kind), lossy=True)
+        assert not normfold.check(model("float", "f4"), model(kind, kind, 1.05), lossy=True)
+        assert "--lossy" in normfold.check(model("float", "f4"), model(kind, kind)).explanation
+
+
+def test_unexercised_difference_is_found_beside_the_loss(convert):
+    assert normfold.check(decoder(), convert(decoder(), "float16"), lossy=True)
+    wrong = convert(decoder(window=200), "float16")
+    assert "has 200" in normfold.check(decoder(), wrong, lossy=True).explanation
+    short = convert(decoder(table=noise(500, 8)[:499] / 2), "float16")
+    assert normfold.check(decoder(), short, lossy=True).verdict == "differ"
+
+
+@pytest.mark.parametrize(
+    ("flag", "met", "missed"), [("snr", 10, 60), ("cosine", 0.9, 0.99999), ("top1", 0.5, 1)]
+)
+def test_demands(flag, met, missed, convert):
+    candidate = convert(dense(), "4-bit")
+    assert normfold.check(dense(), candidate, inputs=ROWS, **{f"min_{flag}": met})
+    report = normfold.check(dense(), candidate, inputs=ROWS, **{f"min_{flag}": missed})
+    assert report.verdict == "differ" and f"--min-{flag}" in report.explanation
+
+
+def test_cosine_is_centred():
+    def model(weight):
+        text = "(float[n,16] x) => (float[n,16] y) { h = MatMul(x, W) y = Add(h, far) }"
+        return graph(text, W=weight, far=1000.0)
+
+    report = normfold.check(model(noise(16, 16)), model(noise(16, 16, seed=1)), lossy=True)
+    assert report.fidelity[0].snr > 40 and abs(report.fidelity[0].cosine) < 0.3
+
+
+def test_tolerance_applies_to_the_layers_of_a_conversion(convert):
+    loose = {"rtol": 0.05, "atol": 0.05}
+    assert normfold.check(dense(), convert(dense(), "float16"), **loose)
+    report = normfold.check(dense(), convert(dense(second=1.2), "float16"), **loose)
+    assert faults(report)[0][0] == "g"
+
+
+def test_reports_rank_and_plot_the_layers(convert, tmp_path, cli):
+    feeds = {"image": noise(2, 3, 32, 32)}
+    onnx.save(convert(normfold.optimize(DEMO).model, "float16", feeds), tmp_path / "half.onnx")
+    reports = [f"--report={tmp_path}/r.{suffix}" for suffix in ("html", "json", "md", "xml")]
+    status, output = cli("check", DEMO, tmp_path / "half.onnx", "--lossy", "--eval", *reports)
+    assert status == 0 and "layer, run alone" in output and "top-1 agreement" in output
+    assert 'aria-label="Loss by layer"' in (tmp_path / "r.html").read_text("utf-8")
+    assert np.isfinite(
+        [item.snr for item in normfold.read_report(tmp_path / "r.json").losses]
+    ).all()
+
+
+def test_small_bias_behind_an_integer_conv_is_no_fault(tmp_path):
+    text = "(float[n,3,12,12] x) => (float[n,8,10,10] y) { y = Conv(x, A, a) }"
+    model = graph(text, A=noise(8, 3, 3, 3) / 5, a=noise(8) / 50)
+    del model.opset_import[1:]
+    onnx.save(model, tmp_path / "a.onnx")
+    quantize_dynamic(tmp_path / "a.onnx", tmp_path / "b.onnx", weight_type=QuantType.QUInt8)
+    assert normfold.check(model, tmp_path / "b.onnx", lossy=True)
+
+
+def test_layers_of_both_branches_are_judged(convert):
+    def model(gain):
+        branch = "b () => (float[n,64] {0}) {{ {0}_h = MatMul(x, {1}) {0} = Tanh({0}_h) }}"
+        sides = f"then_branch = {branch.format('p', 'A')}, else_branch = {branch.format('q', 'B')}"
+        text = f"(float[n,64] x, bool cached) => (float[n,64] y) {{ y = If<{sides}>(cached) }}"
+        return graph(text, A=noise(64, 64) * gain / 8, B=noise(64, 64, seed=1) / 8)
+
+    options = {"lossy": True, "inputs": ROWS | {"cached": np.array(False)}}
+    assert normfold.check(model(1), convert(model(1), "float16"), **options)
+    wrong = normfold.check(model(1), convert(model(1.1), "float16"), **options)
+    assert faults(wrong) == [("p_h", "wrong scale")]
