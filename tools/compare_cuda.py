@@ -6,11 +6,9 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-import onnx
-from onnxruntime.transformers.float16 import convert_float_to_float16
-
 import normfold
 from models.corpus.catalog import MODELS, built, inputs_of
+from tools import lossy_pairs
 from tools.measure import print_table
 
 HEADER = ("Model", "optimize", "check", "Speed-up")
@@ -18,7 +16,7 @@ HEADER = ("Model", "optimize", "check", "Speed-up")
 
 def in_float16(source: Path, folder: Path) -> Path:
     """By onnxruntime's converter, as most float16 files are made."""
-    onnx.save(convert_float_to_float16(onnx.load(source), keep_io_types=True), folder / source.name)
+    lossy_pairs.float16(source, folder / source.name, {})
     return folder / source.name
 
 
