@@ -90,6 +90,16 @@ class Fidelity:
 
 
 @dataclass
+class Risk:
+    """A tensor that float16 may not hold: the largest magnitude seen, and what is done about it."""
+
+    tensor: str
+    kind: str
+    peak: float
+    action: str
+
+
+@dataclass
 class Site:
     """A norm or a neighbouring construct, and what became of it.
 
@@ -184,6 +194,7 @@ class Report:
     comparisons: list[Comparison] = field(default_factory=list)
     losses: list[Loss] = field(default_factory=list)
     fidelity: list[Fidelity] = field(default_factory=list)
+    float16: list[Risk] = field(default_factory=list)
     timings: list[Timing] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     format_version: int = FORMAT_VERSION

@@ -12,6 +12,7 @@ import numpy as np
 from models.corpus.entry import Entry
 from models.corpus.exporting import dynamo, script
 from models.corpus.other_frameworks import flax_mixed, keras_mixed
+from models.corpus.overflowing import OVERFLOWING
 from models.corpus.published import kokoro, paddle, piper, xenova_minilm
 from models.corpus.torch_nets import densenet, style, unet
 from models.corpus.transformers_nets import (
@@ -72,7 +73,7 @@ def built(name: str) -> Path:
         for file in (Path(__file__).parent / "prebuilt").glob(f"{name}.*"):
             shutil.copyfile(file, FOLDER / file.name)
     if not path.exists():
-        _save(MODELS[name](), path)
+        _save((MODELS | OVERFLOWING)[name](), path)
     return path
 
 

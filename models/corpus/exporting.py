@@ -85,8 +85,12 @@ def export(make: Callable[[], Net], label: str, train: bool = False, **options: 
         modes = torch.onnx.TrainingMode
         options["training"] = modes.TRAINING if train else modes.EVAL
         if options.pop("dynamic"):
+            first = next(iter(feeds.values()))
             options["dynamic_axes"] = {
-                name: {axis: f"dim{axis}" for axis in ((0, 2, 3) if x.ndim == 4 else (0, 1))}
+                name: {
+                    axis: f"dim{axis}" if x.shape[axis] == first.shape[axis] else f"{name}{axis}"
+                    for axis in ((0, 2, 3) if x.ndim == 4 else (0, 1))
+                }
                 for name, x in feeds.items()
             }
     with tempfile.TemporaryDirectory() as folder:

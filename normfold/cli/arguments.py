@@ -70,6 +70,11 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         help="like OUTPUT, but replaces any file there, not only an earlier result",
     )
     _add_rewrite_flags(optimize)
+    flag(
+        "--precision",
+        choices=("float16-safe", "float16"),
+        help="scale what would overflow in float16; the second also converts",
+    )
     flag("--calibrate", action="append", metavar="DATA", help="measure BatchNorm statistics anew")
     flag("--no-check", dest="check", action="store_false", help="skip every numeric check")
     flag("--strict", action="store_true", help="if the check cannot tell, write nothing and exit 3")
@@ -123,6 +128,9 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     inspect.add_argument("model", metavar="MODEL")
     inspect.add_argument("--json", action="store_true", help="print the report as JSON")
     _add_rewrite_flags(inspect)
+    inspect.add_argument(
+        "--inputs", action="append", metavar="DATA", help="to measure the peaks for float16 on"
+    )
     inspect.add_argument(
         "--python", metavar="PATH", help="take versions from this interpreter's runtimes"
     )

@@ -85,6 +85,7 @@ def _execute(given: argparse.Namespace, progress: Progress) -> Report:
             opset=given.opset,
             skip=given.skip,
             fold_scales=given.fold_scales,
+            inputs=given.inputs,
             python=given.python,
             progress=progress,
         )

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, TypeVar, Unpack, overload
 import onnx
 import onnx_ir as ir
 
-from normfold.commands import judging, paths, reporting
+from normfold.commands import float16, judging, paths, reporting
 from normfold.commands.output import Output
 from normfold.commands.result import Result
 from normfold.errors import InputError, ParityError
@@ -17,7 +17,7 @@ from normfold.inputs.generate import require_usable
 from normfold.inputs.sizes import Implied
 from normfold.io.load import ModelLike, Program, load
 from normfold.io.stored_model import StoredModel
-from normfold.options import Data, PathLike, RunOptions, Settings, listed
+from normfold.options import Data, PathLike, RunOptions, Settings, listed, require_choice
 from normfold.passes.driver import Driver
 from normfold.passes.recipe import Recipe
 from normfold.passes.registry import PASSES
@@ -29,6 +29,7 @@ from normfold.targets import reach
 from normfold.targets.target import OLDEST_RUNNABLE_OPSET
 from normfold.verify import interface
 from normfold.verify.gate import Rigour
+from normfold.verify.lossy.check import Demands
 
 Model = TypeVar("Model", bound=onnx.ModelProto | ir.Model | Program)
 
@@ -38,6 +39,7 @@ class OptimizeOptions(RunOptions, total=False):
 
     target: str | Sequence[str]
     fold_scales: bool
+    precision: Literal["float16-safe", "float16"] | None
     opset: Literal["auto", "keep"] | int
     skip: str | Sequence[str]
     calibrate: Data | None
@@ -67,12 +69,16 @@ def optimize_to(
     wishes = options.pop("target", ()), options.pop("opset", "auto"), options.pop("skip", ())
     calibrate, check = options.pop("calibrate", None), options.pop("check", True)
     strict, fold_scales = options.pop("strict", False), options.pop("fold_scales", False)
+    if (precision := options.pop("precision", None)) is not None:
+        require_choice("precision", precision, ("float16-safe", "float16"))
     if strict and not check:
         raise InputError("--strict needs the checks that --no-check skips; give only one of them")
     settings = Settings.of(options)
     with Runtime(settings) as runtime:
         recipe = Recipe.of(*wishes, runtime.installed)
-        recipe = replace(recipe, calibrate=calibrate, check=check, fold_scales=fold_scales)
+        recipe = replace(
+            recipe, calibrate=calibrate, check=check, fold_scales=fold_scales, precision=precision
+        )
         if calibrate is not None and "batchnorm" in recipe.skip:
             raise InputError(
                 "--calibrate changes what --skip batchnorm keeps; give only one of them"
@@ -105,14 +111,18 @@ def _rewrite_and_check(
     runs = recipe.check or recipe.calibrate is not None
     if runs and not judging.has_providers(report, runtime):
         raise ParityError(report)
-    if recipe.check:
+    if recipe.check or recipe.precision:
         runtime.settings = require_usable(source, runtime.settings)
-    reference, candidate, implied = rewrite(source, recipe, runtime, report)
+    reference, fused, implied = rewrite(source, recipe, runtime, report)
+    candidate, converted, checks = float16.lower(fused, recipe, runtime, report)
+    result = converted or candidate
+    if result is not fused:
+        report.candidate = reporting.model_info(result, on_disk=False, made_from=source)
     if not recipe.check:
         report.explanation = "Not checked, as --no-check was given."
-        return candidate
-    found = []
-    if (error := interface.checker_error(candidate)) and not interface.checker_error(source):
+        return result
+    found = list(checks)
+    if (error := interface.checker_error(result)) and not interface.checker_error(source):
         detail = f"the result fails onnx's checker, which the input passes: {error}"
         found.append(Comparison("model", "the whole model", "cpu", Verdict.DIFFER, detail=detail))
     # An input that the target does not take may not load on the providers either.
@@ -130,9 +140,16 @@ def _rewrite_and_check(
         found=found,
         reference_provider=HOME if is_beyond else None,
     )
+    if converted is not None and report.verdict is not Verdict.DIFFER:
+        doubt = None if report else report.explanation
+        outcomes += judging.judge(
+            report, runtime, candidate, converted, implied, Rigour(lossy=Demands())
+        )
+        if doubt and report:
+            report.verdict, report.explanation = Verdict.INCONCLUSIVE, doubt
     if any(outcome.candidate_fails for outcome in outcomes):  # The input runs, and this does not.
         raise ParityError(report)
-    return candidate
+    return result
 
 
 class Rewritten(NamedTuple):

@@ -72,8 +72,10 @@ def rows_of(factor: Array, span: slice) -> Array:
 class ScaledTensor(ir.LazyTensor):
     """A weight times broadcastable float64 factors, rounded once, when it is read."""
 
-    def __init__(self, base: Tensor, factors: Sequence[Array]) -> None:
-        super().__init__(self._whole, base.dtype, ir.Shape(dims(base)))
+    def __init__(
+        self, base: Tensor, factors: Sequence[Array], dtype: ir.DataType | None = None
+    ) -> None:
+        super().__init__(self._whole, dtype or base.dtype, ir.Shape(dims(base)))
         self.base: Tensor = base.base if isinstance(base, ScaledTensor) else base
         earlier = base.factors if isinstance(base, ScaledTensor) else ()
         self.factors: tuple[Array, ...] = (*earlier, *factors)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from normfold.records import Comparison, Fidelity, ModelInfo, Report, Site, Verdict
 
 _DONE = ("folded", "fused", "evaluated", "removed", "respelled", "native")
+_LARGEST_HALF = 65504  # In float16.
 _FUTURE = {
     "folded": "fold into",
     "fused": "fuse as",
@@ -252,11 +253,32 @@ def fidelity(report: Report, most: int | None = None) -> Table:
     return Table("Outputs", header, rows, {2, 3, 4})
 
 
+def float16(report: Report) -> Table:
+    """Repeats are grouped, under the one that is largest."""
+    groups = defaultdict(list)
+    for risk in report.float16:
+        groups[risk.kind, re.sub(r"-?\d+$", "", risk.action)].append(risk)
+    rows = []
+    for group in groups.values():
+        worst = max(group, key=lambda risk: risk.peak)
+        excess = f"{worst.peak / _LARGEST_HALF:.2g}×" if worst.peak > _LARGEST_HALF else ""
+        place = worst.tensor + (f" and {len(group) - 1} more" if group[1:] else "")
+        rows.append([str(len(group)), worst.kind, f"{worst.peak:.3g}", excess, worst.action, place])
+    verb = "under --precision" if report.command == "inspect" else "what was done"
+    return Table("Float16", ["", "in float16", "peak", "too large", verb, "at"], rows, {0, 2, 3})
+
+
 def tables(report: Report, most: int | None = None) -> list[Table]:
     """Of the rankings, at `most` so many rows."""
     chosen = {
-        "optimize": [counts(report), drift(report, most), models(report)],
-        "inspect": [sites(report), models(report)],
+        "optimize": [
+            counts(report),
+            drift(report, most),
+            float16(report),
+            models(report),
+            fidelity(report, most),
+        ],
+        "inspect": [sites(report), float16(report), models(report)],
         "check": [models(report), losses(report, most), fidelity(report, most)],
         "bench": [timings(report)],
     }.get(report.command, [models(report)])

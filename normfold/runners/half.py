@@ -15,6 +15,7 @@ from normfold.io import protos, tensors
 from normfold.io.stored_model import StoredModel
 
 _FLOAT, _FLOAT16, _BFLOAT16 = TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16
+INNER = "/normfold_float32"  # Ends the name that a float16 input or output has inside `in_float32`.
 _ROUNDS = "normfold: rounds"  # Marks the Casts to bfloat16 that widening must keep.
 # These move or make numbers without computing any.
 _EXACT = (
@@ -45,7 +46,7 @@ def in_float32(stored: StoredModel) -> StoredModel:
         [info for info in side if halves.get(info.name) == _FLOAT16 and info.name not in weights]
         for side in (graph.input, graph.output)
     )
-    inner = {info.name: f"{info.name}/normfold_float32" for info in (*inputs, *outputs)}
+    inner = {info.name: info.name + INNER for info in (*inputs, *outputs)}
     _widen(graph, stored, {_FLOAT16, _BFLOAT16})
     protos.rename(graph, inner)
     for info in inputs:

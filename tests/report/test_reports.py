@@ -88,7 +88,9 @@ def test_report_of_a_released_format_opens_whole(path, tmp_path):
     """These files are never regenerated: a new format adds a file, and a migration."""
     normfold.write_report(normfold.read_report(path), tmp_path / "again.json")
     again, stored = (json.loads(file.read_bytes()) for file in (tmp_path / "again.json", path))
-    assert again == {"losses": [], "fidelity": []} | stored | {"format_version": FORMAT_VERSION}
+    assert again == {"losses": [], "fidelity": [], "float16": []} | stored | {
+        "format_version": FORMAT_VERSION
+    }
 
 
 def test_report_never_takes_the_place_of_a_model(tmp_path, cli):

@@ -1,0 +1,101 @@
+"""What `optimize` and `inspect` do about float16, once the norms are fused."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import onnx
+
+from normfold.errors import InputError, RunError
+from normfold.graph.dataflow import Dataflow
+from normfold.io import protos
+from normfold.io.stored_model import StoredModel
+from normfold.passes.half.constants import scaled_name
+from normfold.passes.half.ranges import LARGEST
+from normfold.passes.half.safety import LEFT, Safety
+from normfold.passes.recipe import Recipe
+from normfold.records import Comparison, Report, Rewrite, Risk
+from normfold.runners.runtime import Runtime
+from normfold.verify import scaling
+
+
+class Lowered(NamedTuple):
+    """`safe` computes what the fused model does; `converted` is that in float16, if asked for."""
+
+    safe: StoredModel
+    converted: StoredModel | None = None
+    checks: tuple[Comparison, ...] = ()
+
+
+def lower(fused: StoredModel, recipe: Recipe, runtime: Runtime, report: Report) -> Lowered:
+    """Without --precision, only a model that overflows in its own float16 is changed."""
+    is_asked = recipe.precision is not None
+    if not is_asked and onnx.TensorProto.FLOAT16 not in Dataflow(fused, ()).halves.values():
+        return Lowered(fused)
+    try:
+        safety = Safety(fused, runtime, only_overflowing=not is_asked)
+        safe, exponents = safety.rescaled
+        if not is_asked and not exponents:
+            return Lowered(fused)
+        scaled = {name: (scaled_name(name, e), 2.0**e) for name, e in exponents.items()}
+        models = safety.unscaled, safe
+        checks = (
+            [scaling.check(runtime, models, safety.ranges.feeds, scaled)]
+            if scaled and recipe.check
+            else []
+        )
+        risks = [risk for risk in safety.risks() if is_asked or risk.kind not in ("mask fill", "ε")]
+        converted, kept = safety.converted() if recipe.precision == "float16" else (None, [])
+    except RunError as error:
+        if not is_asked:  # The gate says why.
+            return Lowered(fused)
+        raise InputError(
+            f"--precision must run the model to see its ranges, and {error}; "
+            "try --inputs or --shape"
+        ) from None
+    report.rewrites += [
+        Rewrite("rescale", risk.tensor, [], []) for risk in risks if risk.action != LEFT
+    ]
+    report.float16 = [risk for risk in risks if converted is None or risk.action != LEFT] + kept
+    report.notes.append(_basis(safety))
+    if converted is None and (
+        left := [risk for risk in risks if risk.action == LEFT and risk.peak > LARGEST]
+    ):
+        report.notes.append(
+            f"'{left[0].tensor}' still passes float16's range; keep it in float32 in your runtime, "
+            "or give --precision float16, which does."
+        )
+    is_changed = exponents or any(risk.action != LEFT for risk in risks)
+    return Lowered(safe if is_changed else fused, converted, tuple(checks))
+
+
+def describe(given: StoredModel, fused: StoredModel, runtime: Runtime, report: Report) -> None:
+    """For `inspect`: whether the model is safe as it is, and what --precision would do."""
+    try:
+        before = Safety(given, runtime)
+        after = before if fused is given else Safety(fused, runtime)
+    except RunError as error:
+        report.notes.append(f"Whether it is safe in float16 is not known: {error}; try --inputs.")
+        return
+    remaining = list(after.risks())
+    kept = {name for node in protos.all_nodes(fused.proto) for name in (*node.input, *node.output)}
+    gone = (r for r in before.risks() if r.kind in ("squares", "ε") and r.tensor not in kept)
+    fused_away = [replace(risk, action="fused into its norm") for risk in gone]
+    report.float16 = [risk for risk in fused_away if _spoils(risk)] + remaining
+    if spoiling := [risk for risk in report.float16 if _spoils(risk)]:
+        kinds = ", ".join(dict.fromkeys(risk.kind for risk in spoiling))
+        verdict = f"It is not safe in float16 ({kinds}); see --precision."
+    else:
+        verdict = "Nothing in it passed float16's range."
+    report.notes.append(f"{verdict} {_basis(before)}")
+
+
+def _spoils(risk: Risk) -> bool:
+    return risk.peak > LARGEST or risk.kind == "ε"
+
+
+def _basis(safety: Safety) -> str:
+    ranges = safety.ranges
+    advice = "" if ranges.is_given else "; real --inputs may drive them higher"
+    has_bodies = any(any(protos.subgraphs(node)) for node in ranges.flow.nodes)
+    unseen = " Those inside If, Loop and Scan were not measured." * has_bodies
+    return f"The peaks are from {ranges.basis}{advice}.{unseen}"

@@ -1,0 +1,32 @@
+"""Inputs made of the ids at both ends of a vocabulary.
+
+Punctuation and the marks for a text's start and end lie there. A language model's largest
+activations arise at those, and are hundreds of times what random ids give.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from normfold.graph.dataflow import Dataflow
+from normfold.inputs import roles
+from normfold.options import Feeds
+
+_VOCABULARY = 256  # Rows from which a table holds tokens, not their types or the like.
+_COMMON = 128  # The first ids, which tokenizers give to their marks and their commonest pieces.
+# The first and the last id of a text, for T5, Llama, Gemma, RoBERTa, BERT, GPT-2 and CLIP.
+_MARKS = ((0, 1), (1, 2), (2, 1), (0, 2), (101, 102), (-1, -1), (-2, -1))
+
+
+def variations(feeds: Feeds, flow: Dataflow, seed: int) -> Iterator[Feeds]:
+    uses = {name: roles.use_of(name, flow) for name in feeds}
+    tokens = {n: u.rows for n, u in uses.items() if u.rows >= _VOCABULARY and np.ndim(feeds[n])}
+    rng = np.random.default_rng(seed)
+    for first, last in _MARKS if tokens else ():
+        changed = dict(feeds)
+        for name, rows in tokens.items():
+            ids = rng.integers(3, _COMMON, feeds[name].shape)
+            ids[..., -1], ids[..., 0] = last % rows, first % rows
+            ids[1:2, ..., :1] = rng.integers(3, _COMMON)  # Many texts start with no mark.
+            changed[name] = ids.astype(feeds[name].dtype)
+        yield changed

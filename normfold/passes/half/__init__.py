@@ -1,0 +1,1 @@
+"""Make a model safe in float16, and convert it."""

@@ -1,0 +1,120 @@
+"""The steps from a fused model to one that is safe in float16, and what they found."""
+
+from collections.abc import Iterator
+from functools import cached_property
+
+from normfold.graph.editable_model import EditableModel
+from normfold.inputs.sizes import Implied
+from normfold.io.stored_model import StoredModel
+from normfold.passes.half import constants, fills, wide_nodes
+from normfold.passes.half.convert import Converter
+from normfold.passes.half.ranges import LARGEST, Ranges
+from normfold.passes.half.regions import Region, Regions
+from normfold.passes.half.rescale import Rescaled, rescaled
+from normfold.passes.half.roles import Roles
+from normfold.records import Risk
+from normfold.runners.runtime import Runtime
+
+LEFT = "cannot be scaled"
+_VANISHING = 2.0**-25  # What float16 rounds to zero.
+
+
+class Safety:
+    """Raises `RunError` if the model does not run. With `only_overflowing`, fills stay too."""
+
+    def __init__(
+        self, model: StoredModel, runtime: Runtime, *, only_overflowing: bool = False
+    ) -> None:
+        editable = EditableModel(model)
+        self._runtime, self._implied = runtime, Implied.of(editable.facts)
+        plain = _without_listed_weights(editable.snapshot())
+        self._fills = fills.found(plain)
+        self.unscaled = plain if only_overflowing else fills.lowered(plain)
+        self._filled = {name for _, reach in self._fills.values() for name in reach}
+        self.ranges = Ranges(self.unscaled, runtime, self._implied)
+        self._roles = Roles(self.ranges)
+        self._regions = Regions(
+            self._roles, self.ranges, self._filled, only_overflowing=only_overflowing
+        )
+
+    @cached_property
+    def rescaled(self) -> Rescaled:
+        return rescaled(self._roles, self._regions, self.ranges)
+
+    def converted(self) -> tuple[StoredModel, list[Risk]]:
+        """With each kind of place that stays in float32."""
+        model, exponents = self.rescaled
+        ranges = Ranges(model, self._runtime, self._implied) if exponents else self.ranges
+        wide = wide_nodes.reasons(ranges, self._filled)
+        risks = []
+        for index, reason in wide.items():
+            if reason:
+                node = ranges.flow.nodes[index]
+                peak = max(
+                    (ranges.sizes[n].peak for n in node.output if n in ranges.sizes), default=0
+                )
+                risks.append(Risk(node.output[0], "op", peak, f"stays in float32, as {reason}"))
+        return Converter(ranges, wide).run(), risks
+
+    def risks(self) -> Iterator[Risk]:
+        """What float16 would spoil in the model as it is, and what is scaled for headroom."""
+        exponents = self.rescaled.exponents
+        for region in self._regions.all:
+            yield from self._of_region(region, exponents)
+        for name, (value, _) in self._fills.items():
+            if value < -LARGEST:
+                yield Risk(name, "mask fill", -value, f"set to {fills.NEW_FILL:g}")
+        yield from self._of_constants()
+
+    def _of_region(self, region: Region, exponents: dict[str, int]) -> Iterator[Risk]:
+        sizes, pinned = self.ranges.sizes, self._regions.pinned
+        kind = "squares" if region.square_power else "stream" if region.normalized else "activation"
+        exponent = exponents.get(region.largest, 0)
+        peak = region.squared(region.peak)
+        if exponent and not region.is_statistic:
+            yield Risk(region.largest, kind, peak, f"scaled by 2^{exponent}")
+
+        def size(name: str) -> float:
+            own = sizes[name].unfilled if name in self._filled else sizes[name].peak
+            return own if name in pinned else own * 2.0 ** exponents.get(name, 0)
+
+        if size(worst := max(region.members, key=size)) > LARGEST:
+            is_end = worst in self._roles.flow.outputs
+            yield Risk(worst, "output" if is_end else kind, sizes[worst].peak, LEFT)
+
+    def _of_constants(self) -> Iterator[Risk]:
+        flow, exponents = self._roles.flow, self.rescaled.exponents
+        seen = set(self._fills)
+        for node in flow.nodes:
+            for name in node.input if flow.dynamic.intersection(node.output) else ():
+                found = None if name in flow.dynamic else constants.root(name, flow)
+                if found is None or found[0] in seen:
+                    continue
+                seen.add(found[0])
+                peak, region = (
+                    self.ranges.of_stored(*found).peak,
+                    self._regions.of.get(node.output[0]),
+                )
+                exponent = exponents.get(node.output[0], 0)
+                is_statistic = region is not None and (region.square_power or region.is_statistic)
+                if peak > LARGEST and node.op_type not in ("Clip", "Min", "Max"):
+                    fits = peak * 2.0**exponent <= LARGEST
+                    yield Risk(name, "weight", peak, f"scaled by 2^{exponent}" if fits else LEFT)
+                elif (
+                    is_statistic
+                    and 0 < peak < _VANISHING
+                    and node.op_type in ("Add", "Clip", "Max")
+                ):
+                    yield Risk(name, "ε", peak, LEFT)
+
+
+def _without_listed_weights(model: StoredModel) -> StoredModel:
+    """Before IR version 4, every weight had to be listed as an input."""
+    proto = model.proto
+    if proto.ir_version < 4:
+        weights = {tensor.name for tensor in proto.graph.initializer}
+        inputs = [info for info in proto.graph.input if info.name not in weights]
+        proto.graph.ClearField("input")
+        proto.graph.input.extend(inputs)
+        proto.ir_version = 4
+    return model

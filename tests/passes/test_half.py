@@ -1,0 +1,171 @@
+"""--precision scales what would overflow, changes nothing in float32, and converts the rest."""
+
+import numpy as np
+import onnx
+import pytest
+
+import normfold
+from tests.cases import REGISTRY, judge
+from tests.cases.lowering import first_output, lowered, snr
+from tests.helpers import DEMO, decoder, graph, noise, op_types, run
+from tools import lossy_pairs
+
+LOUD = 3e4
+X = {"x": noise(6, 32, seed=9)}
+NORMS = {
+    "layer": "{1} = LayerNormalization({0}, G, B)",
+    "rms": "{1}q = Mul({0}, {0}) {1}v = ReduceMean<axes=[-1]>({1}q) {1}e = Add({1}v, eps) "
+    "{1}s = Sqrt({1}e) {1}d = Div({0}, {1}s) {1} = Mul({1}d, G)",
+    "rsqrt": "{1}q = Pow({0}, two) {1}v = ReduceMean<axes=[-1]>({1}q) {1}e = Add({1}v, eps) "
+    "{1}s = Sqrt({1}e) {1}r = Reciprocal({1}s) {1}d = Mul({0}, {1}r) {1} = Mul({1}d, G)",
+    "l2": "{1}n = ReduceL2<axes=[-1]>({0}) {1}c = Max({1}n, eps) {1} = Div({0}, {1}c)",
+}
+
+
+def dense(body, outputs="float[n,32] y", loud=LOUD, **more):
+    weights = {name: noise(32, 32, seed=seed) / 4 for seed, name in enumerate("ACVW")}
+    weights |= {"A": weights["A"] * loud, "W": weights["W"] * loud, "b": noise(32) * loud / 4}
+    weights |= {"G": 1 + noise(32) / 5, "B": noise(32) / 5, "eps": 1e-5 * loud, "two": 2.0}
+    used = {name: value for name, value in (weights | more).items() if name in body}
+    return graph(f"(float[n,32] x) => ({outputs}) {{ {body} }}", **used)
+
+
+def pre_norm(norm="layer", tail="", **options):
+    inner, last = NORMS[norm].format("s", "n"), NORMS[norm].format("t", "o")
+    block = "h = MatMul(n, V) r = Relu(h) w = Gemm(r, W, b) t = Add(s, w)"
+    return dense(f"s = MatMul(x, A) {inner} {block} {last} y = MatMul(o, C) {tail}", **options)
+
+
+def assert_mended(model, feeds=X, **options):
+    expected = first_output(model, feeds)
+    assert snr(expected, first_output(lowered(model), feeds)) < 20
+    safe = normfold.optimize(model, precision="float16-safe", strict=True, **options).model
+    half = normfold.optimize(model, precision="float16", strict=True, **options).model
+    assert judge.validity_errors(safe) == judge.validity_errors(half) == []
+    assert snr(expected, first_output(safe, feeds)) > 100
+    assert snr(expected, first_output(lowered(safe), feeds)) > 45
+    assert snr(expected, first_output(lowered(half, everything=False), feeds)) > 45
+    assert (half.graph.input, half.graph.output) == (model.graph.input, model.graph.output)
+    return safe, half
+
+
+@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize("options", [{}, {"skip": "fuse"}, {"target": "tensorrt:8.5"}], ids=str)
+def test_pre_norm_stream(norm, options):
+    assert_mended(pre_norm(norm), **options)
+
+
+def test_post_norm_stream_takes_no_further_op():
+    body = """p = MatMul(x, V) n = LayerNormalization(p, loud, b) h = MatMul(n, C) t = Add(n, h)
+        y = LayerNormalization(t, G, B)"""
+    model = dense(body, loud=LOUD)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.full(32, LOUD, "f4"), "loud"))
+    assert op_types(assert_mended(model)[0]) == op_types(model)
+
+
+def test_stream_that_is_also_an_output_is_named_and_keeps_its_values():
+    model = pre_norm(outputs="float[n,32] y, float[n,32] t")
+    safe, half = assert_mended(model)
+    assert snr(run(model, **X)[1], run(safe, **X)[1]) > 100
+    assert snr(run(model, **X)[1], run(lowered(half, everything=False), **X)[1]) > 45
+    notes = normfold.optimize(model, precision="float16-safe").report.notes
+    assert any("'t' still passes" in note for note in notes)
+
+
+def test_tied_table_is_stored_once():
+    body = """e = Gather(T, ids) n = LayerNormalization(e, G, B) w = MatMul(n, W) t = Add(e, w)
+        o = LayerNormalization(t, G, B) head = Transpose(T) y = MatMul(o, head)"""
+    weights = {"T": noise(600, 32) * 30, "W": noise(32, 32) * 1e4, "G": np.ones(32), "B": noise(32)}
+    model = graph(f"(int64[b,t] ids) => (float[b,t,600] y) {{ {body} }}", **weights)
+    safe, half = assert_mended(model, {"ids": np.arange(12).reshape(2, 6)})
+    assert safe.ByteSize() < 1.05 * model.ByteSize() and half.ByteSize() < 0.55 * model.ByteSize()
+
+
+def test_quantized_writer_is_scaled_through_its_steps():
+    body = "A = DequantizeLinear(codes, step) s = MatMul(x, A) y = LayerNormalization(s, G, B)"
+    codes = (noise(32, 32) * 30).astype(np.int8)
+    text = f"(float[n,32] x) => (float[n,32] y) {{ {body} }}"
+    model = graph(text, codes=codes, step=300.0, G=np.ones(32), B=noise(32))
+    assert op_types(assert_mended(model)[0]) == op_types(model)
+
+
+def test_reader_that_is_no_norm_gets_true_values():
+    body = """s = MatMul(x, A) n = LayerNormalization(s, G, B) f = Div(s, far) u = Sin(f)
+        y = Add(n, u)"""
+    assert_mended(dense(body, far=1e5))
+
+
+def test_value_that_a_nonlinear_op_needs_stays_in_float32():
+    model = dense("s = MatMul(x, A) a = Abs(s) y = Log(a)")
+    report = normfold.optimize(model, precision="float16-safe").report
+    assert ("a", "cannot be scaled") in [(risk.tensor, risk.action) for risk in report.float16]
+    result = normfold.optimize(model, precision="float16", strict=True)
+    assert any("stays in float32" in risk.action for risk in result.report.float16)
+    assert np.isfinite(run(lowered(result.model, everything=False), **X)[0]).all()
+
+
+def test_quiet_model_is_not_scaled():
+    model = pre_norm(loud=1.0)
+    assert (
+        normfold.optimize(model, precision="float16-safe").model == normfold.optimize(model).model
+    )
+
+
+def test_weight_that_the_caller_may_replace_is_not_scaled():
+    model = pre_norm()
+    model.graph.input.append(onnx.helper.make_tensor_value_info("A", 1, [32, 32]))
+    feeds = X | {"A": noise(32, 32, seed=5) * LOUD}
+    safe = normfold.optimize(model, precision="float16-safe").model
+    assert snr(first_output(model, feeds), first_output(safe, feeds)) > 100
+
+
+def test_fill_fits_and_positions_stay_in_float32():
+    model = decoder(window=4096)
+    result = normfold.optimize(model, precision="float16", strict=True)
+    assert {"mask fill", "op"} == {risk.kind for risk in result.report.float16}
+    feeds = {"ids": np.arange(2500)[None] % 500, "mask": np.ones((1, 2500), np.int64)}
+    half = lowered(result.model, everything=False)
+    assert snr(first_output(model, feeds), first_output(half, feeds)) > 45
+
+
+def test_large_number_that_is_no_mask_fill_stays():
+    model = dense("h = MatMul(x, V) k = Less(h, two) y = Where(k, h, low)", low=-1e9)
+    assert run(normfold.optimize(model, precision="float16").model, **X)[0].min() == -1e9
+
+
+def test_peak_at_a_special_id_is_found():
+    table = noise(5000, 32)
+    table[1] *= 1e4
+    body = "e = Gather(T, ids) s = MatMul(e, W) y = LayerNormalization(s, G, B)"
+    weights = {"T": table, "W": noise(32, 32), "G": np.ones(32), "B": noise(32)}
+    model = graph(f"(int64[1,4] ids) => (float[1,4,32] y) {{ {body} }}", **weights)
+    assert_mended(model, {"ids": np.array([[700, 800, 900, 1]])})
+
+
+def test_float16_file_that_overflows_is_mended_with_no_flag(tmp_path):
+    model = pre_norm("rms", loud=1e4)
+    onnx.save(model, tmp_path / "a.onnx")
+    lossy_pairs.float16(tmp_path / "a.onnx", tmp_path / "b.onnx", {})
+    result = normfold.optimize(tmp_path / "b.onnx", strict=True)
+    mended = lowered(result.model, everything=False)
+    assert snr(first_output(model, X), first_output(mended, X)) > 45
+    assert normfold.optimize(result.model).model == result.model
+
+
+def test_converted_model_passes_the_lossy_gate_against_the_original():
+    half = normfold.optimize(pre_norm(), precision="float16").model
+    assert normfold.check(pre_norm(), half, lossy=True)
+
+
+def test_inspect_says_what_overflows_and_what_would_be_done():
+    report = normfold.inspect(pre_norm("rms"))
+    actions = {risk.kind: risk.action for risk in report.float16}
+    assert actions["squares"] == "fused into its norm" and "scaled by" in actions["stream"]
+    assert any("not safe in float16" in note for note in report.notes)
+    assert any("Nothing in it passed" in note for note in normfold.inspect(DEMO).notes)
+
+
+@pytest.mark.parametrize("name", [name for name in REGISTRY if "overflow" not in name][::3])
+def test_case_converts(name):
+    result = normfold.optimize(REGISTRY[name]().model, precision="float16")
+    assert result.report.verdict != "differ" and judge.validity_errors(result.model) == []
