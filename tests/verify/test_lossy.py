@@ -186,3 +186,14 @@ def test_layers_of_both_branches_are_judged(convert):
     assert normfold.check(model(1), convert(model(1), "float16"), **options)
     wrong = normfold.check(model(1), convert(model(1.1), "float16"), **options)
     assert faults(wrong) == [("p_h", "wrong scale")]
+
+
+@pytest.mark.parametrize(("op", "is_fault"), [("Sigmoid", False), ("Exp", True)])
+def test_underflow_is_a_fault_unless_it_is_a_probability(op, is_fault, convert):
+    def model():
+        return graph(
+            f"(float[n,16] x) => (float[n,16] y) {{ h = Add(x, far) y = {op}(h) }}", far=-16.0
+        )
+
+    report = normfold.check(model(), convert(model(), "float16"), lossy=True)
+    assert (report.verdict == "differ") == is_fault and "underflow" in report.losses[-1].cause

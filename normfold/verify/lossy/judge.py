@@ -14,7 +14,7 @@ from normfold.io import protos, tensors
 from normfold.io.tensors import Array
 from normfold.runners.model import ModelRunner
 from normfold.runners.rounding import nudged_feeds
-from normfold.verify import metrics, ties
+from normfold.verify import metrics, probes, ties
 from normfold.verify.lossy import formats, noise
 from normfold.verify.lossy.activations import Activations
 from normfold.verify.lossy.formats import Format
@@ -130,6 +130,10 @@ class Judge:
             return layer
         has_fixed_range = any(self._new.nodes[i].op_type == "QuantizeLinear" for i in span.nodes)
         layer.cause, layer.figures = found.cause(layer.format, has_fixed_range=has_fixed_range)
+        if layer.cause == noise.UNDERFLOW and self._is_share(span.old_end):
+            return replace(
+                layer, snr=layer.limit, passes=True, cause=f"{layer.cause}, without effect"
+            )
         if layer.cause != noise.OVERFLOW and (source := self._overflowing_input(span)):
             layer.cause, layer.figures = noise.OVERFLOW, f"its input '{source}' is beyond float16"
         elif (
@@ -142,6 +146,10 @@ class Judge:
             if layer.snr >= layer.limit:
                 return replace(layer, passes=True, cause="", figures="")
         return layer
+
+    def _is_share(self, name: str) -> bool:
+        """A probability is read on a scale of 1, however small it is."""
+        return probes.bounds(name, self._old) == (0, 1)
 
     def _overflowing_input(self, span: Span) -> str | None:
         if not any(self._new.halves.get(name) == ir.DataType.FLOAT16 for name in span.starts):
