@@ -169,3 +169,36 @@ def test_inspect_says_what_overflows_and_what_would_be_done():
 def test_case_converts(name):
     result = normfold.optimize(REGISTRY[name]().model, precision="float16")
     assert result.report.verdict != "differ" and judge.validity_errors(result.model) == []
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "s = MatMul(x, A) m = Add(s, mask) p = Softmax(m) y = MatMul(p, V)",
+        "s = MatMul(x, V) m = Add(s, mask) d = Div(m, far) p = Softmax(d) y = MatMul(p, V)",
+        "q = Sigmoid(x) m = Mul(q, cold) p = Softmax(m) y = MatMul(p, V)",
+        "m = Add(x, mask) k = Less(m, cold) f = Where(k, x, m) p = Softmax(f) y = MatMul(p, V)",
+    ],
+    ids=["loud scores", "scaled afterwards", "temperature", "compared"],
+)
+def test_large_constant_whose_size_matters_stays(body):
+    model = dense(body, mask=np.resize([0, -1e9], 32), far=1e4, cold=-1e5)
+    safe = normfold.optimize(model, precision="float16-safe", check=False).model
+    assert snr(first_output(model, X), first_output(safe, X)) > 100
+
+
+@pytest.mark.parametrize(
+    "stream",
+    [
+        "s = MatMul(x, A) t = Gemm(x, W, s)",
+        't = Einsum<equation="ni,ij->nj">(x, A)',
+        "s = MatMul(x, A) k = Constant<value_float=1e5>() t = Add(s, k)",
+        "t = MatMul(x, A) dead = Relu(t) deader = Add(dead, B)",
+    ],
+)
+def test_other_writers_of_a_stream(stream):
+    assert_mended(dense(f"{stream} y = LayerNormalization(t, G, B)"))
+
+
+def test_norm_with_a_computed_gain():
+    assert_mended(dense("t = MatMul(x, A) g = Tanh(x) y = LayerNormalization(t, g)"))

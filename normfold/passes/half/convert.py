@@ -53,11 +53,8 @@ class Converter:
             node = self._flow.nodes[self._flow.position[name]]
             stated = {a.name: a.i or a.t.data_type for a in node.attribute}
             if node.op_type == "Constant":
-                return (
-                    stated.get("value") == _FLOAT
-                    or "value_float" in stated
-                    or "value_floats" in stated
-                )
+                return bool(stated.get("value") == _FLOAT)
+
             if node.op_type == "Cast":
                 return bool(stated["to"] == _FLOAT)
             is_like = node.op_type in ("CastLike", "DequantizeLinear")

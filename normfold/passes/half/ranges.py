@@ -36,12 +36,14 @@ class Size:
     peak: float = 0.0
     unfilled: float = 0.0
     rms: float = math.inf
+    is_binary: bool = True
 
     def include(self, array: Array) -> None:
         values = array[np.isfinite(array)] if not np.isfinite(array).all() else array
         if values.size:
             low, high = float(values.min()), float(values.max())
             self.peak = max(self.peak, high, -low)
+            self.is_binary = self.is_binary and low >= 0 and high <= 1 and not (values % 1).any()
             least = low if low > -FILL else float(values.min(where=values > -FILL, initial=0))
             self.unfilled = max(self.unfilled, high, -least)
             self.rms = min(

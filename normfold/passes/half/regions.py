@@ -50,6 +50,8 @@ class Regions:
         self.all = list(dict.fromkeys(self.of.values()))
         for region in self.all:
             self._choose(region, only_overflowing)
+            if not ignored.isdisjoint(region.members):  # A Softmax needs its true scores.
+                region.exponent = 0
 
     def _group(self) -> None:
         self.of = {
@@ -59,7 +61,9 @@ class Regions:
             made = [name for name in node.output if name in self.of]
             read = [self.of[node.input[i]] for i in role.data if node.input[i] in self.of]
             is_of_statistics = bool(read) and all(r.square_power or r.is_statistic for r in read)
-            if role.kind is Kind.SQUARE:
+            if role.kind is Kind.LINEAR and role.data[1:]:
+                self._merge([read[-1], self.of[made[0]]])
+            elif role.kind is Kind.SQUARE:
                 self.of[made[0]].square_power = role.power
             elif role.kind is Kind.POWER and is_of_statistics:
                 self.of[made[0]].is_statistic = True
@@ -97,7 +101,7 @@ class Regions:
             is_blind = node.op_type in ("Shape", "Size")
             seen = reads[:1] if node.op_type == "CastLike" else [] if is_blind else reads
             self.pinned.update(name for name in seen if name not in data)
-            has_gain = role.kind is not Kind.NORM or len(node.input) > 1
+            has_gain = role.kind is not Kind.NORM or bool(role.weights)
             if role.kind in (Kind.FIXED, Kind.QUOTIENT) or not has_gain:
                 self.pinned.update(node.output)
             if role.kind in (Kind.NORM, Kind.SQUARE) and data[0] in self.of:

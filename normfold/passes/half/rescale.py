@@ -94,8 +94,7 @@ class _Writer:
         if role.kind is Kind.QUOTIENT:
             at = self._regions.divisor(node.op_type, list(node.input)) or 0
             return _Ports({at: has[at], 1 - at: has[at] if node.op_type == "Div" else -has[at]}, 0)
-        has_gain = role.kind is Kind.LINEAR or (role.kind is Kind.NORM and len(node.input) > 1)
-        return _Ports(has, planned if has_gain else 0)
+        return _Ports(has | dict.fromkeys(role.data[1:], planned), planned if role.weights else 0)
 
     def _add(self, index: int, ports: _Ports, scaling: constants.Scaling) -> None:
         old, role = self._flow.nodes[index], self._roles.all[index]

@@ -20,6 +20,8 @@ _PASSING: dict[str, tuple[int, ...] | None] = {
     **dict.fromkeys(("ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin", "ReduceL1"), (0,)),
     **dict.fromkeys(("Add", "Sub", "Sum", "Mean", "Max", "Min", "Concat", "Clip"), None),
     "Where": (1, 2),
+    "TopK": (0,),
+    **dict.fromkeys(("ScatterND", "ScatterElements"), (0, 2)),
     "Pad": (0, 2),
 }
 _NUMBERS_AS_ATTRIBUTES = ("min", "max", "value", "extrapolation_value")
@@ -42,7 +44,7 @@ class Kind(Enum):
 
 @dataclass
 class Role:
-    """`data` are the inputs that may come scaled.
+    """`data` are the inputs that may come scaled. A layer adds any second one to its result.
 
     A constant in `weights` is scaled by the output's factor and by the input's, each to a power.
     """
@@ -81,9 +83,9 @@ class Roles:
             has_statistics = any(
                 n in self.flow.readers or n in self.flow.outputs for n in node.output[1:]
             )
-            if has_statistics or not self._is_constant(node, 1, 2):
-                return Role()
-            return Role(Kind.NORM, (0,), {1: (1, 0), 2: (1, 0)})
+            has_gain = len(node.input) > 1 and self._is_constant(node, 1, 2)
+            weights = {1: (1, 0), 2: (1, 0)} if has_gain else {}
+            return Role() if has_statistics else Role(Kind.NORM, (0,), weights)
         return self._power(node) or self._linear(node) or self._product(node) or Role()
 
     def _passing(self, node: onnx.NodeProto) -> Role:
@@ -91,7 +93,8 @@ class Roles:
         given = [i for i in listed if i < len(node.input) and node.input[i]]
         data = tuple(i for i in given if not self._is_constant(node, i))
         has_number = any(a.name in _NUMBERS_AS_ATTRIBUTES and a.f for a in node.attribute)
-        if has_number or any(node.input[i] not in self._ranges.sizes for i in data):
+        multiplies = any(a.name == "reduction" and a.s == b"mul" for a in node.attribute)
+        if has_number or multiplies or any(node.input[i] not in self._ranges.sizes for i in data):
             return Role()
         if node.op_type in nodes.CASTS and not data:
             return Role()
@@ -124,7 +127,10 @@ class Roles:
         if op in _WEIGHTED and self._is_constant(node, *_WEIGHTED[op]):
             weight, bias = _WEIGHTED[op]
             return Role(Kind.LINEAR, (0,), {weight: (1, -1), bias: (1, 0)})
-        if op in ("Mul", "MatMul") and (self._is_constant(node, 0) or self._is_constant(node, 1)):
+        if op == "Gemm" and self._is_constant(node, 1) and node.input[0] in self.flow.dynamic:
+            return Role(Kind.LINEAR, (0, 2), {1: (1, -1)})
+        is_product = op in ("Mul", "MatMul", "Einsum") and len(node.input) == 2
+        if is_product and (self._is_constant(node, 0) or self._is_constant(node, 1)):
             weight = int(self._is_constant(node, 1))
             return Role(Kind.LINEAR, (1 - weight,), {weight: (1, -1)})
         if op == "Div" and self._is_constant(node, 1):

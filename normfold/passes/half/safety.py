@@ -3,6 +3,10 @@
 from collections.abc import Iterator
 from functools import cached_property
 
+import numpy as np
+import onnx
+
+from normfold.graph.dataflow import Dataflow
 from normfold.graph.editable_model import EditableModel
 from normfold.inputs.sizes import Implied
 from normfold.io.stored_model import StoredModel
@@ -27,11 +31,12 @@ class Safety:
     ) -> None:
         editable = EditableModel(model)
         self._runtime, self._implied = runtime, Implied.of(editable.facts)
-        plain = _without_listed_weights(editable.snapshot())
-        self._fills = fills.found(plain)
-        self.unscaled = plain if only_overflowing else fills.lowered(plain)
-        self._filled = {name for _, reach in self._fills.values() for name in reach}
+        self.unscaled = _plain(editable.snapshot())
         self.ranges = Ranges(self.unscaled, runtime, self._implied)
+        self._fills = fills.found(self.ranges)
+        self._filled = {name for fill in self._fills.values() for name in fill.reach}
+        too_large = {name for name, fill in self._fills.items() if fill.value < -LARGEST}
+        self._lowered = set() if only_overflowing else too_large
         self._roles = Roles(self.ranges)
         self._regions = Regions(
             self._roles, self.ranges, self._filled, only_overflowing=only_overflowing
@@ -39,12 +44,14 @@ class Safety:
 
     @cached_property
     def rescaled(self) -> Rescaled:
-        return rescaled(self._roles, self._regions, self.ranges)
+        model, exponents = rescaled(self._roles, self._regions, self.ranges)
+        return Rescaled(fills.lowered(model, self._lowered), exponents)
 
     def converted(self) -> tuple[StoredModel, list[Risk]]:
         """With each kind of place that stays in float32."""
-        model, exponents = self.rescaled
-        ranges = Ranges(model, self._runtime, self._implied) if exponents else self.ranges
+        model = self.rescaled.model
+        is_changed = model is not self.unscaled
+        ranges = Ranges(model, self._runtime, self._implied) if is_changed else self.ranges
         wide = wide_nodes.reasons(ranges, self._filled)
         risks = []
         for index, reason in wide.items():
@@ -61,9 +68,9 @@ class Safety:
         exponents = self.rescaled.exponents
         for region in self._regions.all:
             yield from self._of_region(region, exponents)
-        for name, (value, _) in self._fills.items():
-            if value < -LARGEST:
-                yield Risk(name, "mask fill", -value, f"set to {fills.NEW_FILL:g}")
+        for name, fill in self._fills.items():
+            if name in self._lowered:
+                yield Risk(name, "mask fill", -fill.value, f"set to {fills.NEW_FILL:g}")
         yield from self._of_constants()
 
     def _of_region(self, region: Region, exponents: dict[str, int]) -> Iterator[Risk]:
@@ -71,8 +78,6 @@ class Safety:
         kind = "squares" if region.square_power else "stream" if region.normalized else "activation"
         exponent = exponents.get(region.largest, 0)
         peak = region.squared(region.peak)
-        if exponent and not region.is_statistic:
-            yield Risk(region.largest, kind, peak, f"scaled by 2^{exponent}")
 
         def size(name: str) -> float:
             own = sizes[name].unfilled if name in self._filled else sizes[name].peak
@@ -81,6 +86,9 @@ class Safety:
         if size(worst := max(region.members, key=size)) > LARGEST:
             is_end = worst in self._roles.flow.outputs
             yield Risk(worst, "output" if is_end else kind, sizes[worst].peak, LEFT)
+        is_left = size(region.largest) > LARGEST and region.square_power
+        if exponent and not region.is_statistic and not is_left:
+            yield Risk(region.largest, kind, peak, f"scaled by 2^{exponent}")
 
     def _of_constants(self) -> Iterator[Risk]:
         flow, exponents = self._roles.flow, self.rescaled.exponents
@@ -108,13 +116,21 @@ class Safety:
                     yield Risk(name, "ε", peak, LEFT)
 
 
-def _without_listed_weights(model: StoredModel) -> StoredModel:
-    """Before IR version 4, every weight had to be listed as an input."""
-    proto = model.proto
+def _plain(model: StoredModel) -> StoredModel:
+    """With no dead nodes, every Constant a tensor, and no weight listed as an input for IR 3."""
+    proto, graph = model.proto, model.proto.graph
+    flow = Dataflow(model, ())
+    for index in sorted(
+        set(range(len(flow.nodes))) - set(flow.behind(flow.outputs, ())[0]), reverse=True
+    ):
+        del graph.node[index]
+    for held in (node.attribute[0] for node in graph.node if node.op_type == "Constant"):
+        if held.name in ("value_float", "value_floats"):
+            values = np.array(onnx.helper.get_attribute_value(held), np.float32)
+            held.CopyFrom(onnx.helper.make_attribute("value", onnx.numpy_helper.from_array(values)))
     if proto.ir_version < 4:
-        weights = {tensor.name for tensor in proto.graph.initializer}
-        inputs = [info for info in proto.graph.input if info.name not in weights]
-        proto.graph.ClearField("input")
-        proto.graph.input.extend(inputs)
+        inputs = [info for info in graph.input if info.name not in flow.initializers]
+        graph.ClearField("input")
+        graph.input.extend(inputs)
         proto.ir_version = 4
     return model

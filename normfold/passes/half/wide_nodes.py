@@ -1,5 +1,6 @@
 """Which nodes must stay in float32 when a model is converted, and why."""
 
+import math
 from functools import cache
 
 import onnx
@@ -92,7 +93,9 @@ def _by_size(node: onnx.NodeProto, ranges: Ranges, filled: set[str]) -> str:
         peak = size.unfilled if name in filled and size.peak <= LARGEST else size.peak
         if peak * (1 if is_constant else _HEADROOM) > LARGEST and not (is_constant and is_bound):
             return RANGE
-        is_bias = at >= 2 and node.op_type != "Clip" and is_constant
+        is_vector = (stored := ranges.flow.stored(name)) is not None and math.prod(stored.dims) > 1
+        is_added = (at >= 2 and node.op_type != "Clip") or (node.op_type == "Add" and is_vector)
+        is_bias = is_constant and is_added  # If that underflows, it was too small to matter.
         if 0 < size.peak < SMALLEST and not is_bias:
             return EPSILON if is_constant and (is_bound or node.op_type == "Add") else FAINT
     return ""
