@@ -140,7 +140,9 @@ def _scaled_quantized(dequantize: ir.Node, factor: Array, facts: Facts) -> Opera
     output, stored = dequantize.outputs[0], nodes.operand(dequantize)
     steps, offsets = facts.small(dequantize.inputs[1]), nodes.optional_operand(dequantize, 2)
     axis = nodes.attribute(dequantize, "axis", 1) % factor.ndim
-    if steps is None or steps.ndim > 1 or not facts.is_constant(stored) or not factor.all():
+    quantize = stored.producer() if nodes.op(stored.producer()) == "QuantizeLinear" else None
+    is_fixed = all(map(facts.is_constant, nodes.operands(quantize) if quantize else [stored]))
+    if steps is None or steps.ndim > 1 or not is_fixed or not factor.all():
         raise _quantized(output)
     dtype = facts.dtype(nodes.operand(dequantize, 1))
     per_channel = factor.size == factor.shape[axis] == steps.size
@@ -151,7 +153,10 @@ def _scaled_quantized(dequantize: ir.Node, factor: Array, facts: Facts) -> Opera
     if np.abs(new_steps).min() < float(tensors.limits(dtype).smallest_normal):
         raise _quantized(output)
     changes: dict[int, Operand] = {1: rounded(new_steps, dtype)}
-    if (factor < 0).any():  # Many compilers insist on positive steps.
+    if quantize is not None:
+        weight = _on_its_steps(quantize, dequantize, factor, facts)
+        changes[0] = Made(copy_of(quantize, {0: rounded(weight, dtype), 1: changes[1]}))
+    elif (factor < 0).any():  # Many compilers insist on positive steps.
         integers = facts.array(stored)
         zero = np.zeros((), integers.dtype) if offsets is None else facts.small(offsets)
         if integers.dtype not in (np.int8, np.uint8) or zero is None:
@@ -166,3 +171,28 @@ def _scaled_quantized(dequantize: ir.Node, factor: Array, facts: Facts) -> Opera
             flipped = np.where(factor.ravel() < 0, ~zero, zero).reshape(zero.shape)
             changes[2] = Constant(ir.Tensor(flipped))
     return Made(copy_of(dequantize, changes))
+
+
+def _on_its_steps(quantize: ir.Node, dequantize: ir.Node, factor: Array, facts: Facts) -> Array:
+    """A fake-quantized weight times the factor. It lies on the new steps, so no code can tip.
+
+    It stays a float behind a QuantizeLinear, which is how TensorRT wants a trained quantization.
+    """
+    output, stored = dequantize.outputs[0], nodes.operand(quantize)
+    steps, zero = (facts.small(nodes.optional_operand(quantize, index)) for index in (1, 2))
+    same = (facts.small(nodes.optional_operand(dequantize, index)) for index in (1, 2))
+    axes = {nodes.attribute(node, "axis", 1) % factor.ndim for node in (quantize, dequantize)}
+    if steps is None or zero is None or zero.dtype not in (np.int8, np.uint8):
+        raise _quantized(output)
+    is_undone = all(b is not None and np.array_equal(a, b) for a, b in zip((steps, zero), same))
+    if not is_undone or (steps.size > 1 and len(axes) > 1):
+        raise _quantized(output)
+    weight, held = facts.array(stored), np.iinfo(zero.dtype)
+    require_cheap_copy(output, weight.nbytes, facts)
+    shape = [-1 if axis == min(axes) else 1 for axis in range(factor.ndim)]
+    steps, zero = steps.reshape(shape), zero.reshape(shape).astype(np.float64)
+    levels = np.clip(np.rint(weight / steps) + zero, held.min, held.max) - zero
+    mirrored = levels * np.sign(factor) + zero
+    if mirrored.min() < held.min or mirrored.max() > held.max:
+        raise _quantized(output)
+    return np.asarray(levels * steps * factor)
