@@ -1,4 +1,4 @@
-"""Evaluate norms of constants, such as weight normalization and weight standardization."""
+"""Evaluate norms of constants, such as weight normalization and spectral normalization."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -29,7 +29,7 @@ def evaluate_constant_norms(context: Context) -> Iterator[Job]:
 def is_constant_norm(node: ir.Node, facts: Facts) -> bool:
     if not node.outputs or not facts.is_constant(node.outputs[0]):
         return False
-    if nodes.op(node) in _NORM_OPS:
+    if nodes.op(node) in _NORM_OPS or _is_spectral(node, facts):
         return True
     if not anchors.is_root_op(node, facts):
         return False
@@ -41,10 +41,27 @@ def is_constant_norm(node: ir.Node, facts: Facts) -> bool:
     return False
 
 
+def _is_spectral(node: ir.Node, facts: Facts) -> bool:
+    """W / (u·Wv): a weight over one number that is a product with that weight."""
+    if nodes.op(node) != "Div" or any(
+        size != 1 for size in facts.shape(nodes.operand(node, 1)) or ()
+    ):
+        return False
+    weight = nodes.origin(nodes.operand(node), nodes.LAYOUT_OPS)
+    layer = [nodes.operand(node, 1).producer()]
+    for _ in range(_REACH):
+        for item in filter(None, layer):
+            read = (nodes.origin(value, nodes.LAYOUT_OPS) for value in nodes.operands(item))
+            if item.op_type in ("MatMul", "Gemm") and weight in read:
+                return True
+        layer = [source for item in layer if item for source in item.predecessors()]
+    return False
+
+
 def evaluate(node: ir.Node, facts: Facts) -> Patch:
     """Replace the norm, with the scale and shift that follow it, by its result."""
     value = node.outputs[0]
-    is_whole = nodes.op(node) in _NORM_OPS
+    is_whole = nodes.op(node) in _NORM_OPS | {"Div"}
     while (reader := nodes.sole_reader(value)) is not None and nodes.op(reader) in _CHEAP:
         if not facts.is_constant(reader.outputs[0]) or (is_whole and reader.op_type == "Expand"):
             break
