@@ -198,6 +198,11 @@ def _add_rewrite_flags(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="fold plain scales even where that costs int8 accuracy",
     )
+    flag(
+        "--freeze-weights",
+        action="store_true",
+        help="make constants of weights that are also listed as inputs",
+    )
     flag("--skip", action="append", default=[], metavar="RULE", help="repeatable")
 
 

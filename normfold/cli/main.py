@@ -85,6 +85,7 @@ def _execute(given: argparse.Namespace, progress: Progress) -> Report:
             opset=given.opset,
             skip=given.skip,
             fold_scales=given.fold_scales,
+            freeze_weights=given.freeze_weights,
             inputs=given.inputs,
             python=given.python,
             progress=progress,

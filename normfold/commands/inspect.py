@@ -22,6 +22,7 @@ def inspect(
     opset: Literal["auto", "keep"] | int = "auto",
     skip: str | Sequence[str] = (),
     fold_scales: bool = False,
+    freeze_weights: bool = False,
     inputs: Data | None = None,
     python: PathLike | None = None,
     progress: Progress = silent,
@@ -31,7 +32,7 @@ def inspect(
         Settings.of({"progress": progress, "python": python, "inputs": inputs})
     ) as runtime:
         recipe = replace(Recipe.of(target, opset, skip, runtime.installed), fold_scales=fold_scales)
-        source = load(model)
+        source = load(model).frozen() if freeze_weights else load(model)
         report = reporting.new_report("inspect", source, runtime.settings)
         runtime.settings = require_usable(source, runtime.settings)
         given, fused, _ = rewrite(source, recipe, runtime, report)

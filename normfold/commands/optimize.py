@@ -39,6 +39,7 @@ class OptimizeOptions(RunOptions, total=False):
 
     target: str | Sequence[str]
     fold_scales: bool
+    freeze_weights: bool
     precision: Literal["float16-safe", "float16"] | None
     opset: Literal["auto", "keep"] | int
     skip: str | Sequence[str]
@@ -71,6 +72,7 @@ def optimize_to(
     strict, fold_scales = options.pop("strict", False), options.pop("fold_scales", False)
     if (precision := options.pop("precision", None)) is not None:
         require_choice("precision", precision, ("float16-safe", "float16"))
+    freeze_weights = options.pop("freeze_weights", False)
     if strict and not check:
         raise InputError("--strict needs the checks that --no-check skips; give only one of them")
     settings = Settings.of(options)
@@ -83,7 +85,7 @@ def optimize_to(
             raise InputError(
                 "--calibrate changes what --skip batchnorm keeps; give only one of them"
             )
-        source = load(model)
+        source = load(model).frozen() if freeze_weights else load(model)
         paths.require_writable_reports(settings, source)
         if output is not None:
             output.require_usable(source, settings, calibrate)

@@ -75,6 +75,18 @@ class StoredModel:
             embed(proto, self.tensor(proto))
         return whole
 
+    def frozen(self) -> "StoredModel":
+        """With no weight listed as an input, so that callers can no longer replace one."""
+        if self.proto.ir_version < 4:  # There every weight is listed, and is a constant anyway.
+            return self
+        proto = protos.copied(self.proto)
+        weights = {tensor.name for tensor in proto.graph.initializer}
+        proto.graph.ClearField("input")
+        proto.graph.input.extend(
+            info for info in self.proto.graph.input if info.name not in weights
+        )
+        return StoredModel(proto, self.weights, self.origin)
+
     def for_caller(self) -> "StoredModel":
         """With weights that onnx-ir can save by itself, and that no other model shares."""
         weights: dict[str, Tensor] = {}

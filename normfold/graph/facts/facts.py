@@ -106,7 +106,7 @@ class Facts:
             raise Refusal(
                 Reason.WEIGHT_IS_INPUT,
                 f"callers can supply '{value.name}' at run time",
-                "export with keep_initializers_as_inputs=False, so that weights are constants",
+                "--freeze-weights makes it a constant" if value.is_initializer() else "",
             )
         if value not in self.constants:
             raise Refusal(Reason.WEIGHT_IS_COMPUTED, f"'{value.name}' is computed at run time")
