@@ -28,6 +28,11 @@ class Findings:
             self.report.sites.append(site)
         return self._by_name[key]
 
+    def forget(self, value: ir.Value) -> None:
+        """For a site that turns out to be something else."""
+        if (site := self._by_name.pop(self._key(value), None)) is not None:
+            self.report.sites[:] = [other for other in self.report.sites if other is not site]
+
     def has_site(self, value: ir.Value) -> bool:
         return self._key(value) in self._by_name
 

@@ -33,6 +33,8 @@ def is_anchor(node: ir.Node, facts: Facts) -> bool:
         ):  # It may be part of a LayerNorm.
             return True
         return kind != "GroupNormalization" and nodes.op(before) in nodes.RESHAPES
+    if kind == "BatchNormalization" and nodes.is_training(node):
+        return nodes.op(nodes.operand(node).producer()) in nodes.RESHAPES
     if kind == "BatchNormalization":
         variance = nodes.operand(node, 4)
         return facts.is_activation(variance) and nodes.op(variance.producer()) in TRANSFERS
@@ -62,6 +64,8 @@ def candidates(anchor: ir.Node, facts: Facts) -> list[ir.Value]:
 
 
 def _nearest_reductions(anchor: ir.Node, facts: Facts) -> list[ir.Node]:
+    if nodes.is_training(anchor):
+        return [anchor]
     found = []
     pending, seen = deque([anchor]), {anchor}
     while pending and len(seen) < _SEARCHED_NODES:

@@ -1,7 +1,7 @@
 """Find norms by what they compute: γ·c·(v+ε)^-½ + β, or γ·x·(v+μ²+ε)^-½ + β."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
@@ -57,6 +57,8 @@ class Norm:
     assumed: dict[Dim, int]
     rank_is_known: bool
     squares_in_float16: bool
+    # Columns of the mean (1) and the reciprocal deviation (2), by LayerNormalization's outputs.
+    statistics: dict[int, list[View]] = field(default_factory=dict)
 
     def is_reduced(self, axis: Axis) -> bool:
         return bool(axis) and self.reduced.issuperset(axis)
@@ -196,10 +198,31 @@ def _norms(anchor: ir.Node, root: ir.Value, algebra: Algebra) -> list[Norm]:
     )
     reduced = frozenset(layouts.leaves(algebra.reduced))
     return [
-        Norm(anchor, views, heads, reduced, *deviation, algebra.assumed, rank_is_known, in_float16)
+        Norm(
+            anchor,
+            views,
+            heads,
+            reduced,
+            *deviation,
+            algebra.assumed,
+            rank_is_known,
+            in_float16,
+            _statistics(deviation, algebra),
+        )
         for deviation, heads in chains
         if views
     ]
+
+
+def _statistics(deviation: Deviation, algebra: Algebra) -> dict[int, list[View]]:
+    wanted = {1: poly.atom(poly.MEAN), 2: {poly.monomial((deviation, -1)): 1.0}}
+    columns = [
+        (v, t) for v, t in algebra.terms.items() if t and t.layout[1:] == ((),) and not t.mark
+    ]
+    return {
+        position: [View(v, layouts.resolved(t.layout)) for v, t in columns if t.polynomial == own]
+        for position, own in wanted.items()
+    }
 
 
 def _chain(first: Head, deviation: Deviation, root: ir.Value, algebra: Algebra) -> list[Head]:

@@ -152,6 +152,10 @@ def _per_channel(algebra: Algebra, node: ir.Node, index: int, rank: int) -> Term
     term = algebra.operand(node, index)
     if len(term.layout) != 1 or rank < 2:
         raise TooComplex
+    # One number for each channel cannot enlarge the result, whatever it was expanded to.
+    repeated = algebra.facts.unexpanded(nodes.operand(node, index))
+    if repeated is not None and repeated.size == 1 and node.op_type == "BatchNormalization":
+        return scalar(float(repeated.item()))
     return Term(term.polynomial, term.layout + ((),) * (rank - 2))
 
 
@@ -171,9 +175,16 @@ def _fused_norm(algebra: Algebra, node: ir.Node) -> Term:
 
 
 def _batch_norm(algebra: Algebra, node: ir.Node) -> Term:
-    """Eval mode, with statistics that the graph computes from x."""
+    """With statistics of x: its own in training mode, or those that the graph computes."""
     term = algebra.operand(node)
-    if nodes.is_training(node) or node.inputs[4] not in algebra.terms:
+    if nodes.is_training(node):
+        if any(map(nodes.is_used, node.outputs[1:])) or not nodes.attribute(node, "spatial", 1):
+            raise TooComplex
+        scale, bias = (_per_channel(algebra, node, index, len(term.layout)) for index in (1, 2))
+        factors = layouts.flat(term.layout[:1] + term.layout[2:])
+        term = algebra.standardize(term, factors, nodes.epsilon(node), centre=True)
+        return algebra.add(algebra.multiply(term, scale), bias)
+    if node.inputs[4] not in algebra.terms:
         raise TooComplex
     scale, bias, mean, variance = (
         _per_channel(algebra, node, index, len(term.layout)) for index in range(1, 5)

@@ -1,9 +1,15 @@
 """The pass that writes each decomposed norm as one op."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
+import onnx_ir as ir
+
+from normfold.analysis import layout as layouts
+from normfold.analysis.norms.find import Norm
 from normfold.graph import nodes
+from normfold.graph.patch import Made, Patch, ints, make
 from normfold.passes import cost
 from normfold.passes.fuse.plan import Plan
 from normfold.passes.fuse.survey import Planned, Survey
@@ -32,7 +38,27 @@ def _propose(context: Context, planned: Planned) -> Proposal:
     if plan is None or (is_native and plan.saving < cost.NOTICEABLE):
         raise refusal or Refusal(Reason.NO_FASTER_FORM, "no other form would be faster")
     planned.site.place = facts.current(plan.patch.anchor).name or ""
-    return Proposal([plan.patch], "fused", plan.form.op_type, refusal)
+    patch = _with_statistics(plan, planner.norm, context)
+    return Proposal([patch], "fused", plan.form.op_type, refusal)
+
+
+def _with_statistics(plan: Plan, norm: Norm, context: Context) -> Patch:
+    """A mean or a reciprocal deviation that the model reshapes for itself comes from the op."""
+    facts, steps = context.facts, plan.patch.steps()
+    fused = next((step for step in steps if step.op_type == "LayerNormalization"), None)
+    if fused is None or not context.target.gives_layer_norm_statistics:
+        return plan.patch
+    dying = set(cost.dying(plan.patch.results, plan.patch.inputs(), facts))
+    rows = tuple(f for f in layouts.flat(plan.form.layout) if f not in norm.reduced)
+    results = dict(plan.patch.results)
+    for position, columns in norm.statistics.items():
+        for column in columns:
+            value = facts.current(column.value)
+            is_read = any(nodes.op(n) == "Reshape" and n not in dying for n in nodes.readers(value))
+            if is_read and column.layout[0] == rows and facts.dtype(value) == ir.DataType.FLOAT:
+                fused.outputs = 3
+                results[value] = make("Reshape", Made(fused, position), ints([-1, 1]))
+    return replace(plan.patch, results=results)
 
 
 def _still_holds(context: Context, plan: Plan) -> bool:

@@ -40,8 +40,13 @@ class Survey:
         found = list(find_norms(context.facts))
         for item in found:
             if isinstance(item, LookAlike):
-                leave(self._findings.site("Look-alike", item.anchor.outputs[0]), item.refusal)
-            elif item.anchor.op_type != "BatchNormalization":  # The fold pass says why those stay.
+                site = self._findings.site("Look-alike", item.anchor.outputs[0])
+                site.overflow_risk = site.dtype == "float16"
+                leave(site, item.refusal)
+            elif item.anchor.op_type != "BatchNormalization":
+                self._add(item)
+            elif _is_over_other_axes(item):  # The fold pass says why the others stay.
+                self._findings.forget(item.anchor.outputs[0])
                 self._add(item)
         anchors = {item.anchor for item in found if isinstance(item, Norm)}
         for node in context.nodes():
@@ -103,3 +108,10 @@ class Survey:
             settle(site, "left", norm.anchor.op_type, why)
         else:
             settle(site, "native", norm.anchor.op_type)
+
+
+def _is_over_other_axes(norm: Norm) -> bool:
+    """Whether a BatchNormalization works on a view that makes it a norm within each sample."""
+    layout = norm.views[0].layout
+    is_view = nodes.op(nodes.operand(norm.anchor).producer()) in nodes.RESHAPES
+    return is_view and not norm.is_reduced(layout[0])
