@@ -1,0 +1,235 @@
+"""Merge parallel branches: a sum of linear maps of one tensor is one linear map."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import onnx_ir as ir
+
+from normfold.analysis.affine import chains
+from normfold.analysis.affine.chains import IDENTITY, ChannelAffine
+from normfold.analysis.affine.windows import Kernel
+from normfold.graph import nodes
+from normfold.graph.facts.facts import Facts
+from normfold.graph.patch import Operand, Patch, make
+from normfold.io import tensors
+from normfold.passes import cost, weights
+from normfold.passes.fold import absorb, layers
+from normfold.passes.fold.jobs import Folding
+from normfold.passes.jobs import Context, Job, Proposal
+from normfold.records import Site
+from normfold.remarks import Refusal
+
+_PASS = 16  # Products that take as long as reading and writing one element.
+_MAX_TERMS = 64  # Of one sum; a longer one is merged in parts.
+_MAX_DEPTH = 8  # Layers and affines in one branch.
+_MAX_WEIGHT = 1 << 26  # Elements of a merged weight, which is held in memory.
+
+
+@dataclass(eq=False)
+class _Term:
+    """`scale` times `value`. `path` has the linear nodes behind it, each with its input."""
+
+    value: ir.Value
+    scale: ChannelAffine
+    path: list[tuple[ir.Node, ir.Value]]
+
+    def nodes_from(self, source: ir.Value) -> list[ir.Node] | None:
+        """In the order in which they run; None if the branch does not start there."""
+        inputs = [self.value, *(value for _, value in self.path)]
+        return (
+            [node for node, _ in self.path[: inputs.index(source)]][::-1]
+            if source in inputs
+            else None
+        )
+
+
+@dataclass
+class _Branch:
+    """A term as one kernel, and the work that it takes as it is."""
+
+    term: _Term
+    kernel: Kernel
+    work: float
+
+
+def merge_branches(context: Context) -> Iterator[Job]:
+    facts, folding = context.facts, context.shared(Folding)
+
+    def plan(root: ir.Node, sites: list[Site]) -> Proposal | None:
+        if (patch := _Sum(root, facts, folding.barriers).merged()) is None:
+            return None
+        dying = cost.dying(patch.results, patch.inputs(), facts)
+        sites += [site for node in dying for site in folding.sites.get(node, ())]
+        sites.append(context.findings.site("Branches", root.outputs[0], shared=False))
+        return Proposal([patch], "folded", patch.steps()[0].op_type)
+
+    for node in context.walk("Merging branches", partial(_is_sum, facts=facts)):
+        if node not in folding.barriers and not _goes_into_a_sum(node, facts):
+            sites: list[Site] = []
+            yield Job(partial(plan, node, sites), sites)
+
+
+def _is_sum(node: ir.Node | None, facts: Facts) -> bool:
+    if node is None or nodes.op(node) not in ("Add", "Sub", "Sum"):
+        return False
+    is_float = facts.dtype(node.outputs[0]) in tensors.FLOAT_TYPES
+    return is_float and all(map(facts.is_activation, nodes.operands(node)))
+
+
+def _goes_into_a_sum(node: ir.Node, facts: Facts) -> bool:
+    reader = nodes.sole_reader(node.outputs[0])
+    while reader is not None and chains.quiet_link(reader, facts):
+        reader = nodes.sole_reader(reader.outputs[0])
+    return _is_sum(reader, facts)
+
+
+class _Sum:
+    """A tree of sums and affines, as terms and a shift. Nothing else reads what is inside it."""
+
+    def __init__(self, root: ir.Node, facts: Facts, barriers: set[ir.Node]) -> None:
+        self._facts, self._barriers, self._output = facts, barriers, root.outputs[0]
+        self._terms: list[_Term] = []
+        self._shifts: list[ChannelAffine] = []
+        self._add_operands(root, IDENTITY)
+
+    def _inner(self, value: ir.Value) -> ir.Node | None:
+        node = value.producer()
+        is_own = (
+            node is not None and node.graph is self._output.graph and node not in self._barriers
+        )
+        return node if is_own and nodes.sole_reader(value) is not None else None
+
+    def _add_operands(self, node: ir.Node, scale: ChannelAffine) -> None:
+        for index, value in enumerate(nodes.operands(node)):
+            sign = -1.0 if index and node.op_type == "Sub" else 1.0
+            self._add(value, ChannelAffine.of(sign * scale.scale, 0.0, scale.axis))
+
+    def _add(self, value: ir.Value, scale: ChannelAffine) -> None:
+        total: ChannelAffine | None = scale
+        inner = value
+        while total and (link := chains.quiet_link(self._inner(inner), self._facts)):
+            total, inner = link.affine.then(total), link.input
+        node = self._inner(inner)
+        if (
+            total
+            and node
+            and _is_sum(node, self._facts)
+            and len(self._terms) + len(self._shifts) < _MAX_TERMS
+        ):
+            self._shifts.append(total.shift_only())
+            self._add_operands(node, total.scale_only())
+            return
+        path, current = list[tuple[ir.Node, ir.Value]](), value
+        while (node := self._inner(current)) and len(path) < _MAX_DEPTH:
+            if (source := layers.source(node, self._facts)) is None:
+                break
+            path.append((node, current := source))
+        self._terms.append(_Term(value, scale, path))
+
+    def merged(self) -> Patch | None:
+        """With each group of branches that is less work as one; None if there is none."""
+        rest, results = list(self._terms), list[Operand]()
+        shifts = [shift for shift in self._shifts if shift.shifts]
+        starts = Counter(v for t in rest for v in {t.value: 0, **{v: 0 for _, v in t.path}})
+        for source in (value for value, count in starts.items() if count > 1):
+            while found := self._best(source, rest):
+                kernel, used = found
+                axis = -1 - len(kernel.window.offsets)
+                own = [
+                    s
+                    for s in shifts
+                    if s.runs_along(axis) and s.shift.size in (1, kernel.bias.size)
+                ]
+                shifts = [shift for shift in shifts if all(shift is not item for item in own)]
+                try:
+                    results.append(
+                        self._layer(source, kernel, sum((s.shift for s in own), kernel.bias))
+                    )
+                except Refusal:  # Its type does not hold the weight.
+                    return None
+                rest = [term for term in rest if term not in used]
+        if not results:
+            return None
+        dtype = absorb.float_type(self._output, self._facts)
+        results += (absorb.plain(term.value, term.scale, dtype) for term in rest)
+        total = results[0]
+        for other in results[1:]:
+            total = make("Add", total, other)
+        for shift in shifts:
+            total = absorb.plain(total, shift, dtype)
+        return Patch({self._output: total})
+
+    def _best(self, source: ir.Value, terms: list[_Term]) -> tuple[Kernel, list[_Term]] | None:
+        """The largest branch, with every other that it takes in for less than that one costs."""
+        paths = {term: path for term in terms if (path := term.nodes_from(source)) is not None}
+        kinds = {node.op_type for path in paths.values() for node in path}
+        shape = self._facts.shape(source) or ()
+        rank = 0 if kinds & layers.DENSE else len(shape) - 2
+        if len(paths) < 2 or not kinds & nodes.LINEAR_OPS or rank < 0 or not shape:
+            return None
+        if not isinstance(channels := shape[-1 - rank], int):
+            return None
+        found = (self._branch(term, path, channels, rank) for term, path in paths.items())
+        branches = sorted(filter(None, found), key=lambda branch: -branch.kernel.window.work)
+        for at, first in enumerate(branches):
+            kernel, work, used = first.kernel, first.work, [first.term]
+            for other in branches[at + 1 :]:
+                if self._line_up(kernel, other, first):
+                    window = kernel.window.beside(other.kernel.window)
+                    if window.work + _PASS * window.outputs < work + other.work:
+                        kernel, used = kernel.plus(other.kernel), [*used, other.term]
+                        work = window.work + _PASS * window.outputs
+            has_layer = any(n.op_type in nodes.LINEAR_OPS for term in used for n in paths[term])
+            if used[1:] and has_layer and min(kernel.window.pads, default=0) >= 0:
+                return kernel, used
+        return None
+
+    def _line_up(self, merged: Kernel, other: _Branch, first: _Branch) -> bool:
+        """Whether the two give the same number of outputs, at the same places, for any input."""
+        own, window = merged.window, other.kernel.window
+        if (own.outputs, own.strides) != (window.outputs, window.strides):
+            return False
+        shapes = [layers.spatial_sizes(item.term.value, self._facts) for item in (first, other)]
+        return own.slack == window.slack or (shapes[0] is not None and shapes[0] == shapes[1])
+
+    def _branch(self, term: _Term, path: list[ir.Node], channels: int, rank: int) -> _Branch | None:
+        kernel, work = Kernel.diagonal(np.ones(1), np.zeros(1), channels, rank), 0.0
+        with suppress(Refusal):
+            for at, node in enumerate(path):
+                step = layers.kernel(node, kernel.window.outputs, rank, self._facts)
+                if step is None or np.prod(step.window.after(kernel.window).shape) > _MAX_WEIGHT:
+                    return None
+                # The zeros that a layer pads with would have to pass through those before it.
+                if any(step.window.pads) and (kernel.bias.any() or not kernel.window.is_pointwise):
+                    return None
+                is_layer = node.op_type in layers.SPATIAL | layers.DENSE
+                # An affine beside a layer would be folded into it anyway.
+                work += (step.window.work + _PASS * step.window.outputs) * is_layer
+                kernel = step.after(kernel) if at else step
+            scale, outputs = term.scale, kernel.window.outputs
+            if scale.runs_along(-1 - rank) and scale.scale.size in (1, outputs):
+                scaled = Kernel.diagonal(scale.scale, np.zeros(1), outputs, rank).after(kernel)
+                return _Branch(term, scaled, work or _PASS * outputs)
+        return None
+
+    def _layer(self, source: ir.Value, kernel: Kernel, bias: tensors.Array) -> Operand:
+        dtype, window = absorb.float_type(self._output, self._facts), kernel.window
+        shift = [weights.rounded(bias, dtype)] if bias.any() else []
+        if window.offsets:
+            return make(
+                "Conv",
+                source,
+                weights.rounded(kernel.weight, dtype),
+                *shift,
+                dilations=[taps.step for taps in window.offsets],
+                group=window.groups,
+                kernel_shape=list(window.shape[2:]),
+                pads=window.pads,
+                strides=list(window.strides),
+            )
+        product = make("MatMul", source, weights.rounded(kernel.weight.T, dtype))
+        return make("Add", product, *shift) if shift else product
