@@ -1,6 +1,7 @@
-"""Build corpus models (1.8 GB in all) into models/built, or into $NORMFOLD_CORPUS.
+"""Build corpus models (1.9 GB in all) into models/built, or into $NORMFOLD_CORPUS.
 
-Each becomes NAME.onnx, NAME.inputs.npz and NAME.json. Needs the `corpus` extra and the network.
+Each becomes NAME.onnx, NAME.inputs.npz and NAME.json. Needs the `corpus` extra and the network;
+the branched nets also need `pip install --no-deps timm pillow`.
 """
 
 import argparse

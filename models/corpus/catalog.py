@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from models.corpus.branched import BRANCHED, MERGED_BY_AUTHORS, MORE_BRANCHED
 from models.corpus.entry import Entry
 from models.corpus.exporting import dynamo, script
 from models.corpus.other_frameworks import flax_mixed, keras_mixed
@@ -62,7 +63,10 @@ MODELS: dict[str, Callable[[], Entry]] = {
     "paddle_cls": partial(paddle, "ch_ppocr_mobile_v2.0_cls", 48, 192, BN=35),
     "keras_tf2onnx": keras_mixed,
     "flax_jax2onnx": flax_mixed,
+    **BRANCHED,
 }
+# These serve one study each, and are in no mean.
+_FURTHER = OVERFLOWING | MORE_BRANCHED | MERGED_BY_AUTHORS
 
 
 def built(name: str) -> Path:
@@ -73,7 +77,7 @@ def built(name: str) -> Path:
         for file in (Path(__file__).parent / "prebuilt").glob(f"{name}.*"):
             shutil.copyfile(file, FOLDER / file.name)
     if not path.exists():
-        _save((MODELS | OVERFLOWING)[name](), path)
+        _save((MODELS | _FURTHER)[name](), path)
     return path
 
 
