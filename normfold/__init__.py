@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from normfold import testing
     from normfold.commands.bench import bench
     from normfold.commands.check import check
+    from normfold.commands.folders import optimize_files
     from normfold.commands.inspect import inspect
     from normfold.commands.optimize import optimize
     from normfold.commands.record import record
@@ -26,6 +27,7 @@ __all__ = [
     "check",
     "inspect",
     "optimize",
+    "optimize_files",
     "read_report",
     "record",
     "testing",
@@ -42,6 +44,7 @@ _HOMES = {
     "check": "commands.check",
     "inspect": "commands.inspect",
     "optimize": "commands.optimize",
+    "optimize_files": "commands.folders",
     "read_report": "report.files",
     "record": "commands.record",
     "write_report": "report.files",

@@ -174,6 +174,20 @@ class ModelInfo:
 
 
 @dataclass
+class Part:
+    """One model of several: its own report, or else the `error` that kept it from having one."""
+
+    name: str
+    report: "Report | None"
+    error: str = ""
+    is_withheld: bool = False  # `optimize` wrote no result for it.
+
+    @property
+    def outcome(self) -> str:
+        return "unusable" if self.report is None else self.report.verdict.value
+
+
+@dataclass
 class Report:
     """The outcome of a command. True only if the models agree."""
 
@@ -197,6 +211,7 @@ class Report:
     float16: list[Risk] = field(default_factory=list)
     timings: list[Timing] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    parts: list[Part] = field(default_factory=list)
     format_version: int = FORMAT_VERSION
 
     def __bool__(self) -> bool:

@@ -19,8 +19,10 @@ _PLAIN = {
 }
 
 
-def _described(kind: Any) -> dict[str, Any]:
+def _described(kind: Any, *, is_root: bool = False) -> dict[str, Any]:
     origin, arguments = get_origin(kind), get_args(kind)
+    if kind is Report and not is_root:
+        return {"$ref": "#"}
     if origin is types.UnionType:
         return {"anyOf": [_described(item) for item in arguments]}
     if origin is list:
@@ -35,7 +37,7 @@ def _described(kind: Any) -> dict[str, Any]:
 
 
 def schema() -> dict[str, Any]:
-    whole = _described(Report)
+    whole = _described(Report, is_root=True)
     whole["properties"]["format_version"] = {"const": FORMAT_VERSION}
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",

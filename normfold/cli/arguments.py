@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from pathlib import Path
 from typing import Any, NoReturn
 
 from normfold import __version__
@@ -59,11 +60,21 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         "fold and fuse norms, switch to eval mode, and check the result",
         "model.onnx",
         "model.onnx out.onnx --target tensorrt:10.3 --report report.html",
+        "export/ --output-dir optimized/",
         "model.onnx --calibrate batches/ --inputs sample.npz",
     )
     flag = optimize.add_argument
-    flag("model", metavar="MODEL")
-    flag("destination", nargs="?", metavar="OUTPUT", help="default: NAME.opt.onnx beside MODEL")
+    optimize.usage = (
+        "normfold optimize MODEL [OUTPUT] [flags]\n"
+        "       normfold optimize PATH ... --output-dir DIR [flags]"
+    )
+    flag(
+        "paths",
+        nargs="+",
+        metavar="MODEL [OUTPUT]",
+        help="default OUTPUT: NAME.opt.onnx beside MODEL",
+    )
+    flag("--output-dir", metavar="DIR", help="take any files and folders, and mirror them there")
     flag(
         "-o",
         "--output",
@@ -90,7 +101,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         "golden/ model.onnx",
     )
     flag = check.add_argument
-    flag("reference", metavar="REFERENCE", help="a model, or a folder of recorded outputs")
+    flag("reference", metavar="REFERENCE", help="a model, a folder of them, or recorded outputs")
     flag("candidate", metavar="CANDIDATE")
     flag("--eval", action="store_true", help="switch both models to eval mode first")
     flag("--save-inputs", metavar="FILE.npz", help="keep the inputs that show a mismatch")
@@ -154,19 +165,30 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     _add_run_flags(bench)
 
     arguments, extra = parser.parse_known_args(argv)
-    # argparse cannot place an optional positional that comes after a flag.
-    is_late_output = arguments.command == "optimize" and arguments.destination is None
-    if is_late_output and len(extra) == 1 and not extra[0].startswith("-"):
-        arguments.destination = extra.pop()
+    if arguments.command == "optimize":  # argparse cannot place a path that comes after a flag.
+        arguments.paths += [item for item in extra if not item.startswith("-")]
+        extra = [item for item in extra if item.startswith("-")]
     if extra:
         commands.choices[arguments.command].error(f"unrecognized arguments: {' '.join(extra)}")
     if arguments.command == "optimize":
-        outputs = [path for path in (arguments.destination, arguments.output) if path is not None]
-        if len(outputs) > 1:
-            optimize.error("give OUTPUT or -o, not both")
-        if any(not path or path.endswith(("/", os.sep)) for path in outputs):
-            optimize.error(f"the output {outputs[0]!r} names no file")
+        _place_paths(arguments, optimize)
     return arguments
+
+
+def _place_paths(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> None:
+    if arguments.output_dir is not None:
+        if arguments.output is not None or not arguments.output_dir:
+            parser.error("give --output-dir a folder, and no -o")
+        return
+    arguments.model, *rest = arguments.paths
+    if rest[1:] or (arguments.model and Path(arguments.model).is_dir()):
+        parser.error("a folder, or several models, need --output-dir DIR")
+    arguments.destination = rest[0] if rest else None
+    outputs = [path for path in (arguments.destination, arguments.output) if path is not None]
+    if len(outputs) > 1:
+        parser.error("give OUTPUT or -o, not both")
+    if any(not path or path.endswith(("/", os.sep)) for path in outputs):
+        parser.error(f"the output {outputs[0]!r} names no file")
 
 
 def reports_in(argv: list[str] | None) -> tuple[list[str], list[str]]:

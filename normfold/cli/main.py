@@ -15,14 +15,15 @@ from normfold.cli.progress import showing_progress
 from normfold.errors import InputError, ParityError
 from normfold.options import RunOptions
 from normfold.progress import Progress
-from normfold.records import Report, Verdict
+from normfold.records import Part, Report, Verdict
 from normfold.report import stale
-from normfold.report.content import mode_warning, printable
+from normfold.report.content import mode_warning, part_lines, printable
 from normfold.runners.process import Worker
 
 # The exit statuses, which docs/commands.md promises.
 DONE, DIFFER, BAD_INPUT, COULD_NOT_TELL, INTERRUPTED = 0, 1, 2, 3, 130
 _STATUS = {Verdict.DIFFER: DIFFER, Verdict.INCONCLUSIVE: COULD_NOT_TELL}
+_WORST_FIRST = (DIFFER, BAD_INPUT, COULD_NOT_TELL, DONE)
 
 
 def run() -> NoReturn:
@@ -72,7 +73,16 @@ def _run_command(given: argparse.Namespace) -> int:
     except ParityError as error:
         report, failed = error.report, True
     _show(report, given, failed)
+    if report.parts:
+        return min(map(_status_of, report.parts), key=_WORST_FIRST.index)
     return _STATUS[report.verdict] if failed else DONE
+
+
+def _status_of(part: Part) -> int:
+    if part.report is None:
+        return BAD_INPUT
+    failed = part.is_withheld or (part.report.command == "check" and not part.report)
+    return _STATUS[part.report.verdict] if failed else DONE
 
 
 def _execute(given: argparse.Namespace, progress: Progress) -> Report:
@@ -117,9 +127,15 @@ def _execute(given: argparse.Namespace, progress: Progress) -> Report:
     from normfold.commands.optimize import OptimizeOptions, optimize_to
     from normfold.commands.output import Output
 
+    chosen: OptimizeOptions = {name: flags[name] for name in OptimizeOptions.__annotations__}  # type: ignore[assignment]
+    if given.output_dir is not None:
+        from normfold.commands.folders import optimize_files
+
+        return optimize_files(
+            given.paths, given.output_dir, external_data=given.external_data, **chosen
+        )
     model = Path(given.model)
     path = given.destination or given.output or model.parent / f"{model.stem}.opt.onnx"
-    chosen: OptimizeOptions = {name: flags[name] for name in OptimizeOptions.__annotations__}  # type: ignore[assignment]
     output = Output(Path(path), given.external_data, by_position=given.destination is not None)
     return optimize_to(output, model, chosen).report
 
@@ -148,5 +164,5 @@ def _print(report: Report, given: argparse.Namespace) -> None:
     else:
         changed = mode_warning(report) if given.command == "optimize" else None
         problem = report.explanation if report.verdict in _STATUS else None
-        for line in filter(None, (changed, problem)):
+        for line in filter(None, (changed, *part_lines(report, only_problems=True), problem)):
             print(printable(line), file=sys.stderr)

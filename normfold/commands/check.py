@@ -11,7 +11,7 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from normfold.commands import judging, paths, reporting
+from normfold.commands import folders, judging, paths, reporting
 from normfold.commands.references import Pair, Pairing
 from normfold.errors import InputError
 from normfold.inputs import recording
@@ -51,10 +51,14 @@ def check(
 ) -> Report:
     """Compare two models layer by layer and end to end. The report is true only if they agree.
 
-    The reference may also be a folder of recorded outputs, or a `torch.nn.Module`.
+    The reference may also be a folder of recorded outputs, or a `torch.nn.Module`. Two folders
+    of models are compared file by file.
     The options mirror the flags of `normfold check`. Raises `InputError` for a bad model or option.
     """
     with stale.removed(listed(options.get("report")), reference, candidate):
+        if _is_folder(reference) and _is_folder(candidate):
+            both = Path(str(reference)), Path(str(candidate))
+            return folders.check_folders(*both, check, dict(options))
         return _Check(reference, candidate, options).run()
 
 
@@ -187,9 +191,13 @@ class _Check:
             )
 
 
+def _is_folder(given: object) -> bool:
+    return isinstance(given, str | os.PathLike) and Path(given).is_dir()
+
+
 def _opened(reference: Any) -> StoredModel | Path | object:
     """A model, a folder of recorded outputs, or a torch module."""
-    if isinstance(reference, str | os.PathLike) and Path(reference).is_dir():
+    if _is_folder(reference):
         return Path(reference)
     return reference if hasattr(reference, "named_modules") else load(reference)
 

@@ -268,8 +268,45 @@ def float16(report: Report) -> Table:
     return Table("Float16", ["", "in float16", "peak", "too large", verb, "at"], rows, {0, 2, 3})
 
 
+def parts(report: Report) -> Table:
+    def cells(own: Report | None) -> list[str]:
+        if own is None or own.candidate is None:
+            return ["", "", ""]
+        old, new = own.reference, own.candidate
+        done = sum(site.outcome in ("folded", "fused", "evaluated") for site in own.sites)
+        sites = f"{done} of {len(own.sites)}" if own.sites else ""
+        return [sites, f"{old.nodes:,} → {new.nodes:,}", f"{_size(old.size)} → {_size(new.size)}"]
+
+    rows = [
+        [part.name, *cells(part.report), part.outcome + ", not written" * part.is_withheld]
+        for part in report.parts
+    ]
+    table = Table(
+        "Models", ["model", "folded or fused", "nodes", "size", "verdict"], rows, {1, 2, 3}
+    )
+    if report.command == "check":
+        return Table("Models", ["model", "verdict"], [[row[0], row[-1]] for row in rows])
+    return table
+
+
+def part_lines(report: Report, *, only_problems: bool = False) -> list[str]:
+    """What went wrong with each of several models, and their notes, each said once."""
+    said = defaultdict(list)
+    for part in report.parts:
+        lines = [part.error]
+        if (own := part.report) is not None:
+            is_problem = own.verdict in (Verdict.DIFFER, Verdict.INCONCLUSIVE)
+            lines += [own.explanation * is_problem, mode_warning(own) or ""]
+            lines += () if only_problems else own.notes
+        for line in dict.fromkeys(filter(None, lines)):
+            said[line].append(part.name)
+    return [f"{', '.join(names)}: {line}" for line, names in said.items()]
+
+
 def tables(report: Report, most: int | None = None) -> list[Table]:
     """Of the rankings, at `most` so many rows."""
+    if report.parts:
+        return [parts(report)]
     chosen = {
         "optimize": [
             counts(report),
@@ -286,6 +323,8 @@ def tables(report: Report, most: int | None = None) -> list[Table]:
 
 
 def remarks(report: Report) -> list[str]:
+    if report.parts:
+        return [*part_lines(report), *report.notes]
     lines = reasons(report)
     if report.command in ("optimize", "inspect") and report.candidate and not report.sites:
         lines.append("No norms were found.")

@@ -30,7 +30,7 @@ def parse(content: bytes) -> Report:
             f"its format version is {version!r}, and this release reads up to {FORMAT_VERSION}"
         )
     if version < 2:
-        fields |= {"format_version": 2, "losses": [], "fidelity": [], "float16": []}
+        fields |= {"format_version": 2, "losses": [], "fidelity": [], "float16": [], "parts": []}
     report: Report = _built(Report, fields)
     return report
 

@@ -1,6 +1,7 @@
 """A report as JUnit XML: one test case for the verdict, and one for each check."""
 
 from collections import Counter
+from dataclasses import replace
 from xml.etree import ElementTree
 
 from normfold.records import Report, Verdict
@@ -10,6 +11,20 @@ _TAGS = {Verdict.DIFFER: "failure", Verdict.INCONCLUSIVE: "error", Verdict.UNCHE
 
 
 def render(report: Report) -> str:
+    root = ElementTree.Element("testsuites")
+    for part in report.parts:
+        unusable = replace(
+            report, verdict=Verdict.INCONCLUSIVE, explanation=part.error, candidate=None, parts=[]
+        )
+        root.append(_suite(unusable if part.report is None else part.report, f".{part.name}"))
+    if not report.parts:
+        root.append(_suite(report, ""))
+    ElementTree.indent(root)
+    return '<?xml version="1.0" encoding="utf-8"?>\n' + ElementTree.tostring(root, "unicode") + "\n"
+
+
+def _suite(report: Report, model: str) -> ElementTree.Element:
+    """The name of the `model` keeps its cases apart from those of others."""
     suite = ElementTree.Element("testsuite", name=content.printable(content.title(report)))
 
     seen = Counter[tuple[str, str]]()
@@ -22,7 +37,9 @@ def render(report: Report) -> str:
             seen[group, name] += 1
             unique = f"{name} ({seen[group, name]})"
         seen[group, unique] += 1
-        case = ElementTree.SubElement(suite, "testcase", classname=f"normfold.{group}", name=unique)
+        case = ElementTree.SubElement(
+            suite, "testcase", classname=content.printable(f"normfold{model}.{group}"), name=unique
+        )
         if verdict is Verdict.AGREE:
             ElementTree.SubElement(case, "system-out").text = message
         else:
@@ -41,7 +58,4 @@ def render(report: Report) -> str:
     suite.set("tests", str(len(cases)))
     for tag, total in (("failure", "failures"), ("error", "errors"), ("skipped", "skipped")):
         suite.set(total, str(len(suite.findall(f"testcase/{tag}"))))
-    root = ElementTree.Element("testsuites")
-    root.append(suite)
-    ElementTree.indent(root)
-    return '<?xml version="1.0" encoding="utf-8"?>\n' + ElementTree.tostring(root, "unicode") + "\n"
+    return suite

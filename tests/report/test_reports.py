@@ -88,7 +88,7 @@ def test_report_of_a_released_format_opens_whole(path, tmp_path):
     """These files are never regenerated: a new format adds a file, and a migration."""
     normfold.write_report(normfold.read_report(path), tmp_path / "again.json")
     again, stored = (json.loads(file.read_bytes()) for file in (tmp_path / "again.json", path))
-    assert again == {"losses": [], "fidelity": [], "float16": []} | stored | {
+    assert again == {"losses": [], "fidelity": [], "float16": [], "parts": []} | stored | {
         "format_version": FORMAT_VERSION
     }
 
