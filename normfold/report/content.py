@@ -74,7 +74,7 @@ def parity_lines(report: Report) -> list[str]:
         passed_count = sum(item.verdict is Verdict.AGREE for item in report.losses)
         lines.append(f"{passed_count:,} of {counted(len(report.losses), 'lossy layer')} passed.")
     is_written = report.command == "optimize" and report.candidate and report.candidate.path
-    if is_written and report.verdict is Verdict.INCONCLUSIVE:
+    if is_written and not report.parts and report.verdict is Verdict.INCONCLUSIVE:
         lines.append("Every applied rewrite passed alone, but the whole model was not judged.")
     return lines
 
