@@ -84,6 +84,9 @@ def _before_saturation(
     found = _compare(reference.of(old), candidate.of(new), samples) if ops else None
     if found is None or found.has(Verdict.INCONCLUSIVE):
         return None
+    worst = (item.worst for item in found.comparisons if item.worst)
+    if any(max(item.reference, item.candidate) < -metrics.MASKED for item in worst):
+        return None  # A mask's fill, whose size the Softmax did not see.
     for item in found.comparisons:
         if item.name in ops:
             item.detail = "; ".join(filter(None, (f"before its {ops[item.name]}", item.detail)))

@@ -202,3 +202,9 @@ def test_other_writers_of_a_stream(stream):
 
 def test_norm_with_a_computed_gain():
     assert_mended(dense("t = MatMul(x, A) g = Tanh(x) y = LayerNormalization(t, g)"))
+
+
+def test_other_fill_before_a_last_softmax_is_no_difference():
+    text = "(float[n,2] x) => (float[n,2] y) { m = Add(x, mask) y = Softmax(m) }"
+    result = normfold.optimize(graph(text, mask=[0, -3e38]), precision="float16-safe")
+    assert result.report.verdict != "differ"
