@@ -25,8 +25,10 @@ def in_float64(stored: StoredModel) -> StoredModel:
     """Each run of such ops rounds only once, where another op or an output reads it."""
     model = protos.copied(stored.proto)
     widener = _Widener(_float_types(model), stored.opset)
+    read = {name for node in model.graph.node for name in protos.reads(node)}
+    read.update(info.name for info in model.graph.output)
     for node in stored.proto.graph.node:
-        widener.add_widened(node)
+        widener.add_widened(node, read)
     del model.graph.node[:]
     model.graph.node.extend(widener.nodes)
     return StoredModel(model, stored.weights)
@@ -51,8 +53,16 @@ class _Widener:
         self._types, self._opset = types, opset
         self._twins: dict[str, str] = {}
 
-    def add_widened(self, node: onnx.NodeProto) -> None:
+    def add_widened(self, node: onnx.NodeProto, read: set[str]) -> None:
         kind = node.op_type if node.domain in protos.STANDARD_DOMAINS else ""
+        is_training = kind == "BatchNormalization" and len(node.output) > 1
+        if is_training and read.isdisjoint(node.output[1:]) and node.input[0] in self._types:
+            x, *affine = map(self._twin, node.input[:3])
+            epsilon = next((a.f for a in node.attribute if a.name == "epsilon"), 1e-5)
+            wide = self._twins[node.output[0]] = self._standardized(x, affine, epsilon, [0, 2])
+            to = self._types[node.input[0]]
+            self.nodes.append(onnx.helper.make_node("Cast", [wide], node.output[:1], to=to))
+            return
         is_float = len(node.output) == 1 and {*node.input[:1], *node.output} <= self._types.keys()
         if not is_float or kind not in _WIDENED | nodes.CASTS:
             self.nodes.append(node)
@@ -62,7 +72,7 @@ class _Widener:
         if kind in nodes.CASTS:
             wide = inputs[0]
         elif kind == "InstanceNormalization":  # It has no float64 kernel.
-            wide = self._instance_norm(inputs[0], inputs[1:], attributes.get("epsilon", 1e-5))
+            wide = self._standardized(inputs[0], inputs[1:], attributes.get("epsilon", 1e-5), [2])
         else:
             wide = self._add(kind, *inputs)
             self.nodes[-1].attribute.extend(a for a in node.attribute if a.name != "stash_type")
@@ -82,17 +92,20 @@ class _Widener:
     def _constant(self, values: list[int] | float) -> str:
         return self._add("Constant", value=onnx.numpy_helper.from_array(np.array(values)))
 
-    def _instance_norm(self, x: str, affine: Sequence[str], epsilon: float) -> str:
+    def _standardized(self, x: str, affine: Sequence[str], epsilon: float, axes: list[int]) -> str:
+        """Over these axes of [batch, channels, positions]."""
         add = self._add
         rows = add("Reshape", x, self._constant([0, 0, -1]))
-        centred = add("Sub", rows, self._mean(rows))
-        variance = add("Add", self._mean(add("Mul", centred, centred)), self._constant(epsilon))
+        centred = add("Sub", rows, self._mean(rows, axes))
+        variance = add(
+            "Add", self._mean(add("Mul", centred, centred), axes), self._constant(epsilon)
+        )
         result = add("Div", centred, add("Sqrt", variance))
         for op_type, vector in zip(("Mul", "Add"), affine):
             result = add(op_type, result, add("Reshape", vector, self._constant([-1, 1])))
         return add("Reshape", result, add("Shape", x))
 
-    def _mean(self, rows: str) -> str:
+    def _mean(self, rows: str, axes: list[int]) -> str:
         if self._opset < 18:
-            return self._add("ReduceMean", rows, axes=[2])
-        return self._add("ReduceMean", rows, self._constant([2]))
+            return self._add("ReduceMean", rows, axes=axes)
+        return self._add("ReduceMean", rows, self._constant(axes))
