@@ -115,7 +115,7 @@ def trap_train_bn_without_statistics(g):
     return g.BatchNormalization(y, *parameters, training_mode=1, out=3)[0]
 
 
-@trap(BN)
+@trap("InstanceNormalization")
 def trap_train_bn_as_instancenorm(g):
     """InstanceNorm exported as a training-mode BN over a (1, N * C, H, W) view."""
     x = g.Reshape(g.input(2, 3, 4, 5), ints(1, 6, 4, 5))

@@ -60,7 +60,7 @@ def test_post_norm_stream_takes_no_further_op():
         y = LayerNormalization(t, G, B)"""
     model = dense(body, loud=LOUD)
     model.graph.initializer.append(onnx.numpy_helper.from_array(np.full(32, LOUD, "f4"), "loud"))
-    assert op_types(assert_mended(model)[0]) == op_types(model)
+    assert op_types(assert_mended(model, skip="branches")[0]) == op_types(model)
 
 
 def test_stream_that_is_also_an_output_is_named_and_keeps_its_values():

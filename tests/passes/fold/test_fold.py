@@ -102,8 +102,8 @@ FOLDS = {
     "MaxPool": (lambda g: positive(g, g.MaxPool(conv(g), kernel_shape=[2, 2])), "Conv MaxPool"),
     "Relu": (lambda g: g.Mul(g.Relu(conv(g)), abs(g.gain(4, 1, 1))), "Conv Relu"),
     "two branches": (
-        lambda g: g.bn(g.Sub(g.conv(x := image(g), 4, 4), g.conv(x, 4, 4)), 4),
-        "Conv Conv Sub",
+        lambda g: g.bn(g.Sub(g.conv(x := image(g), 4, 4), g.conv(g.Tanh(x), 4, 4)), 4),
+        "Conv Conv Sub Tanh",
     ),
     "Split": (lambda g: [g.bn(y, 2) for y in g.Split(conv(g), axis=1, out=2)], "Conv Split"),
     "pool and Flatten": (
@@ -168,7 +168,9 @@ NEAR_MISSES = {
     "pool that counts padding": lambda g: g.bn(
         g.AveragePool(conv(g), kernel_shape=[3, 3], pads=[1] * 4, count_include_pad=1), 4
     ),
-    "one branch is no Conv": lambda g: g.bn(g.Add(g.conv(x := image(g), 4, 4, (1, 1)), x), 4),
+    "one branch is no Conv": lambda g: g.bn(
+        g.Add(g.conv(x := image(g), 4, 4, (1, 1)), g.Tanh(x)), 4
+    ),
     "one reader is no Conv": lambda g: [g.conv(y := g.bn(image(g), 4), 4, 2), g.Tanh(y)],
     "channels moved away": lambda g: g.bn(g.Transpose(conv(g), perm=[0, 2, 1, 3]), 4),
     "quantized activation": lambda g: g.bn(
