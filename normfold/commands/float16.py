@@ -6,11 +6,11 @@ from typing import NamedTuple
 import onnx
 
 from normfold.errors import InputError, RunError
-from normfold.graph.dataflow import Dataflow
+from normfold.graph.halves import half_types, has_halves
 from normfold.io import protos
 from normfold.io.stored_model import StoredModel
+from normfold.io.tensors import LARGEST_HALF
 from normfold.passes.half.constants import scaled_name
-from normfold.passes.half.ranges import LARGEST
 from normfold.passes.half.safety import LEFT, Safety
 from normfold.passes.recipe import Recipe
 from normfold.records import Comparison, Report, Rewrite, Risk
@@ -29,7 +29,7 @@ class Lowered(NamedTuple):
 def lower(fused: StoredModel, recipe: Recipe, runtime: Runtime, report: Report) -> Lowered:
     """Without --precision, only a model that overflows in its own float16 is changed."""
     is_asked = recipe.precision is not None
-    if not is_asked and onnx.TensorProto.FLOAT16 not in Dataflow(fused, ()).halves.values():
+    if not is_asked and not _has_float16(fused):
         return Lowered(fused)
     try:
         safety = Safety(fused, runtime, only_overflowing=not is_asked)
@@ -58,7 +58,7 @@ def lower(fused: StoredModel, recipe: Recipe, runtime: Runtime, report: Report) 
     report.float16 = [risk for risk in risks if converted is None or risk.action != LEFT] + kept
     report.notes.append(_basis(safety))
     if converted is None and (
-        left := [risk for risk in risks if risk.action == LEFT and risk.peak > LARGEST]
+        left := [risk for risk in risks if risk.action == LEFT and risk.peak > LARGEST_HALF]
     ):
         report.notes.append(
             f"'{left[0].tensor}' still passes float16's range; keep it in float32 in your runtime, "
@@ -66,6 +66,11 @@ def lower(fused: StoredModel, recipe: Recipe, runtime: Runtime, report: Report) 
         )
     is_changed = exponents or any(risk.action != LEFT for risk in risks)
     return Lowered(safe if is_changed else fused, converted, tuple(checks))
+
+
+def _has_float16(model: StoredModel) -> bool:
+    types = half_types(model.proto.graph, model.opset) if has_halves(model.proto) else {}
+    return onnx.TensorProto.FLOAT16 in types.values()
 
 
 def describe(given: StoredModel, fused: StoredModel, runtime: Runtime, report: Report) -> None:
@@ -90,7 +95,7 @@ def describe(given: StoredModel, fused: StoredModel, runtime: Runtime, report: R
 
 
 def _spoils(risk: Risk) -> bool:
-    return risk.peak > LARGEST or risk.kind == "ε"
+    return risk.peak > LARGEST_HALF or risk.kind == "ε"
 
 
 def _basis(safety: Safety) -> str:

@@ -50,6 +50,11 @@ def op(node: ir.Node | None) -> str:
     return node.op_type if node is not None and not node.domain else ""
 
 
+def is_linear_in_any_form(op_type: str) -> bool:
+    """Also true of MatMulInteger, QLinearConv, FusedConv and the like."""
+    return any(name in op_type for name in LINEAR_OPS)
+
+
 def onnxruntime_norm(node: ir.Node) -> str:
     """The op type of one of onnxruntime's own norms; empty for any other node."""
     domain = "" if node.op_type == "SimplifiedLayerNormalization" else "com.microsoft"

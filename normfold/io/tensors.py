@@ -16,6 +16,9 @@ Tensor: TypeAlias = ir.TensorProtocol
 
 HALF_TYPES = frozenset({ir.DataType.FLOAT16, ir.DataType.BFLOAT16})
 FLOAT_TYPES = HALF_TYPES | {ir.DataType.FLOAT, ir.DataType.DOUBLE}
+LARGEST_HALF = 65504.0  # In float16.
+SMALLEST_HALF = 2.0**-14  # Below this, float16 loses a bit with each halving.
+MASKED = 9e3  # Masks are filled with -1e4 and beyond.
 LARGE_BYTES = 4096  # From here on a tensor is passed around by reference.
 _PIECE_ELEMENTS = 1 << 16  # Half a megabyte in float64, which a processor's cache holds.
 

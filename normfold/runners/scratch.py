@@ -7,11 +7,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from normfold.errors import InputError
 from normfold.io.tensors import Array, Tensor
+
+_IN_MEMORY = 1 << 16  # Bytes, up to which a file would cost more than it saves.
 
 
 class Scratch:
@@ -35,6 +38,11 @@ class Scratch:
             np.save(path, array)
         return path
 
+    def keep_if_large(self, value: Any) -> Any:
+        """The value, or its file; `fetched` takes either."""
+        is_large = isinstance(value, np.ndarray) and value.nbytes > _IN_MEMORY
+        return self.keep(value) if is_large and value.dtype.kind in "fiub" else value
+
     def model_file(self, content: bytes) -> Path:
         """A file beside the spilled weights, which the next call replaces."""
         path = self.folder / "model.onnx"
@@ -51,6 +59,10 @@ class Scratch:
                 weight.tofile(file)  # type: ignore[attr-defined]
             self._spilled[id(weight)] = weight, offset
         return path, self._spilled[id(weight)][1]
+
+
+def fetched(held: Any) -> Any:
+    return np.load(held) if isinstance(held, Path) else held
 
 
 @contextmanager

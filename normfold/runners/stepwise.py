@@ -16,7 +16,7 @@ from normfold.graph.dataflow import Dataflow, is_list_of_sizes
 from normfold.io.stored_model import StoredModel
 from normfold.options import Feeds
 from normfold.runners.runtime import Placement, Runtime, Session
-from normfold.runners.scratch import Scratch
+from normfold.runners.scratch import Scratch, fetched
 
 MANY_CONSTANTS = 8000  # From about here on, loading takes longer than running in stretches.
 _NODES_PER_LOAD = 1000  # Few enough to load in linear time.
@@ -47,7 +47,7 @@ class Stepwise:
         with ExitStack() as stack:
             session = None
             for batch in self.batches:
-                feeds = {name: _fetched(batch[name]) for name in inputs}
+                feeds = {name: fetched(batch[name]) for name in inputs}
                 session = session or stack.enter_context(load(feeds))
                 outputs, samples = session.sample(feeds, sampled, kept)
                 batch.update((name, self._held(outputs[name])) for name in kept)
@@ -62,10 +62,6 @@ class Stepwise:
     def _held(self, value: Any) -> Any:
         is_numeric = isinstance(value, np.ndarray) and value.dtype.kind in "fiub"
         return self._scratch.keep(value) if self._scratch and is_numeric else value
-
-
-def _fetched(held: Any) -> Any:
-    return np.load(held) if isinstance(held, Path) else held
 
 
 class _Stretch(NamedTuple):

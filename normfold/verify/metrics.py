@@ -8,12 +8,11 @@ import numpy as np
 import onnx_ir as ir
 
 from normfold.io import tensors
-from normfold.io.tensors import Array
+from normfold.io.tensors import MASKED, Array
 from normfold.records import Comparison, Verdict, Worst
 
 JITTER_FACTOR = 10  # Correct rewrites reached 3.9 times the jitter, in 340 trials.
 GAIN_LIMIT = 1e-6  # A wrong ε of 1e-6 for 1e-5 moves a gain by 4.5e-6 at unit variance.
-MASKED = 9e3  # Masks are filled with -1e4 and beyond.
 _MASK_GAP = 30  # Masked entries must stand this far above all others to count as such.
 _GAIN_POINTS = 2048  # For each channel; rounding averages out to below the limit over these.
 _GAIN_SIGMAS = 8  # So that no channel among a model's thousands fails by chance.
@@ -127,6 +126,11 @@ def _typed(array: Array) -> str:
     return f"{array.dtype}{list(array.shape)}"
 
 
+def joined(*clauses: str) -> str:
+    """For a comparison's detail. Empty ones are left out."""
+    return "; ".join(filter(None, clauses))
+
+
 def judge(subject: Comparison, gap: Gap, limit: float) -> Comparison:
     agrees = gap.error <= limit
     return replace(
@@ -135,5 +139,5 @@ def judge(subject: Comparison, gap: Gap, limit: float) -> Comparison:
         error=gap.error,
         limit=limit,
         worst=None if agrees else gap.worst,
-        detail="; ".join(filter(None, (gap.problem, subject.detail))),
+        detail=joined(gap.problem, subject.detail),
     )

@@ -164,7 +164,7 @@ class OutputCheck:
         if result.verdict is Verdict.DIFFER and not self._outcome.has(Verdict.DIFFER):
             self._outcome.feeds = self._samples[gaps.index(gap)].feeds
             shown = f"with {files.described(self._outcome.feeds)}"
-            result.detail = "; ".join(filter(None, (result.detail, shown)))
+            result.detail = metrics.joined(result.detail, shown)
         return result
 
     def _judge(self, subject: Comparison, gap: Gap) -> Comparison:

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from normfold.errors import RunError
 from normfold.inputs.generate import Sample
 from normfold.inputs.samples import Samples
+from normfold.io.tensors import MASKED
 from normfold.records import Verdict
 from normfold.runners import half
 from normfold.runners.float64 import in_float64
@@ -57,7 +58,7 @@ def _minding_overflow(
             return meant
     causes = [f"the {who} {how}" for who, how in (("reference", old), ("candidate", new)) if how]
     for item in failed:
-        item.detail = "; ".join(filter(None, (*causes, item.detail)))
+        item.detail = metrics.joined(*causes, item.detail)
     return outcome
 
 
@@ -85,11 +86,11 @@ def _before_saturation(
     if found is None or found.has(Verdict.INCONCLUSIVE):
         return None
     worst = (item.worst for item in found.comparisons if item.worst)
-    if any(max(item.reference, item.candidate) < -metrics.MASKED for item in worst):
+    if any(max(item.reference, item.candidate) < -MASKED for item in worst):
         return None  # A mask's fill, whose size the Softmax did not see.
     for item in found.comparisons:
         if item.name in ops:
-            item.detail = "; ".join(filter(None, (f"before its {ops[item.name]}", item.detail)))
+            item.detail = metrics.joined(f"before its {ops[item.name]}", item.detail)
     names = ", ".join(f"'{name}' before its {op}" for name, op in ops.items())
     found.notes.append(f"The outputs hardly vary on these inputs, so this judges {names}.")
     return found

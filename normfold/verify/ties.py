@@ -11,7 +11,7 @@ from normfold.errors import RunError
 from normfold.graph import nodes
 from normfold.graph.dataflow import Dataflow
 from normfold.io import protos, tensors
-from normfold.io.tensors import Array
+from normfold.io.tensors import MASKED, Array
 from normfold.options import Feeds
 from normfold.runners import stepwise
 from normfold.runners.model import ModelRunner
@@ -113,7 +113,7 @@ def _are_whole(values: Array) -> bool:
 
 def _nearness(operand: Array) -> float:
     """How far a whole model's rounding moves these numbers."""
-    size = float(np.abs(operand).max(where=np.abs(operand) < metrics.MASKED, initial=0))
+    size = float(np.abs(operand).max(where=np.abs(operand) < MASKED, initial=0))
     return size * (4e-3 if operand.dtype == np.float16 else 1e-4)
 
 

@@ -9,7 +9,8 @@ from onnx import TensorProto
 
 from normfold.io import protos, tensors
 from normfold.io.stored_model import StoredModel
-from normfold.passes.half.ranges import CARRIERS, LARGEST, Ranges
+from normfold.io.tensors import LARGEST_HALF
+from normfold.passes.half.ranges import CARRIERS, Ranges
 from normfold.passes.half.wide_nodes import half_ports
 
 _FLOAT, _HALF = TensorProto.FLOAT, TensorProto.FLOAT16
@@ -69,14 +70,13 @@ class Converter:
         is_half = index not in self._wide and (bool(floats) or comes_half)
         inputs, outputs = half_ports(node.op_type, self._flow.model.opset)
         for name in self._flow.reads[index] if any(protos.subgraphs(node)) else ():
-            self._in_float32_under_its_name(name)
+            self._as(name, _FLOAT)  # A body reads it under its own name.
         for at, name in enumerate(node.input):
             if node.op_type == "Cast" and is_half and floats and _HALF not in self._names[name]:
                 continue  # It narrows by itself.
             is_narrow = is_half and inputs[min(at, len(inputs) - 1)]
             node.input[at] = self._as(name, _HALF if is_narrow else _FLOAT)
         for at, name in enumerate(node.output):
-            # An output that nobody reads was not measured, and follows the others.
             if is_half and name in floats and outputs[min(at, len(outputs) - 1)]:
                 is_kept = name in self._flow.outputs or self._is_read_by_a_body(name)
                 node.output[at] = self._names[name][_HALF] = f"{name}/float16" if is_kept else name
@@ -95,10 +95,6 @@ class Converter:
         return any(
             any(protos.subgraphs(self._flow.nodes[i])) for i in self._flow.readers.get(name, ())
         )
-
-    def _in_float32_under_its_name(self, name: str) -> None:
-        if name in self._flow.dynamic:
-            self._as(name, _FLOAT)
 
     def _as(self, name: str, dtype: int) -> str:
         if not name or not self._is_float(name):
@@ -159,5 +155,6 @@ class Converter:
 def _narrowed(values: tensors.Array) -> tensors.Array:
     """What is beyond the range here is a bound that stands for none."""
     return np.asarray(
-        np.where(np.isfinite(values), np.clip(values, -LARGEST, LARGEST), values), np.float16
+        np.where(np.isfinite(values), np.clip(values, -LARGEST_HALF, LARGEST_HALF), values),
+        np.float16,
     )

@@ -9,7 +9,8 @@ import onnx
 from normfold.graph import nodes
 from normfold.io import protos, tensors
 from normfold.io.stored_model import StoredModel
-from normfold.passes.half.ranges import FILL, Ranges
+from normfold.io.tensors import MASKED
+from normfold.passes.half.ranges import Ranges
 
 NEW_FILL = -(2.0**14)  # Three masks can be added without overflow, and its exponential is still 0.
 _LOUDEST_SCORE = 2048  # With scores four times this, that fill still hides a position.
@@ -49,7 +50,7 @@ def found(ranges: Ranges) -> dict[str, Fill]:
         if proto.data_type not in tensors.FLOAT_TYPES or is_weight or not is_small:
             continue
         values = tensors.read(flow.model.tensor(proto))
-        if (least := float(values.min(where=np.isfinite(values), initial=0))) <= -FILL:
+        if (least := float(values.min(where=np.isfinite(values), initial=0))) <= -MASKED:
             if fill := _followed(name, least, ranges):
                 result[name] = fill
             else:  # A mask may be compared with this very number, so its equals stay too.

@@ -15,15 +15,12 @@ from normfold.inputs.samples import gather
 from normfold.inputs.sizes import Implied
 from normfold.io import tensors
 from normfold.io.stored_model import StoredModel
-from normfold.io.tensors import Array
+from normfold.io.tensors import MASKED, Array
 from normfold.options import Feeds
 from normfold.runners import half, stepwise
 from normfold.runners.model import ModelRunner
 from normfold.runners.runtime import HOME, Runtime
 
-LARGEST = 65504.0  # In float16.
-SMALLEST = 2.0**-14  # Below this, float16 loses a bit with each halving.
-FILL = 9e3  # Masks are filled with -1e4 and beyond.
 _MADE_UP = 3  # Samples; the last has negative numbers.
 # These pass a weight on as it is, so it need not be run through them.
 CARRIERS = nodes.LAYOUT_OPS | nodes.CASTS | {"DequantizeLinear", "Constant"}
@@ -44,7 +41,7 @@ class Size:
             low, high = float(values.min()), float(values.max())
             self.peak = max(self.peak, high, -low)
             self.is_binary = self.is_binary and low >= 0 and high <= 1 and not (values % 1).any()
-            least = low if low > -FILL else float(values.min(where=values > -FILL, initial=0))
+            least = low if low > -MASKED else float(values.min(where=values > -MASKED, initial=0))
             self.unfilled = max(self.unfilled, high, -least)
             self.rms = min(
                 self.rms, math.sqrt(np.square(values, dtype=np.float64).mean()) or math.inf

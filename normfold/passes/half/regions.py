@@ -3,8 +3,9 @@
 import math
 from dataclasses import dataclass, field
 
+from normfold.io.tensors import LARGEST_HALF, SMALLEST_HALF
 from normfold.passes.half import bounds, constants
-from normfold.passes.half.ranges import LARGEST, SMALLEST, Ranges
+from normfold.passes.half.ranges import Ranges
 from normfold.passes.half.roles import Kind, Roles
 
 # Times the largest value seen. Scaling costs nothing until numbers underflow, so this is generous.
@@ -141,7 +142,7 @@ class Regions:
     def _overflows(self, region: Region) -> bool:
         free = (name for name in region.members if name not in self.pinned)
         peaks = (self._ranges.sizes[name].peak for name in free if name in self._flow.halves)
-        return region.squared(max(peaks, default=0)) * _LEAST_HEADROOM > LARGEST
+        return region.squared(max(peaks, default=0)) * _LEAST_HEADROOM > LARGEST_HALF
 
     def _has_root(self, region: Region) -> bool:
         readers = (i for name in region.members for i in self._flow.readers.get(name, ()))
@@ -153,9 +154,11 @@ class Regions:
         for name, power in region.weights:
             if (found := constants.root(name, self._flow)) is not None:
                 size = self._ranges.of_stored(*found)
-                least.append(SMALLEST / size.rms if power > 0 else 2 * size.peak / LARGEST)
+                least.append(
+                    SMALLEST_HALF / size.rms if power > 0 else 2 * size.peak / LARGEST_HALF
+                )
         return min(math.ceil(math.log2(max([*least, 2.0**-_MOST]))), 0)
 
 
 def _fitting(size: float) -> int:
-    return min(math.floor(math.log2(LARGEST / size)), 0) if size else 0
+    return min(math.floor(math.log2(LARGEST_HALF / size)), 0) if size else 0

@@ -10,9 +10,10 @@ from normfold.graph.dataflow import Dataflow
 from normfold.graph.editable_model import EditableModel
 from normfold.inputs.sizes import Implied
 from normfold.io.stored_model import StoredModel
+from normfold.io.tensors import LARGEST_HALF
 from normfold.passes.half import constants, fills, wide_nodes
 from normfold.passes.half.convert import Converter
-from normfold.passes.half.ranges import LARGEST, Ranges
+from normfold.passes.half.ranges import Ranges
 from normfold.passes.half.regions import Region, Regions
 from normfold.passes.half.rescale import Rescaled, rescaled
 from normfold.passes.half.roles import Roles
@@ -35,7 +36,7 @@ class Safety:
         self.ranges = Ranges(self.unscaled, runtime, self._implied)
         self._fills = fills.found(self.ranges)
         self._filled = {name for fill in self._fills.values() for name in fill.reach}
-        too_large = {name for name, fill in self._fills.items() if fill.value < -LARGEST}
+        too_large = {name for name, fill in self._fills.items() if fill.value < -LARGEST_HALF}
         self._lowered = set() if only_overflowing else too_large
         self._roles = Roles(self.ranges)
         self._regions = Regions(
@@ -83,10 +84,10 @@ class Safety:
             own = sizes[name].unfilled if name in self._filled else sizes[name].peak
             return own if name in pinned else own * 2.0 ** exponents.get(name, 0)
 
-        if size(worst := max(region.members, key=size)) > LARGEST:
+        if size(worst := max(region.members, key=size)) > LARGEST_HALF:
             is_end = worst in self._roles.flow.outputs
             yield Risk(worst, "output" if is_end else kind, sizes[worst].peak, LEFT)
-        is_left = size(region.largest) > LARGEST and region.square_power
+        is_left = size(region.largest) > LARGEST_HALF and region.square_power
         if exponent and not region.is_statistic and not is_left:
             yield Risk(region.largest, kind, peak, f"scaled by 2^{exponent}")
 
@@ -105,8 +106,8 @@ class Safety:
                 )
                 exponent = exponents.get(node.output[0], 0)
                 is_statistic = region is not None and (region.square_power or region.is_statistic)
-                if peak > LARGEST and node.op_type not in ("Clip", "Min", "Max"):
-                    fits = peak * 2.0**exponent <= LARGEST
+                if peak > LARGEST_HALF and node.op_type not in ("Clip", "Min", "Max"):
+                    fits = peak * 2.0**exponent <= LARGEST_HALF
                     yield Risk(name, "weight", peak, f"scaled by 2^{exponent}" if fits else LEFT)
                 elif (
                     is_statistic

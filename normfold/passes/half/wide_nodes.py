@@ -7,8 +7,9 @@ import onnx
 
 from normfold.graph import nodes
 from normfold.io import protos
+from normfold.io.tensors import LARGEST_HALF, SMALLEST_HALF
 from normfold.passes.half import constants
-from normfold.passes.half.ranges import LARGEST, SMALLEST, Ranges
+from normfold.passes.half.ranges import Ranges
 
 _HEADROOM = 2  # Scaling has given more to all that it could.
 _AFTER_EPSILON = nodes.LAYOUT_OPS | {"Sqrt", "Reciprocal", "Pow", "Expand"}
@@ -90,13 +91,15 @@ def _by_size(node: onnx.NodeProto, ranges: Ranges, filled: set[str]) -> str:
         if size is None:
             continue
         is_constant = name not in ranges.flow.dynamic
-        peak = size.unfilled if name in filled and size.peak <= LARGEST else size.peak
-        if peak * (1 if is_constant else _HEADROOM) > LARGEST and not (is_constant and is_bound):
+        peak = size.unfilled if name in filled and size.peak <= LARGEST_HALF else size.peak
+        if peak * (1 if is_constant else _HEADROOM) > LARGEST_HALF and not (
+            is_constant and is_bound
+        ):
             return RANGE
         is_vector = (stored := ranges.flow.stored(name)) is not None and math.prod(stored.dims) > 1
         is_added = (at >= 2 and node.op_type != "Clip") or (node.op_type == "Add" and is_vector)
         is_bias = is_constant and is_added  # If that underflows, it was too small to matter.
-        if 0 < size.peak < SMALLEST and not is_bias:
+        if 0 < size.peak < SMALLEST_HALF and not is_bias:
             return EPSILON if is_constant and (is_bound or node.op_type == "Add") else FAINT
     return ""
 

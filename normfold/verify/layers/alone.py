@@ -4,7 +4,6 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,12 +12,13 @@ from normfold.errors import RunError
 from normfold.graph.dataflow import Dataflow
 from normfold.io import tensors
 from normfold.io.stored_model import StoredModel
-from normfold.io.tensors import Array
+from normfold.io.tensors import MASKED, Array
 from normfold.options import Feeds
 from normfold.progress import track
 from normfold.records import Comparison, Verdict
 from normfold.runners import stepwise
 from normfold.runners.model import ModelRunner
+from normfold.runners.scratch import fetched
 from normfold.verify import metrics, probes, ties
 from normfold.verify.layers import tables, thresholds
 from normfold.verify.layers.pairing import Pairer
@@ -149,7 +149,7 @@ class LayerCheck:
     def _masked_scores(self, segment: Segment) -> set[str]:
         """How far below zero a mask is filled does not matter, if only a Softmax reads it."""
         worst, flow = self._results[segment].worst, self._new
-        if worst is None or not max(worst.reference, worst.candidate) < -metrics.MASKED:
+        if worst is None or not max(worst.reference, worst.candidate) < -MASKED:
             return set()
         found = [segment.end]
         for name in found:
@@ -164,24 +164,22 @@ class LayerCheck:
         segments = [segment for segment in segments if segment not in self._results]
         wanted = {name for s in segments for name in (*s.old_starts, *dict(s.starts).values())}
         missing = wanted - self._real.keys()
-        self._real |= {name: self._stored(value) for name, value in self._trace(True, missing)}
+        self._real |= {
+            name: self._runtime.scratch.keep_if_large(value)
+            for name, value in self._trace(True, missing)
+        }
         stage = f"Comparing layers on {self._provider}"
         for segment in track(segments, stage, self._runtime.settings.progress):
             self._results[segment], feeds = self._compare(segment, tolerant=tolerant)
             if self._results[segment].verdict is not Verdict.AGREE:
                 self._failing_inputs[segment] = feeds
 
-    def _stored(self, value: object) -> object:
-        if not isinstance(value, np.ndarray) or value.nbytes < 1 << 16 or value.dtype.kind != "f":
-            return value
-        return self._runtime.scratch.keep(value)
-
     def _compare(
         self, segment: Segment, *, tolerant: bool, probing: bool = True
     ) -> tuple[Comparison, Feeds]:
         starts = dict(segment.starts)
         real = {name: self._real[name] for name in (*segment.old_starts, *starts.values())}
-        real = {name: np.load(v) if isinstance(v, Path) else v for name, v in real.items()}
+        real = {name: fetched(v) for name, v in real.items()}
 
         def sides(feeds: Feeds) -> tuple[Feeds, Feeds]:
             old = {name: feeds[name] for name in segment.old_starts}
@@ -198,7 +196,7 @@ class LayerCheck:
             for name in varying
         )
         signals = [name for name in varying if tensors.is_float(real[name]) and is_aligned]
-        fills = any(n < -metrics.MASKED for piece in pieces for n in probes.scalars(piece))
+        fills = any(n < -MASKED for piece in pieces for n in probes.scalars(piece))
         signals = [name for name in signals if not _is_mask(real[name], fills)]
         self._signals[segment] = signals
         subject = Comparison("layer", segment.old_end, self._provider, Verdict.INCONCLUSIVE)
@@ -254,15 +252,19 @@ class LayerCheck:
         )
         if result.verdict is not Verdict.DIFFER or not (shown := " and ".join(spans)):
             return result
-        return replace(result, detail="; ".join(filter(None, (result.detail, f"with {shown}"))))
+        return replace(result, detail=metrics.joined(result.detail, f"with {shown}"))
 
     @cached_property
     def _padding(self) -> Padding | None:
         found = Padding.suspected(self._old, self._feeds)
         return found if found and found.is_real(self._reference, self._feeds) else None
 
+    @cached_property
+    def _lists(self) -> set[str]:
+        return ties.lists(self._new)
+
     def _blanked(self, segment: Segment, expected: Any, actual: Any) -> Any:
-        if segment.end in ties.lists(self._new):
+        if segment.end in self._lists:
             return ties.in_order(expected, actual)
         return self._padding.blanked(expected, actual) if self._padding else actual
 
@@ -281,9 +283,7 @@ class LayerCheck:
             return result
         nodes = [node for node in nodes if node.op_type != "Cast"] or nodes
         made = ", ".join(f"{node.op_type} '{node.name or node.output[0]}'" for node in nodes[:3])
-        return replace(
-            result, detail="; ".join(filter(None, (result.detail, f"in the candidate: {made}")))
-        )
+        return replace(result, detail=metrics.joined(result.detail, f"in the candidate: {made}"))
 
 
 def _conditions(piece: StoredModel) -> set[str]:
@@ -295,6 +295,4 @@ def _is_mask(array: Array, is_near_a_fill: bool) -> bool:
     values = array.reshape(-1)[:: max(1, array.size // 4096)]
     if not array.any():
         return is_near_a_fill
-    return bool(
-        np.abs(values).max() > metrics.MASKED or (tensors.looks_exact(values) and values.any())
-    )
+    return bool(np.abs(values).max() > MASKED or (tensors.looks_exact(values) and values.any()))

@@ -24,7 +24,7 @@ from normfold.options import Feeds
 from normfold.records import Comparison, Verdict
 from normfold.runners import stepwise
 from normfold.runners.model import ModelRunner
-from normfold.verify import padding
+from normfold.verify import metrics, padding
 from normfold.verify.layers.thresholds import Threshold
 from normfold.verify.outcome import Outcome
 
@@ -86,7 +86,7 @@ class Search:
             shown = (
                 "" if item.scope == "output" else f"the model's inputs are {files.described(feeds)}"
             )
-            item.detail = "; ".join(filter(None, (why, item.detail, shown)))
+            item.detail = metrics.joined(why, item.detail, shown)
         return replace(found, comparisons=failed, notes=[], feeds=feeds) if failed else None
 
     def _other_masks(self, read_inputs: set[str]) -> Iterator[tuple[Feeds, str]]:
@@ -101,10 +101,8 @@ class Search:
                     yield self._feeds | {name: generate.mask(shape, number).astype(dtype)}, why
 
     def _aim(self, threshold: Threshold, tried: set[tuple[int, int]]) -> Outcome | None:
-        is_reached = False
         for feeds in self._with_values_at(threshold):
             with suppress(RunError):
-                is_reached = True
                 if found := self._witness(feeds, threshold.describe()):
                     return found
         if threshold.op_type == "Equal":  # Only the number itself exercises it.
@@ -127,7 +125,7 @@ class Search:
                 if found := self._at_size(threshold, batch, length):
                     return found
         is_moved = threshold.other is not None and not threshold.is_on_size
-        if is_moved and not (is_reached or sizes) and self._is_deep(threshold):
+        if is_moved and self._is_deep(threshold):
             raise _Unexercised(
                 f"its input stayed within {seen[0]:.3g} to {seen[1]:.3g}; try other --inputs"
             )
@@ -150,7 +148,7 @@ class Search:
         """Whether weights stand between the model's inputs and the operand."""
         flow = self._flow(threshold)
         behind = (flow.nodes[index] for index in flow.behind([threshold.operand], ())[0])
-        is_weighted = any(op in node.op_type for node in behind for op in nodes.LINEAR_OPS)
+        is_weighted = any(nodes.is_linear_in_any_form(node.op_type) for node in behind)
         return is_weighted and threshold.operand in flow.varying
 
     def _with_values_at(self, threshold: Threshold) -> Iterator[Feeds]:

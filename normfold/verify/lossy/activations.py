@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,21 +12,11 @@ from normfold.io.tensors import Array
 from normfold.options import Feeds
 from normfold.runners import stepwise
 from normfold.runners.model import ModelRunner
-from normfold.runners.scratch import Scratch
+from normfold.runners.scratch import fetched
 from normfold.verify.lossy.noise import Noise
 
 _SAMPLED = 512  # Elements by which a tensor's likely partners are found.
-_IN_MEMORY = 1 << 16  # Bytes, up to which a file would cost more than it saves.
 _SHORTLIST = 3  # Tensors that are then compared in full.
-
-
-def held(value: Any, scratch: Scratch) -> Any:
-    is_large = isinstance(value, np.ndarray) and value.nbytes > _IN_MEMORY
-    return scratch.keep(value) if is_large and value.dtype.kind in "fiub" else value
-
-
-def fetched(value: Any) -> Any:
-    return np.load(value) if isinstance(value, Path) else value
 
 
 @cache
@@ -54,7 +43,7 @@ class Activations:
         read = (needed & flow.varying & flow.readers.keys()) | flow.outputs.keys() | flow.inputs
         for found in stepwise.trace(runner.runtime, runner.provider, flow, feeds, read):
             for name, value in found.items():
-                self._held[name] = held(value, runner.runtime.scratch)
+                self._held[name] = runner.runtime.scratch.keep_if_large(value)
                 if tensors.is_float(value):
                     self._by_shape[value.shape][name] = _sample(value)
 

@@ -27,7 +27,7 @@ def with_layers(model: StoredModel) -> list[onnx.NodeProto]:
 
 
 def has_weights(node: onnx.NodeProto) -> bool:
-    return any(op in inner.op_type for inner in protos.walk([node]) for op in nodes.LINEAR_OPS)
+    return any(nodes.is_linear_in_any_form(inner.op_type) for inner in protos.walk([node]))
 
 
 def taken(runner: ModelRunner, feeds: Feeds) -> Choices:

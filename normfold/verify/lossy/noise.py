@@ -5,13 +5,11 @@ from functools import cached_property
 
 import numpy as np
 
-from normfold.io.tensors import Array
-from normfold.verify import metrics
+from normfold.io.tensors import MASKED, SMALLEST_HALF, Array
 from normfold.verify.lossy.formats import Format
 
 _EXPLAINED = 0.6  # The share of the noise that a cause must account for.
 _FEW_LEVELS = 24  # Of 256, below which a range is far too wide.
-_SMALLEST_NORMAL_HALF = 2.0**-14  # Below it float16 loses a bit with each halving.
 MOST_DB = 200.0  # Stands for no noise at all.
 
 OVERFLOW, UNDERFLOW, CLIPPED, WRONG_SCALE = "overflow", "underflow", "clipped range", "wrong scale"
@@ -27,7 +25,7 @@ def decibels(signal: float, noise: float) -> float:
 def is_fill(expected: Array, actual: Array) -> Array:
     """Where both hold a mask's fill, whose size does not matter, or the same infinity."""
     with np.errstate(invalid="ignore"):
-        is_masked = (expected <= -metrics.MASKED) & (actual <= -metrics.MASKED)
+        is_masked = (expected <= -MASKED) & (actual <= -MASKED)
         return np.asarray(
             is_masked | (~np.isfinite(expected) & ((expected == actual) | np.isnan(expected)))
         )
@@ -80,7 +78,7 @@ class Noise:
             if used is Format.FLOAT16 and not np.isnan(new).any():
                 return OVERFLOW, f"it reaches {peak:.3g}, and float16 ends at 65504"
             return "not a number", "the candidate has NaN or infinity where the reference has not"
-        if used is Format.FLOAT16 and peak < _SMALLEST_NORMAL_HALF:
+        if used is Format.FLOAT16 and peak < SMALLEST_HALF:
             return UNDERFLOW, f"it stays below {peak:.3g}"
         if has_fixed_range and new.size:
             low, high = float(new.min()), float(new.max())

@@ -10,7 +10,8 @@ from normfold.graph.dataflow import Dataflow
 from normfold.io import tensors
 from normfold.options import Feeds
 from normfold.runners.model import ModelRunner
-from normfold.verify.lossy import activations, codes, noise
+from normfold.runners.scratch import fetched
+from normfold.verify.lossy import codes, noise
 from normfold.verify.lossy.activations import Activations
 
 
@@ -41,7 +42,7 @@ class Steps:
 
     def keep(self, name: str, value: Any) -> None:
         self._borrowed.pop(name, None)
-        self._own[name] = activations.held(value, self._candidate.runtime.scratch)
+        self._own[name] = self._candidate.runtime.scratch.keep_if_large(value)
 
     def borrow(self, name: str, partner: str, own: Any = None) -> None:
         """Go on with the reference's value; but with the `own` fills, which fit the own type."""
@@ -54,7 +55,7 @@ class Steps:
     def value(self, name: str) -> Any:
         if name in self._borrowed:
             return self._typed(name, self._truth[self._borrowed[name]])
-        return activations.fetched(self._own[name])
+        return fetched(self._own[name])
 
     def _typed(self, name: str, value: Any) -> Any:
         if not tensors.is_float(value):
