@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+from filelock import FileLock
 
 from models.corpus.branched import BRANCHED, MERGED_BY_AUTHORS, MORE_BRANCHED
 from models.corpus.entry import Entry
@@ -73,11 +74,13 @@ def built(name: str) -> Path:
     """The model's file, which is made first if it is not there. Its inputs lie beside it."""
     path = FOLDER / f"{name}.onnx"
     FOLDER.mkdir(parents=True, exist_ok=True)
-    if not path.exists():
-        for file in (Path(__file__).parent / "prebuilt").glob(f"{name}.*"):
-            shutil.copyfile(file, FOLDER / file.name)
-    if not path.exists():
-        _save((MODELS | _FURTHER)[name](), path)
+    # Tests run in several processes, and one must not replace the file that another has read.
+    with FileLock(path.with_suffix(".lock")):
+        if not path.exists():
+            for file in (Path(__file__).parent / "prebuilt").glob(f"{name}.*"):
+                shutil.copyfile(file, FOLDER / file.name)
+        if not path.exists():
+            _save((MODELS | _FURTHER)[name](), path)
     return path
 
 
