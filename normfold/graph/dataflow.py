@@ -1,7 +1,7 @@
 """A sorted model as a flow of named tensors, any stretch of which can be run alone."""
 
 from collections import defaultdict
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -48,6 +48,17 @@ class Dataflow:
         """The type of each tensor in half precision."""
         proto = self.model.proto
         return half_types(proto.graph, self.model.opset) if has_halves(proto) else {}
+
+    def reroute(self, index: int, equals: Mapping[str, str]) -> None:
+        """Have a node read other tensors, which hold the same values. The model stays as it is."""
+        node = onnx.NodeProto()
+        node.CopyFrom(self.nodes[index])
+        node.input[:] = [equals.get(name, name) for name in node.input]
+        for name in self.reads[index]:
+            self.readers[name].remove(index)
+        self.nodes[index], self.reads[index] = node, protos.reads(node)
+        for name in self.reads[index]:
+            self.readers[name].append(index)
 
     def stored(self, name: str) -> onnx.TensorProto | None:
         """The tensor behind a name, through ops that keep its shape."""

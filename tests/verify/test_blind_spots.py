@@ -7,7 +7,7 @@ import torch
 import normfold
 from normfold.testing import assert_parity
 from tests.cases.builder import ints
-from tests.helpers import case_of, parse
+from tests.helpers import case_of, graph, parse
 
 
 def check(build, **options):
@@ -146,3 +146,12 @@ def test_modules_that_are_hard_to_copy_or_to_call(wrap, tmp_path):
 def test_even_a_tiny_input_is_negative_once(kind):
     models = (parse(f"g ({kind} x) => ({kind} y) {{ y = {op}(x) }}") for op in ("Abs", "Relu"))
     assert normfold.check(*models).verdict == "differ"
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(("second", "verdict"), [("Tanh", "agree"), ("Softsign", "differ")])
+def test_a_value_that_is_computed_twice_is_one_tensor(second, verdict, order):
+    text = "(float[N,4] x) => (float[N,4] y) {{ a = Tanh(x) {} y = Relu(s) }}"
+    twice = graph(text.format(f"b = {second}(x) c = Cast<to=1>(b) s = Add(a, c)"))
+    once = graph(text.format("s = Add(a, a)"))
+    assert normfold.check(*(twice, once)[::order]).verdict == verdict

@@ -49,6 +49,31 @@ class Signatures:
                 else:
                     self.constants[name] = _hashed(repr((signature, sources, position)).encode())
 
+    def merge_doubles(self) -> set[str]:
+        """Have all readers of a value that is computed twice read the first; returns the others.
+
+        Simplifiers merge them, and probes must not tell apart what is one tensor on the other side.
+        """
+        flow, firsts, equals = self._flow, dict[Hashable, int](), dict[str, str]()
+        for index, node in enumerate(flow.nodes):
+            if not equals.keys().isdisjoint(node.input):
+                flow.reroute(index, equals)
+            is_pure = not node.domain and node.op_type not in protos.RANDOM_OPS
+            if not is_pure or flow.dynamic.isdisjoint(node.output):
+                continue
+            recipe = self.recipe(index), tuple(map(bool, node.output))
+            first = firsts.setdefault(recipe, index)
+            if first != index and flow.outputs.keys().isdisjoint(node.output):
+                equals.update(
+                    pair for pair in zip(node.output, flow.nodes[first].output) if all(pair)
+                )
+        return set(equals)
+
+    def recipe(self, index: int) -> Hashable:
+        flow = self._flow
+        sources = (n if n in flow.dynamic else self.constants.get(n, n) for n in flow.reads[index])
+        return self.nodes[index], tuple(sources)
+
     def _digest(self, proto: onnx.TensorProto) -> bytes:
         tensor = self._flow.model.tensor(proto)
         digest = hashlib.sha256(repr((proto.data_type, list(proto.dims))).encode())
@@ -86,13 +111,17 @@ def _hashed(content: bytes) -> bytes:
 class Pairer:
     """Pairs tensors by how they are made, and where that fails, by sampled values."""
 
-    def __init__(self, reference: Dataflow, candidate: Dataflow) -> None:
+    def __init__(self, reference: Dataflow, candidate: Dataflow, *, merging: bool = False) -> None:
+        """`merging` changes both flows, so that neither computes a value twice."""
         self._reference, self._candidate = reference, candidate
         self._old, self._new = Signatures(reference), Signatures(candidate)
         self._by_recipe: dict[Hashable, list[int]] = defaultdict(list)
-        for index, reads in enumerate(reference.reads):
-            sources = (n if n in reference.dynamic else self._old.constants.get(n) for n in reads)
-            self._by_recipe[self._old.nodes[index], tuple(sources)].append(index)
+        self._doubles = self._old.merge_doubles() if merging else set()
+        if merging:
+            self._new.merge_doubles()
+        for index, node in enumerate(reference.nodes):
+            if self._doubles.isdisjoint(node.output):
+                self._by_recipe[self._old.recipe(index)].append(index)
         self._samples: tuple[Feeds, Feeds] = {}, {}
         self._by_shape: dict[Hashable, tuple[list[str], tensors.Array]] = {}
 
@@ -103,7 +132,8 @@ class Pairer:
         self._samples = reference, candidate
         names = defaultdict(list)
         for name, (shape, values) in reference.items():
-            names[shape, values.dtype].append(name)
+            if name not in self._doubles:
+                names[shape, values.dtype].append(name)
         self._by_shape = {
             key: (group, np.stack([_finite(reference[name][1]) for name in group]))
             for key, group in names.items()
@@ -122,7 +152,9 @@ class Pairer:
             )
             reached.update(dict.fromkeys(node.output, start))
             sources = tuple(
-                found.partner.get(n, ()) if n in candidate.dynamic else self._new.constants.get(n)
+                found.partner.get(n, ())
+                if n in candidate.dynamic
+                else self._new.constants.get(n, n)
                 for n in candidate.reads[index]
             )
             twins = [
