@@ -48,7 +48,8 @@ def _with_statistics(plan: Plan, norm: Norm, context: Context) -> Patch:
     fused = next((step for step in steps if step.op_type == "LayerNormalization"), None)
     if fused is None or not context.target.gives_layer_norm_statistics:
         return plan.patch
-    dying = set(cost.dying(plan.patch.results, plan.patch.inputs(), facts))
+    replaced, kept = map(facts.current, plan.patch.results), map(facts.current, plan.patch.inputs())
+    dying = set(cost.dying(replaced, kept, facts))
     rows = tuple(f for f in layouts.flat(plan.form.layout) if f not in norm.reduced)
     results = dict(plan.patch.results)
     for position, columns in norm.statistics.items():
