@@ -109,7 +109,8 @@ def size_rows() -> Iterator[list[str]]:
                 copies.append(measure(["sh", "-c", 'cp "$0" "$1" && sync "$1"', data, copy]))
                 Path(copy).unlink()
                 unchecked.append(optimized(source, "--no-check"))
-            copying, usages = fastest(copies), (fastest(unchecked), optimized(source))
+            copying, usages = fastest(copies), [fastest(unchecked), optimized(source)]
+            usages.insert(1, optimized(source, "--no-check", "--precision", "float16"))
             figures = [f"{usage.seconds:.1f} s, {usage.megabytes:.0f} MB" for usage in usages]
             yield [
                 norm,
@@ -134,7 +135,10 @@ def main() -> None:
     parser.add_argument("--only", choices=("size", "depth"))
     only = parser.parse_args().only
     if only != "depth":
-        print_table(["38 × Gemm +", "weights", "synced cp", "--no-check", "checked"], size_rows())
+        print_table(
+            ["38 × Gemm +", "weights", "synced cp", "--no-check", "and float16", "checked"],
+            size_rows(),
+        )
     if only != "size":
         print_table(
             ["norm", "nodes", "onnx-ir load and save", "--no-check", "checked"], depth_rows()

@@ -61,3 +61,16 @@ class ModelRunner(Runner):
     @property
     def _needs_stretches(self) -> bool:
         return self.provider in ("cpu", HOME) and stepwise.is_too_long(self.model)
+
+
+class StreamingRunner(ModelRunner):
+    """Holds only some of a large model's weights at a time, for the price of loading them anew."""
+
+    @contextmanager
+    def open(self, *, optimized: bool = False, budget: int = 0) -> Iterator[Running]:
+        is_large = self.model.size() > 2 * stepwise.WEIGHTS_PER_STRETCH
+        if is_large and not optimized and stepwise.has_stretches(self.model):
+            yield stepwise.LongSession(self.runtime, self.provider, self.model, None, budget)
+        else:
+            with super().open(optimized=optimized, budget=budget) as running:
+                yield running

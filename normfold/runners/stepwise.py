@@ -11,8 +11,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import onnx
 
 from normfold.graph.dataflow import Dataflow, is_list_of_sizes
+from normfold.io import protos
 from normfold.io.stored_model import StoredModel
 from normfold.options import Feeds
 from normfold.runners.runtime import Placement, Runtime, Session
@@ -20,6 +22,7 @@ from normfold.runners.scratch import Scratch, fetched
 
 MANY_CONSTANTS = 8000  # From about here on, loading takes longer than running in stretches.
 _NODES_PER_LOAD = 1000  # Few enough to load in linear time.
+WEIGHTS_PER_STRETCH = 96 << 20  # Bytes. A session keeps in memory each weight that it has read.
 _NODES_PER_TRACE = 48  # Bounds the activations that are alive at once.
 
 
@@ -82,8 +85,7 @@ def _stretches(flow: Dataflow, ends: Collection[str], length: int) -> Iterator[_
     ]
     last_read = {name: index for index in active for name in flow.reads[index]}
     live = set(flow.inputs)
-    for start in range(0, len(active), length):
-        own = active[start : start + length]
+    for own in _groups(flow, active, length):
         outputs = (name for index in own for name in flow.nodes[index].output if name)
         made = [name for name in outputs if name in last_read or name in ends]
         nodes, starts = flow.behind(made, live)
@@ -91,6 +93,28 @@ def _stretches(flow: Dataflow, ends: Collection[str], length: int) -> Iterator[_
         done = [name for name in live - flow.inputs if last_read[name] <= own[-1]]
         live = (live | set(passed_on)) - set(done)
         yield _Stretch(nodes, sorted(starts), made, passed_on, done)
+
+
+def _groups(flow: Dataflow, active: list[int], length: int) -> Iterator[list[int]]:
+    """At most `length` nodes at a time, and fewer where their weights are large."""
+    sizes = {name: _nbytes(flow, tensor) for name, tensor in flow.initializers.items()}
+    for node, reads in zip(flow.nodes, flow.reads):
+        if flow.dynamic.isdisjoint(node.output):
+            own = sum(_nbytes(flow, a.t) for a in node.attribute if a.name == "value")
+            sizes |= dict.fromkeys(node.output, max([own, *(sizes.get(n, 0) for n in reads)]))
+    group, held = list[int](), 0
+    for index in active:
+        size = sum(sizes.get(name, 0) for name in flow.reads[index])
+        if len(group) == length or (held and size and held + size > WEIGHTS_PER_STRETCH):
+            yield group
+            group, held = [], 0
+        group.append(index)
+        held += size
+    yield from filter(None, [group])
+
+
+def _nbytes(flow: Dataflow, proto: onnx.TensorProto) -> int:
+    return flow.model.tensor(proto).nbytes if protos.is_external(proto) else 0
 
 
 def trace(
@@ -119,7 +143,11 @@ def trace(
 
 def is_too_long(model: StoredModel) -> bool:
     """Whether a `LongSession` is faster than one session, and can run this model."""
-    if len(model.proto.graph.initializer) <= MANY_CONSTANTS or model.proto.functions:
+    return len(model.proto.graph.initializer) > MANY_CONSTANTS and has_stretches(model)
+
+
+def has_stretches(model: StoredModel) -> bool:
+    if model.proto.functions:
         return False
     flow = Dataflow(model, ())
     is_sorted = all(flow.position.get(name, -1) < at[0] for name, at in flow.readers.items())
@@ -127,13 +155,21 @@ def is_too_long(model: StoredModel) -> bool:
 
 
 class LongSession:
-    """Stands in for one unoptimized session on the CPU. Each stretch is loaded only once."""
+    """Stands in for one unoptimized session on the CPU.
+
+    Each stretch is loaded once and kept until `cleanup`; without one, anew for each run.
+    """
 
     def __init__(
-        self, runtime: Runtime, provider: str, model: StoredModel, cleanup: ExitStack
+        self,
+        runtime: Runtime,
+        provider: str,
+        model: StoredModel,
+        cleanup: ExitStack | None,
+        budget: int = 0,
     ) -> None:
         self._runtime, self._model, self._cleanup = runtime, model, cleanup
-        self._provider = provider
+        self._provider, self._budget = provider, budget
         self._plans: dict[frozenset[str], tuple[Dataflow, list[_Stretch]]] = {}
         self._sessions: dict[Hashable, Session] = {}
 
@@ -158,6 +194,9 @@ class LongSession:
     def _load(
         self, flow: Dataflow, stretch: _Stretch, outputs: list[str], like: Feeds
     ) -> AbstractContextManager[Session]:
+        if self._cleanup is None:
+            piece = flow.piece(stretch.nodes, like, outputs)
+            return self._runtime.session(piece, self._provider, budget=self._budget)
         lengths = (value.shape for value in like.values() if is_list_of_sizes(value))
         if (key := (id(stretch), *lengths)) not in self._sessions:
             opening = self._runtime.session(

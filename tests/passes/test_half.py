@@ -5,6 +5,8 @@ import onnx
 import pytest
 
 import normfold
+from normfold.runners import stepwise
+from normfold.runners.runtime import Runtime
 from tests.cases import REGISTRY, judge
 from tests.cases.lowering import first_output, lowered, snr
 from tests.helpers import DEMO, decoder, graph, noise, op_types, run
@@ -208,3 +210,18 @@ def test_other_fill_before_a_last_softmax_is_no_difference():
     text = "(float[n,2] x) => (float[n,2] y) { m = Add(x, mask) y = Softmax(m) }"
     result = normfold.optimize(graph(text, mask=[0, -3e38]), precision="float16-safe")
     assert result.report.verdict != "differ"
+
+
+def test_large_model_is_measured_a_few_weights_at_a_time(monkeypatch):
+    model, held = pre_norm(), []
+    expected = normfold.optimize(model, precision="float16", check=False).model
+    opening = Runtime.session
+
+    def session(runtime, stored, provider, **options):
+        held.append(sum(tensor.dims == [32, 32] for tensor in stored.proto.graph.initializer))
+        return opening(runtime, stored, provider, **options)
+
+    monkeypatch.setattr(stepwise, "WEIGHTS_PER_STRETCH", 4096)
+    monkeypatch.setattr(Runtime, "session", session)
+    assert normfold.optimize(model, precision="float16", check=False).model == expected
+    assert max(held) == 1

@@ -18,7 +18,7 @@ from normfold.io.stored_model import StoredModel
 from normfold.io.tensors import MASKED, Array
 from normfold.options import Feeds
 from normfold.runners import half, stepwise
-from normfold.runners.model import ModelRunner
+from normfold.runners.model import StreamingRunner
 from normfold.runners.runtime import HOME, Runtime
 
 _MADE_UP = 3  # Samples; the last has negative numbers.
@@ -55,7 +55,9 @@ class Ranges:
         self._model, self._weights = model, dict[str, Size]()
         wide = half.in_float32(model)
         is_given = runtime.settings.inputs is not None
-        usual = gather(ModelRunner(runtime, HOME, wide), implied, None if is_given else _MADE_UP)
+        usual = gather(
+            StreamingRunner(runtime, HOME, wide), implied, None if is_given else _MADE_UP
+        )
         self.feeds: Feeds = usual.feeds[0]
         self.flow, flow = Dataflow(model, self.feeds), Dataflow(wide, self.feeds)
         self.sizes: dict[str, Size] = {}
