@@ -37,6 +37,10 @@ class Comparison:
     worst: Worst | None = None
     detail: str = ""
 
+    def share(self) -> float:
+        """How much of its limit the error takes."""
+        return (self.error or 0) / (self.limit or 1)
+
     def describe(self) -> str:
         subject = {"shipped": "output", "loss": "layer", "model": ""}.get(self.scope, self.scope)
         where = f"{subject} '{self.name}'" if subject else self.name

@@ -55,6 +55,7 @@ def lower(fused: StoredModel, recipe: Recipe, runtime: Runtime, report: Report) 
     report.rewrites += [
         Rewrite("rescale", risk.tensor, [], []) for risk in risks if risk.action != LEFT
     ]
+    report.rewrites += [Rewrite("convert", "the whole model", [], [])] * (converted is not None)
     report.float16 = [risk for risk in risks if converted is None or risk.action != LEFT] + kept
     report.notes.append(_basis(safety))
     if converted is None and (

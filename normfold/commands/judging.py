@@ -94,7 +94,7 @@ def _conclude(report: Report, comparisons: list[Comparison], where: str) -> None
         report.explanation = f"The candidate {lost} on {where}{next(layers, '')}."
         return
     outputs = [item for item in comparisons if item.scope in ("output", "shipped")]
-    closest = max(outputs, key=lambda item: (item.error or 0) / (item.limit or 1))
+    closest = max(outputs, key=Comparison.share)
     report.explanation = (
         f"The models agree on {where}: output error {closest.error:.2g}, limit {closest.limit:.2g}."
     )

@@ -6,17 +6,30 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 
 from normfold.records import Comparison, Fidelity, ModelInfo, Report, Site, Verdict
+from normfold.remarks import Reason
+from normfold.report import headline
 
-_DONE = ("folded", "fused", "evaluated", "removed", "respelled", "native")
+_COLUMNS = {
+    "folded": "folded",
+    "fused": "fused",
+    "evaluated": "evaluated",
+    "removed": "removed",
+    "respelled": "rewritten",
+    "native": "already fused",
+    "fastest": "already fastest",
+    "left": "left",
+}
+_SCOPES = {"shipped": "output, runtime's optimizer on"}
 _LARGEST_HALF = 65504  # In float16.
 _FUTURE = {
     "folded": "fold into",
     "fused": "fuse as",
     "evaluated": "evaluate",
     "removed": "remove",
-    "respelled": "respell as",
+    "respelled": "rewrite as",
     "converted": "switch to eval-mode",
     "native": "keep",
+    "fastest": "keep",
     "left": "leave",
 }
 
@@ -66,7 +79,7 @@ def parity_lines(report: Report) -> list[str]:
             passed = [item for item in found if item.verdict is Verdict.AGREE]
             line = f"{len(passed)} of {counted(len(found), f'{scope} check')} passed"
             if passed:
-                closest = max(passed, key=_share)
+                closest = max(passed, key=Comparison.share)
                 line += f" (closest: error {closest.error:.2g}, limit {closest.limit:.2g})"
             failed = scope == "rewrite" and len(passed) < len(found)
             lines.append(line + ("; the other rewrites were not applied." if failed else "."))
@@ -77,10 +90,6 @@ def parity_lines(report: Report) -> list[str]:
     if is_written and not report.parts and report.verdict is Verdict.INCONCLUSIVE:
         lines.append("Every applied rewrite passed alone, but the whole model was not judged.")
     return lines
-
-
-def _share(item: Comparison) -> float:
-    return (item.error or 0) / (item.limit or 1)
 
 
 def _grouped(sites: Iterable[Site], key: Callable[[Site], Hashable]) -> list[list[Site]]:
@@ -106,27 +115,40 @@ def _gist(site: Site) -> str:
     return re.sub(r"'.*'|\d[\d.,e+-]*", "", _why(site))
 
 
+def _outcome(site: Site) -> str:
+    """A norm that no other form would beat is done, and not left."""
+    is_fastest = site.outcome == "left" and site.reason == Reason.NO_FASTER_FORM
+    return "fastest" if is_fastest else site.outcome
+
+
 def reasons(report: Report) -> list[str]:
     remarked = (site for site in report.sites if site.reason)
-    return [
-        f"{len(group)} {group[0].kind} {_state(group[0])}: {_why(group[0])}. At {_places(group)}."
-        for group in _grouped(remarked, lambda site: (site.kind, _state(site), _gist(site)))
-    ]
+    groups = _grouped(remarked, lambda site: (site.kind, _state(site), _gist(site)))
+    return [f"{_remark(group[0], len(group))}. At {_places(group)}." for group in groups]
+
+
+def _remark(site: Site, count: int) -> str:
+    if _outcome(site) == "fastest":
+        return f"{site.kind} is already in its fastest form: {_why(site)}"
+    return f"{count} {site.kind} {_state(site)}: {_why(site)}"
 
 
 def _state(site: Site) -> str:
     changed = site.outcome in ("respelled", "fused")
-    return f"{site.outcome} as {site.form}" if changed and site.form else "left"
+    return f"{_COLUMNS[site.outcome]} as {site.form}" if changed and site.form else "left"
 
 
 def counts(report: Report) -> Table:
-    tally = Counter((s.kind, s.outcome if s.outcome in _DONE else "left") for s in report.sites)
-    columns = [o for o in _DONE if o in _DONE[:2] or any(key[1] == o for key in tally)] + ["left"]
+    tally = Counter(
+        (s.kind, _outcome(s) if s.outcome in _COLUMNS else "left") for s in report.sites
+    )
+    shown = {"folded", "fused", "left", *(outcome for _, outcome in tally)}
+    columns = [outcome for outcome in _COLUMNS if outcome in shown]
     rows = [
         [kind, str(total), *(str(tally[kind, outcome]) for outcome in columns)]
         for kind, total in Counter(site.kind for site in report.sites).items()
     ]
-    header = ["", "found", *(c.replace("native", "already fused") for c in columns)]
+    header = ["", "found", *(_COLUMNS[outcome] for outcome in columns)]
     return Table("Norms", header, rows, set(range(1, len(header))))
 
 
@@ -161,7 +183,9 @@ def sites(report: Report) -> Table:
             "" if site.epsilon is None else f"{site.epsilon:.3g}",
             (site.dtype or "") + (" (may overflow)" if site.overflow_risk else ""),
             site.mode,
-            f"{_FUTURE.get(site.outcome, site.outcome)} {site.form}".strip().removesuffix(" into"),
+            f"{_FUTURE.get(_outcome(site), site.outcome)} {site.form}".strip().removesuffix(
+                " into"
+            ),
         )
 
     rows = [
@@ -214,7 +238,7 @@ def timings(report: Report) -> Table:
 def comparisons(report: Report) -> Table:
     rows = [
         [
-            item.scope,
+            _SCOPES.get(item.scope, item.scope),
             item.name,
             item.provider,
             *("" if number is None else f"{number:.2g}" for number in (item.error, item.limit)),
@@ -337,4 +361,5 @@ def remarks(report: Report) -> list[str]:
     for timing in report.timings[:1]:
         shapes = ", ".join(f"{name} {shape}" for name, shape in timing.shapes.items())
         lines.append(f"Inputs: {shapes}. {counted(timing.runs, 'run')} each, in turns.")
-    return [*lines, *dict.fromkeys(report.notes)]
+    led_with = "".join(headline.lines(report))
+    return [*lines, *(note for note in dict.fromkeys(report.notes) if note not in led_with)]

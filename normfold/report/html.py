@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 
 from normfold.records import Comparison, Loss, Report, Verdict
-from normfold.report import content
+from normfold.report import content, headline
 
 _STYLE = """
 :root { color-scheme: light dark; --line: #8884; }
@@ -117,6 +117,7 @@ def render(report: Report) -> str:
     ]
     banners = (report.verdict.value, report.explanation), ("warning", content.mode_warning(report))
     parts += [f'<p class="banner {tone}">{_escaped(text)}</p>' for tone, text in banners if text]
+    parts += [f"<p>{_escaped(line)}</p>" for line in headline.lines(report)]
     remarks = [*content.parity_lines(report), *content.remarks(report)]
     parts += ["<ul>", *(f"<li>{_escaped(line)}</li>" for line in remarks), "</ul>"]
     parts += _loss_plot(losses) if (losses := _plotted(report.losses)) else ()

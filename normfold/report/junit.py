@@ -5,7 +5,7 @@ from dataclasses import replace
 from xml.etree import ElementTree
 
 from normfold.records import Report, Verdict
-from normfold.report import content
+from normfold.report import content, headline
 
 _TAGS = {Verdict.DIFFER: "failure", Verdict.INCONCLUSIVE: "error", Verdict.UNCHECKED: "skipped"}
 
@@ -47,7 +47,8 @@ def _suite(report: Report, model: str) -> ElementTree.Element:
 
     # What optimize wrote anyway must not turn a pipeline red.
     is_written = report.command == "optimize" and report.candidate and report.candidate.path
-    said = (report.explanation, content.mode_warning(report), *content.remarks(report))
+    said = [report.explanation, *headline.lines(report), content.mode_warning(report)]
+    said += content.remarks(report)
     cases = [(report.command, "verdict", report.verdict, " ".join(filter(None, said)))]
     cases += [
         (f"{c.scope}.{c.provider}", c.name, c.verdict, c.describe()) for c in report.comparisons

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from normfold.records import Report
-from normfold.report import content
+from normfold.report import content, headline
 
 _MAX_CHECKS = 200  # GitHub cuts a job summary off at 1 MB.
 
@@ -26,6 +26,8 @@ def render(report: Report) -> str:
     lines = [f"## {_escaped(content.title(report))}", ""]
     if report.explanation:
         lines += [f"**{_escaped(report.explanation)}**", ""]
+    if lead := headline.lines(report):
+        lines += [*(f"- {_escaped(line)}" for line in lead), ""]
     if warning := content.mode_warning(report):
         lines += ["> [!WARNING]", f"> {_escaped(warning)}", ""]
     for table in content.tables(report, _MAX_CHECKS):

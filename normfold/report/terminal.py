@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from normfold.records import Report, Verdict
-from normfold.report import content
+from normfold.report import content, headline
 
 _COLOURS = {Verdict.AGREE: "green", Verdict.DIFFER: "red", Verdict.INCONCLUSIVE: "yellow"}
 
@@ -48,6 +48,10 @@ def show(report: Report) -> None:
         console.print(_text(line, style), soft_wrap=not sys.stdout.isatty())
 
     say(content.title(report), "bold")
+    if lead := headline.lines(report):
+        console.print()
+    for line in lead:
+        say(line)
     if warning := content.mode_warning(report):
         console.print(Panel(_text(warning), title="Eval mode", border_style="yellow", expand=False))
     for table in content.tables(report, most=8):

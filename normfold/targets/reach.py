@@ -6,6 +6,8 @@ from normfold.targets import onnxruntime
 from normfold.targets.catalog import FAMILIES
 from normfold.targets.target import Target, Traits
 
+NARROWED = "Unlike the input, the result"  # How that note begins; the summary leads with it.
+
 
 def oldest_onnxruntime(model: Traits, before: Traits | None = None) -> str:
     """The release from which on the model loads, and has every kernel that it had `before`."""
@@ -28,7 +30,7 @@ def narrowed(before: Traits, after: Traits) -> str | None:
         return None
     listed = " or ".join(filter(None, (", ".join(places[:-1]), places[-1])))
     return (
-        f"Unlike the input, the result does not load or loses kernels in {listed}; "
+        f"{NARROWED} does not load or loses kernels in {listed}; "
         f"to prevent that, name your runtime, as in {flags[0]}."
     )
 

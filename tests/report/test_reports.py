@@ -14,7 +14,7 @@ from markdown_it import MarkdownIt
 
 import normfold
 from normfold.records import FORMAT_VERSION
-from tests.helpers import DEMO, ROOT, case_of
+from tests.helpers import DEMO, ROOT, case_of, graph, noise
 from tools import report_schema
 
 NAME = "<script>alert(1)</script> [red]| **b** [l](http://x) `c` ]]> \x1b[2J\n# _h_ é"
@@ -176,3 +176,27 @@ def test_junit_names_are_unique_and_failures_have_a_body(tmp_path):
     cases = list(ElementTree.parse(tmp_path / "r.xml").iter("testcase"))
     assert len({(case.get("classname"), case.get("name")) for case in cases}) == len(cases)
     assert all(item.text for case in cases for item in case.iter("failure"))
+
+
+def test_summary_leads_with_what_changed_and_where_it_runs(cli, tmp_path):
+    reports = [tmp_path / f"report.{suffix}" for suffix in ("md", "html", "xml")]
+    flags = [item for path in reports for item in ("--report", path)]
+    _, output = cli("optimize", DEMO, tmp_path / "out.onnx", *flags)
+    for text in (output, *(path.read_text("utf-8") for path in reports)):
+        assert "Folded 4 BatchNorms; fused 2 LayerNorms and 1 RMSNorm." in text
+        assert "The result runs in onnxruntime 1.25 or later. Unlike the input" in text
+        assert text.count("Unlike the input") == 1
+    assert output.index("Folded") < output.index("found")
+    assert "shipped" not in reports[0].read_text("utf-8") + reports[1].read_text("utf-8")
+
+
+def test_a_group_norm_in_its_fastest_form_is_not_called_left(cli, tmp_path):
+    text = """(float[2,8,4,4] x) => (float[2,8,4,4] y) { g = Reshape(x, groups)
+        n = InstanceNormalization(g, ones, zeros) r = Reshape(n, back)
+        m = Mul(r, gain) y = Add(m, bias) }"""
+    weights = {"groups": [0, 2, -1], "back": [2, 8, 4, 4], "ones": [1.0] * 2, "zeros": [0.0] * 2}
+    model = graph(text, gain=noise(8, 1, 1), bias=noise(8, 1, 1, seed=1), **weights)
+    onnx.save(model, tmp_path / "model.onnx")
+    _, output = cli("optimize", tmp_path / "model.onnx")
+    assert "Changed no node." in output and "GroupNorm is already in its fastest form" in output
+    assert "GroupNorm left" not in output

@@ -101,7 +101,7 @@ class Survey:
         if norm.anchor.op_type not in nodes.FUSED_NORMS or gains:
             self.norms.append(Planned(planner, site, plan))
         elif site.kind == "GroupNorm" and "GroupNormalization" in self._context.target.missing_ops:
-            because = f"this is the fastest form that {self._context.target.name} has for it"
+            because = f"{self._context.target.name} runs it best as an InstanceNormalization"
             why = Refusal(
                 Reason.NO_FASTER_FORM, because, "--target generic writes GroupNormalization"
             )
