@@ -225,6 +225,11 @@ def _add_rewrite_flags(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="make constants of weights that are also listed as inputs",
     )
+    flag(
+        "--simplify",
+        action="store_true",
+        help="also fold constants, and drop dead and doubled nodes",
+    )
     flag("--skip", action="append", default=[], metavar="RULE", help="repeatable")
 
 

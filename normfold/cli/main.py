@@ -96,6 +96,7 @@ def _execute(given: argparse.Namespace, progress: Progress) -> Report:
             skip=given.skip,
             fold_scales=given.fold_scales,
             freeze_weights=given.freeze_weights,
+            simplify=given.simplify,
             inputs=given.inputs,
             python=given.python,
             progress=progress,

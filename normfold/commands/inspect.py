@@ -23,6 +23,7 @@ def inspect(
     skip: str | Sequence[str] = (),
     fold_scales: bool = False,
     freeze_weights: bool = False,
+    simplify: bool = False,
     inputs: Data | None = None,
     python: PathLike | None = None,
     progress: Progress = silent,
@@ -31,7 +32,11 @@ def inspect(
     with Runtime(
         Settings.of({"progress": progress, "python": python, "inputs": inputs})
     ) as runtime:
-        recipe = replace(Recipe.of(target, opset, skip, runtime.installed), fold_scales=fold_scales)
+        recipe = replace(
+            Recipe.of(target, opset, skip, runtime.installed),
+            fold_scales=fold_scales,
+            simplify=simplify,
+        )
         source = load(model).frozen() if freeze_weights else load(model)
         report = reporting.new_report("inspect", source, runtime.settings)
         runtime.settings = require_usable(source, runtime.settings)

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from normfold.commands import float16, judging, paths, reporting
 from normfold.commands.output import Output
 from normfold.commands.result import Result
+from normfold.commands.simplifying import simplified
 from normfold.errors import InputError, ParityError
 from normfold.graph import functions
 from normfold.graph.editable_model import EditableModel
@@ -40,6 +41,7 @@ class OptimizeOptions(RunOptions, total=False):
     target: str | Sequence[str]
     fold_scales: bool
     freeze_weights: bool
+    simplify: bool
     precision: Literal["float16-safe", "float16"] | None
     opset: Literal["auto", "keep"] | int
     skip: str | Sequence[str]
@@ -72,14 +74,19 @@ def optimize_to(
     strict, fold_scales = options.pop("strict", False), options.pop("fold_scales", False)
     if (precision := options.pop("precision", None)) is not None:
         require_choice("precision", precision, ("float16-safe", "float16"))
-    freeze_weights = options.pop("freeze_weights", False)
+    freeze_weights, simplify = options.pop("freeze_weights", False), options.pop("simplify", False)
     if strict and not check:
         raise InputError("--strict needs the checks that --no-check skips; give only one of them")
     settings = Settings.of(options)
     with Runtime(settings) as runtime:
         recipe = Recipe.of(*wishes, runtime.installed)
         recipe = replace(
-            recipe, calibrate=calibrate, check=check, fold_scales=fold_scales, precision=precision
+            recipe,
+            calibrate=calibrate,
+            check=check,
+            fold_scales=fold_scales,
+            simplify=simplify,
+            precision=precision,
         )
         if calibrate is not None and "batchnorm" in recipe.skip:
             raise InputError(
@@ -173,8 +180,15 @@ def rewrite(source: StoredModel, recipe: Recipe, runtime: Runtime, report: Repor
         driver.run(item for item in PASSES if item.changes_outputs)
         if recipe.check and (report.mode_changes or source.opset < OLDEST_RUNNABLE_OPSET):
             reference = model.snapshot()
+        if recipe.simplify:
+            switched = (
+                model.snapshot() if model.editor.changed or source.proto.functions else source
+            )
+            if simpler := simplified(switched, implied, recipe, runtime, report):
+                model = EditableModel(simpler, inline=set())
+                driver = driver.moved_to(model)
         driver.run(item for item in PASSES if not item.changes_outputs)
-    candidate = model.snapshot() if model.editor.changed else source
+    candidate = model.snapshot() if model.editor.changed else model.source
     report.candidate = reporting.model_info(candidate, on_disk=False, made_from=source)
     _note_reach(source, candidate, recipe, report)
     return Rewritten(reference, candidate, implied)

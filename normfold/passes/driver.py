@@ -29,6 +29,12 @@ class Driver:
         self.context = Context(model, recipe, runtime, Findings(model.facts, report))
         self._check = RewriteCheck(model, runtime, self.context.exactness, recipe.target)
 
+    def moved_to(self, model: EditableModel) -> "Driver":
+        """A driver that goes on with a changed copy of the model, and keeps the sites found."""
+        moved = Driver(model, self._recipe, self.context.runtime, self._report)
+        moved.context.findings.take_over(self.context.findings)
+        return moved
+
     def run(self, passes: Iterable[Pass]) -> None:
         for item in passes:
             module, name = item.home.split(":")

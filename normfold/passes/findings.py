@@ -33,6 +33,18 @@ class Findings:
         if (site := self._by_name.pop(self._key(value), None)) is not None:
             self.report.sites[:] = [other for other in self.report.sites if other is not site]
 
+    def take_over(self, earlier: "Findings") -> None:
+        """Go on with the sites of another copy of the model.
+
+        A BatchNorm that this copy knows by another name is forgotten, as it will be found again.
+        """
+        names = {value.name for node in self._facts.model.graph for value in node.outputs}
+        self._by_name = {key: site for key, site in earlier._by_name.items() if key in names}
+        kept = set(map(id, self._by_name.values()))
+        self.report.sites[:] = [
+            site for site in self.report.sites if id(site) in kept or not site.kind.endswith("Norm")
+        ]
+
     def has_site(self, value: ir.Value) -> bool:
         return self._key(value) in self._by_name
 

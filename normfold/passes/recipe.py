@@ -22,6 +22,7 @@ class Recipe:
     calibrate: Data | None = None
     check: bool = False
     fold_scales: bool = False
+    simplify: bool = False
     precision: str | None = None
 
     @classmethod

@@ -1,0 +1,62 @@
+"""The borrowed passes that `--simplify` runs, in their order."""
+
+import onnx_ir as ir
+from onnx_ir.passes import common
+from onnxscript import optimizer, rewriter
+from onnxscript.rewriter.rules import common as rules
+
+from normfold.graph import nodes
+from normfold.graph.editable_model import EditableModel
+from normfold.io.stored_model import StoredModel
+from normfold.passes.simplify import proved
+from normfold.passes.simplify.allowance import Allowance
+from normfold.passes.simplify.disguise import disguised
+
+# Each only moves elements, and is exact. Among the rules left out are those that take 1e-9 for 0,
+# fold a training-mode BatchNormalization, write ops of a newer opset, or take quadratic time.
+_RULES = (
+    rules.no_op_transpose_rule,
+    rules.transpose_transpose_rule,
+    rules.reshape_reshape_rule,
+    rules.unsqueeze_unsqueeze_rule,
+    rules.squeeze_reshape_1d_rule,
+    rules.collapse_slice_rule,
+)
+_MAX_ROUNDS = 4  # An If that is resolved can reveal the sizes that resolve the next.
+
+
+def simplify(source: StoredModel) -> StoredModel:
+    """The source itself, if there is nothing to remove."""
+    allowance, result = Allowance(source.size(), source.opset), source
+    for _ in range(_MAX_ROUNDS):
+        editable = EditableModel(result, inline=set())
+        before = _op_types(editable.model)
+        _run_round(editable, allowance)
+        after = _op_types(editable.model)
+        if len(after) < len(before) or editable.editor.changed:
+            result = editable.snapshot(as_declared=True)
+        if after.count("If") == before.count("If"):
+            break
+    return result
+
+
+def _run_round(editable: EditableModel, allowance: Allowance) -> None:
+    model = editable.model
+    proved.store(editable)
+    with disguised(editable.facts):
+        common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+        optimizer.fold_constants_ir(model, should_fold=allowance.admits)
+        common.RemoveUnusedNodesPass()(model)
+        rewriter.RewritePass(_RULES)(model)
+        common.IdentityEliminationPass()(model)
+        common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+        if model.ir_version < 4:  # It allows no initializers in subgraphs.
+            common.LiftSubgraphInitializersToMainGraphPass()(model)
+        common.DeduplicateInitializersPass()(model)
+        common.CommonSubexpressionEliminationPass()(model)
+        common.RemoveUnusedNodesPass()(model)
+        common.OutputFixPass()(model)
+
+
+def _op_types(model: ir.Model) -> list[str]:
+    return [node.op_type for node in nodes.walk(model.graph)]
