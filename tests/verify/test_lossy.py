@@ -6,7 +6,7 @@ import pytest
 from onnxruntime.quantization import QuantType, quantize_dynamic
 
 import normfold
-from tests.helpers import DEMO, decoder, graph, initializer, noise
+from tests.helpers import DEMO, decoder, graph, initializer, noise, run
 from tools import lossy_pairs
 
 FORMS = list(lossy_pairs.CONVERTERS)
@@ -197,3 +197,17 @@ def test_underflow_is_a_fault_unless_it_is_a_probability(op, is_fault, convert):
 
     report = normfold.check(model(), convert(model(), "float16"), lossy=True)
     assert (report.verdict == "differ") == is_fault and "underflow" in report.losses[-1].cause
+
+
+@pytest.mark.parametrize("factor", [1, 1.5])
+def test_a_kernel_that_saturates_is_named_but_a_wrong_scale_is_not_blamed_on_it(factor):
+    codes, feeds = np.full((64, 8), 127, np.int8), {"x": 4 + noise(16, 64) / 9}
+    body = """q, step, zero = DynamicQuantizeLinear(x) p = MatMulInteger(q, W, zero, none)
+        f = Cast<to=1>(p) both = Mul(step, s) y = Mul(f, both)"""
+    ends = "(float[n,64] x) => (float[n,8] y)"
+    reference = graph(f"{ends} {{ y = MatMul(x, W) }}", W=codes / 127)
+    candidate = graph(f"{ends} {{ {body} }}", W=codes, none=np.int8(0), s=factor / 127)
+    saturates = run(candidate, **feeds)[0].mean() < 0.9 * factor * 256  # It depends on the CPU.
+    report = normfold.check(reference, candidate, lossy=True, inputs=feeds)
+    assert bool(report) == (factor == 1 and not saturates)
+    assert ("saturation" in report.explanation) == (factor == 1 and saturates)

@@ -145,7 +145,20 @@ class Judge:
                 layer.limit = min(layer.limit, self._unavoidable(span, value, layer.format))
             if layer.snr >= layer.limit:
                 return replace(layer, passes=True, cause="", figures="")
+        with suppress(RunError):
+            self._blame_the_kernel(span, layer)
         return layer
+
+    def _blame_the_kernel(self, span: Span, layer: Layer) -> None:
+        """Without VNNI, x86 adds pairs of uint8 × int8 products in 16 bits, and clips them."""
+        if (value := self._steps.run_unsigned(span.nodes, span.starts, span.end)) is None:
+            return
+        if (unsigned := self.at_a_glance(span, value)).passes:
+            layer.cause = "saturation"
+            layer.figures = (
+                "this CPU's kernel clips its sums, and with uint8 weights it keeps "
+                f"{unsigned.snr:.1f} dB; quantize the weights to uint8, or check where you deploy"
+            )
 
     def _is_share(self, name: str) -> bool:
         """A probability is read on a scale of 1, however small it is."""

@@ -13,6 +13,7 @@ from normfold.runners.model import ModelRunner
 from normfold.runners.scratch import fetched
 from normfold.verify.lossy import codes, noise
 from normfold.verify.lossy.activations import Activations
+from normfold.verify.lossy.unsigned import with_unsigned_weights
 
 
 class Steps:
@@ -75,3 +76,9 @@ class Steps:
 
     def run_nodes(self, indices: list[int], feeds: Feeds, outputs: list[str]) -> Feeds:
         return self._candidate.of(self._flow.piece(indices, feeds, outputs)).run_piece([feeds])[0]
+
+    def run_unsigned(self, indices: list[int], starts: list[str], end: str) -> Any:
+        """The result with uint8 weights; None if the nodes have no int8 ones."""
+        feeds = {name: self.value(name) for name in starts}
+        piece = with_unsigned_weights(self._flow.piece(indices, feeds, [end]))
+        return None if piece is None else self._candidate.of(piece).run_piece([feeds])[0][end]
