@@ -176,7 +176,9 @@ def _slice(node: ir.Node, facts: Facts) -> Shape | None:
         if starts and ends and steps is not None:
             span = slice(starts[index], ends[index], steps[index] if steps else 1)
             if isinstance(size, int):
-                result[axis] = len(range(size)[span])
+                # Going backward, runtimes clamp these ends in other ways than Python does.
+                if span.step > 0 or (span.start >= -size and span.stop < 2**31 - 1):
+                    result[axis] = len(range(size)[span])
             elif span.start == 0 and span.stop >= 2**31 - 1 and span.step == 1:
                 result[axis] = size
     return tuple(result)
