@@ -54,6 +54,8 @@ class Dataflow:
         node = onnx.NodeProto()
         node.CopyFrom(self.nodes[index])
         node.input[:] = [equals.get(name, name) for name in node.input]
+        for body in protos.subgraphs(node):
+            protos.rename(body, {n: equals[n] for n in self.reads[index] if n in equals})
         for name in self.reads[index]:
             self.readers[name].remove(index)
         self.nodes[index], self.reads[index] = node, protos.reads(node)

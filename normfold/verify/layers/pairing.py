@@ -56,8 +56,9 @@ class Signatures:
         """
         flow, firsts, equals = self._flow, dict[Hashable, int](), dict[str, str]()
         for index, node in enumerate(flow.nodes):
-            if not equals.keys().isdisjoint(node.input):
+            if not equals.keys().isdisjoint(flow.reads[index]):
                 flow.reroute(index, equals)
+                self.nodes[index] = self._of_node(flow.nodes[index])
             is_pure = not node.domain and node.op_type not in protos.RANDOM_OPS
             if not is_pure or flow.dynamic.isdisjoint(node.output):
                 continue
