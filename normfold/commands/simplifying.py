@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import replace
 
+from normfold.graph.editable_model import EditableModel
 from normfold.inputs.sizes import Implied
 from normfold.io import protos
 from normfold.io.stored_model import StoredModel
@@ -53,6 +54,8 @@ def _problem(
         return f"its result fails onnx's checker: {error}"
     # Until the later passes have run, the model may not load on the providers.
     may_not_load = any(recipe.target.objections(given.traits)) or given.traits.foreign_ops
+    if given.proto.functions:  # A layer can be run alone only without them.
+        given, result = (EditableModel(m).snapshot(as_declared=True) for m in (given, result))
     for provider in [HOME] if may_not_load else runtime.settings.providers:
         old, new = (ModelRunner(runtime, provider, model) for model in (given, result))
         found = gate(old, new, implied, Rigour()).comparisons

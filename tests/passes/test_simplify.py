@@ -11,7 +11,7 @@ import normfold
 from normfold.io.load import load
 from normfold.passes.simplify import steps
 from tests.cases import REGISTRY, judge
-from tests.helpers import DEMO, case_of, graph, noise, op_types, run
+from tests.helpers import DEMO, case_of, graph, noise, op_types, parse, run
 
 
 def simplified(model, **options):
@@ -124,6 +124,62 @@ def test_an_if_on_a_fixed_size_is_resolved():
                          else_branch = b () => (float[N,4] e) { e = Neg(x) }> }"""
     assert op_types(simplified(graph(text, axis=1, four=4))) == ["Relu"]
     assert "If" in op_types(simplified(graph(text, axis=0, four=4)))
+
+
+X = "(float[N,4] x) => "
+SIZE = "s = Shape(x) "
+PIECE = "q = SplitToSequence<axis=1>(x, two) i = SequenceAt(q, one) y = Identity(i)"
+BRANCHES = """a = Tanh(x) b = Tanh(x) m = ReduceSum<keepdims=0>(a) c = Less(m, half)
+    y = If(c) <then_branch = t () => (float[?,4] p) { p = Neg(b) },
+               else_branch = e () => (float[?,4] q) { r = Sqrt(half) q = Mul(a, r) }>"""
+ROWS = "(float[?,4] y)"
+# Left to themselves, the borrowed passes get each of these wrong.
+TRAPS = {
+    "negative size": (17, "(int64[1] y)", f"{SIZE} n = Gather<axis=0>(s, first) "
+        "d = Add(n, less) y = Abs(d)"),
+    "sizes in rows": (17, "(int64[1,2] y)", f"{SIZE} r = Reshape(s, row) "
+        "y = Gather<axis=0>(r, last)"),
+    "old Split": (17, "(float[?,2] y)", PIECE),
+    "new Split": (18, "(float[?,2] y)", PIECE),
+    "unsorted axes": (11, "(float[?,?,?,?] y)", "u = Unsqueeze<axes=[2,0]>(k) y = Neg(u)"),
+    "backward Slice": (17, ROWS, "c = Slice(k, less, far, first, last) y = Concat<axis=0>(x, c)"),
+    "float16": (17, ROWS, "p = Mul(h, h) q = Div(p, h) w = Cast<to=1>(q) y = Add(x, w)"),
+    "optional outputs": (17, ROWS, "a, m = LayerNormalization(x, g) "
+        "b, n = LayerNormalization(x, g) y = Add(a, n)"),
+    "doubles in a body": (17, ROWS, BRANCHES),
+}  # fmt: skip
+NUMBERS = {"first": [0], "last": [-1], "less": [-5], "far": [-9], "row": [1, 2], "one": 1, "two": 2}
+NUMBERS |= {"half": 0.5, "k": noise(3, 4), "g": noise(4), "h": np.float16(300)}
+
+
+@pytest.mark.parametrize("name", TRAPS)
+def test_traps_are_avoided_without_the_check(name):
+    opset, output, body = TRAPS[name]
+    model = graph(f"{X}{output} {{ {body} }}", opset, **NUMBERS)
+    result, x = simplified(model, check=False), noise(2, 4)
+    np.testing.assert_allclose(run(result, x=x)[0], run(model, x=x)[0], atol=1e-6, strict=True)
+
+
+def test_doubles_that_a_body_reads_are_merged_and_checked():
+    model = graph(f"{X}(float[?,4] y) {{ {BRANCHES} }}", half=0.5)
+    assert normfold.check(model, model) and op_types(simplified(model)).count("Tanh") == 1
+
+
+def test_ir_version_3_gets_no_initializers_in_a_body():
+    body = BRANCHES.replace("r = Sqrt(half) q = Mul(a, r)", "q = Neg(k)")
+    model = graph(f"{X}(float[?,4] y) {{ {body} }}", 9, half=0.5, k=noise(3, 4))
+    model.ir_version = 3
+    for tensor in model.graph.initializer:
+        model.graph.input.append(onnx.helper.make_tensor_value_info(tensor.name, 1, tensor.dims))
+    assert op_types(simplified(model)).count("Neg") == 1
+
+
+def test_a_local_function_stays_one():
+    model = parse("""g (float[N,4] x) => (float[N,4] y) {
+        j = local.f(x) i = Identity(j) y = Relu(i) }
+        <domain: "local", opset_import: ["": 17]> f (a) => (b) { b = Tanh(a) }""")
+    result = simplified(model)
+    assert op_types(result) == ["f", "Relu"] and len(result.functions) == 1
 
 
 @pytest.mark.parametrize("name", list(REGISTRY)[::4])

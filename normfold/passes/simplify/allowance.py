@@ -11,17 +11,20 @@ from normfold.io import tensors
 
 # onnx's reference evaluator gives these their meaning in every opset, in bounded time. Norms are
 # left to the pass that reports them, and quantizers stay for the runtime to find.
-_FOLDABLE = (
-    nodes.LAYOUT_OPS
-    | nodes.ARITHMETIC
+_MOVES = nodes.LAYOUT_OPS | {
+    *("Cast", "Concat", "Slice", "Gather", "GatherND", "Expand", "Tile", "Trilu", "Where"),
+    *("Neg", "ConstantOfShape"),
+}
+_COMPUTES = (
+    nodes.ARITHMETIC
     | nodes.COMPARISONS
     | nodes.REDUCTIONS
     | nodes.UNARY_OPS
-    | {"Cast", "Pow", "Max", "Min", "Mod", "Where", "And", "Or", "Xor", "Sign", "Round", "MatMul"}
-    | {"Concat", "Slice", "Gather", "GatherND", "ScatterND", "Expand", "Tile", "Trilu", "CumSum"}
-    | {"ConstantOfShape", "Range"}
+    | {"Pow", "Max", "Min", "Mod", "And", "Or", "Xor", "Sign", "Round", "MatMul", "CumSum"}
+    | {"Range", "ScatterND"}
 )
 _SETTLED_OPSET = 13  # Before it Softmax and Resize meant something else.
+_NO_END = 2**31 - 1  # onnxruntime reads this end of a backward Slice as "to the start".
 _MAX_RESIZED = 1024  # The evaluator resizes element by element.
 _GROWTH = 0.005  # Of the file.
 _LEAST_BYTES = 1024  # So that a tiny model's lists of sizes are folded too.
@@ -56,16 +59,37 @@ class Allowance:
         return True
 
     def _is_evaluated_right(self, node: ir.Node, size: int) -> bool:
-        kind = nodes.op(node)
-        if kind not in ("Softmax", "Resize") or self._opset < _SETTLED_OPSET:
-            return kind in _FOLDABLE
-        return kind == "Softmax" or (size <= _MAX_RESIZED and _is_flat(nodes.operand(node)))
+        kind, is_settled = nodes.op(node), self._opset >= _SETTLED_OPSET
+        if kind in _MOVES:
+            return not _is_moved_otherwise(node)
+        # Between float16 ops a runtime may keep float32, and the evaluator would not.
+        if node.outputs[0].dtype in tensors.HALF_TYPES:
+            return False
+        if kind == "Resize":
+            return is_settled and size <= _MAX_RESIZED and _is_flat(nodes.operand(node))
+        return kind in _COMPUTES or (kind == "Softmax" and is_settled)
+
+
+def _is_moved_otherwise(node: ir.Node) -> bool:
+    """The corners in which the evaluator and the runtimes part."""
+    if node.op_type in ("Squeeze", "Unsqueeze"):
+        axes = list(nodes.attribute(node, "axes", ()))
+        return len(axes) > 1 and (axes != sorted(axes) or axes[0] < 0)
+    if node.op_type != "Slice" or nodes.optional_operand(node, 4) is None:
+        return False
+    starts, ends, steps = (_elements(nodes.operand(node, index)) for index in (1, 2, 4))
+    is_from_the_end = (starts >= -1) & (ends < _NO_END)
+    return bool(((steps < 0) & ~is_from_the_end).any())
+
+
+def _elements(value: ir.Value) -> tensors.Array:
+    assert value.const_value is not None
+    return tensors.read(value.const_value)
 
 
 def _is_flat(value: ir.Value) -> bool:
     """Runtimes round a Resize's positions in their own ways, which a mask of ones does not show."""
-    assert value.const_value is not None
-    return len(np.unique(tensors.read(value.const_value))) == 1
+    return len(np.unique(_elements(value))) == 1
 
 
 def _unpacks_a_weight(node: ir.Node) -> bool:

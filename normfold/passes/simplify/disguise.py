@@ -1,7 +1,7 @@
 """Show the borrowed passes only what is true, and hide what they would get wrong."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 
 import numpy as np
@@ -14,6 +14,7 @@ from normfold.io import protos
 
 # Two random draws are not one, and TensorRT wants a quantizer for each reader that has its own.
 _UNTOUCHABLE = protos.RANDOM_OPS | {"QuantizeLinear", "DequantizeLinear"}
+_NEW_SPLIT = 18  # The folder writes Split and Unsqueeze as from this opset on.
 
 
 @contextmanager
@@ -33,11 +34,41 @@ def disguised(facts: Facts) -> Iterator[None]:
         for value in model.graph.inputs:  # A default that callers can replace is no constant.
             undo.callback(setattr, value, "const_value", value.const_value)
             value.const_value = None
-        for number, node in enumerate(nodes.walk(model.graph)):
-            if not nodes.op(node) or node.op_type in _UNTOUCHABLE:
-                undo.callback(setattr, node, "domain", node.domain)
-                node.domain = f"normfold.hidden.{number}"
+        undo.enter_context(hidden(filter(_is_untouchable, nodes.walk(model.graph))))
         yield
+
+
+@contextmanager
+def hidden(chosen: Iterable[ir.Node]) -> Iterator[None]:
+    """Each node gets a domain of its own, so that no pass knows it or takes it for another."""
+    domains = {node: node.domain for node in chosen}
+    for number, node in enumerate(domains):
+        node.domain = f"normfold.hidden.{number}"
+    try:
+        yield
+    finally:
+        for node, domain in domains.items():
+            node.domain = domain
+
+
+def _is_untouchable(node: ir.Node) -> bool:
+    # Of two equal nodes, the one that is kept may have lost an optional output that the other has.
+    has_optional_outputs = len(node.outputs) > 1 and node.op_type not in ("Split", "If")
+    return not nodes.op(node) or node.op_type in _UNTOUCHABLE or has_optional_outputs
+
+
+def misleads_the_folder(node: ir.Node, facts: Facts) -> bool:
+    kind = nodes.op(node)
+    if kind in ("Abs", "Gather"):  # It takes what comes from a shape for a flat list of sizes.
+        source = nodes.operand(node)
+        return facts.dtype(source) in (ir.DataType.INT64, None) and not facts.is_constant(source)
+    if kind in ("SplitToSequence", "ConcatFromSequence"):
+        split = nodes.optional_operand(node, 1)
+        is_plain = nodes.attribute(node, "keepdims", 1) and (
+            split is None or facts.is_constant(split)
+        )
+        return facts.opset < _NEW_SPLIT or not is_plain
+    return False
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from normfold.graph.editable_model import EditableModel
 from normfold.io.stored_model import StoredModel
 from normfold.passes.simplify import proved
 from normfold.passes.simplify.allowance import Allowance
-from normfold.passes.simplify.disguise import disguised
+from normfold.passes.simplify.disguise import disguised, hidden, misleads_the_folder
 
 # Each only moves elements, and is exact. Among the rules left out are those that take 1e-9 for 0,
 # fold a training-mode BatchNormalization, write ops of a newer opset, or take quadratic time.
@@ -43,19 +43,31 @@ def simplify(source: StoredModel) -> StoredModel:
 def _run_round(editable: EditableModel, allowance: Allowance) -> None:
     model = editable.model
     proved.store(editable)
+    misleading = [n for n in nodes.walk(model.graph) if misleads_the_folder(n, editable.facts)]
     with disguised(editable.facts):
         common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
-        optimizer.fold_constants_ir(model, should_fold=allowance.admits)
+        with hidden(misleading):
+            optimizer.fold_constants_ir(model, should_fold=allowance.admits)
         common.RemoveUnusedNodesPass()(model)
         rewriter.RewritePass(_RULES)(model)
         common.IdentityEliminationPass()(model)
         common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
-        if model.ir_version < 4:  # It allows no initializers in subgraphs.
-            common.LiftSubgraphInitializersToMainGraphPass()(model)
         common.DeduplicateInitializersPass()(model)
         common.CommonSubexpressionEliminationPass()(model)
         common.RemoveUnusedNodesPass()(model)
         common.OutputFixPass()(model)
+    for body in model.graph.subgraphs() if model.ir_version < 4 else ():
+        _make_constant_nodes(body)
+
+
+def _make_constant_nodes(body: ir.Graph) -> None:
+    """IR version 3 allows no initializers in subgraphs."""
+    for value in list(body.initializers.values()):
+        result = ir.Value(name=value.name, type=value.type, shape=value.shape)
+        node = ir.node("Constant", [], {"value": value.const_value}, outputs=[result])
+        body.insert_before(body[0], node) if len(body) else body.append(node)
+        value.replace_all_uses_with(result, replace_graph_outputs=True)
+        del body.initializers[value.name or ""]
 
 
 def _op_types(model: ir.Model) -> list[str]:
