@@ -13,10 +13,23 @@ import onnx
 import normfold
 from models.census import norms_left
 from models.corpus.catalog import MODELS, built, inputs_of
+from normfold.commands import judging, reporting
+from normfold.commands.prepared import prepared
+from normfold.io import protos
+from normfold.io.load import load
+from normfold.options import Settings
+from normfold.runners.runtime import Runtime
+from normfold.verify.gate import Rigour
 from tools import peers
 from tools.measure import measure, print_table
 
-TOOLS = ("normfold", "normfold generic", "onnxsim", "onnxslim", "onnxscript", "onnxruntime")
+FLAGS = {
+    "normfold": (),
+    "normfold --simplify": ("--simplify",),
+    "normfold generic": ("--target", "generic"),
+}
+PEERS = ("onnxsim", "onnxslim", "onnxscript", "onnxruntime")
+TOOLS = (*FLAGS, *PEERS)
 
 
 @dataclass
@@ -31,6 +44,8 @@ class Run:
     seconds: float = 0
     megabytes: float = 0
     checked_seconds: float = 0
+    nodes: int = 0  # Constants aside. For onnxslim, once normfold has followed it.
+    growth: float = 1
     speedup: float = 1
     interval: tuple[float, float] = (1, 1)
 
@@ -43,6 +58,20 @@ def is_valid(path: Path) -> bool:
     return True
 
 
+def nodes_in(model: onnx.ModelProto) -> int:
+    return sum(node.op_type != "Constant" for node in protos.all_nodes(model))
+
+
+def end_to_end(source: Path, output: Path) -> normfold.Report:
+    """The outputs alone decide here; tools.fault_study covers the layer checks."""
+    settings, models = Settings.of({"inputs": inputs_of(source)}), (load(source), load(output))
+    report = reporting.new_report("check", models[0], settings)
+    with Runtime(settings) as runtime:
+        old, new = (prepared(model, runtime, report, "train" in source.stem) for model in models)
+        judging.judge(report, runtime, old.model, new.model, new.implied, Rigour(layers=False))
+    return report
+
+
 def attempt(source: Path, tool: str, output: Path, flags: tuple[str, ...], repeats: int) -> Run:
     command = peers.command(tool.split()[0], source, output, *flags)
     usage = min((measure(command) for _ in range(repeats)), key=lambda usage: usage.seconds)
@@ -50,28 +79,26 @@ def attempt(source: Path, tool: str, output: Path, flags: tuple[str, ...], repea
     if usage.status or not output.exists():
         run.problem = "crashed"
         return run
-    # The end-to-end rule alone decides here; tools.fault_study covers the layer checks.
     try:
-        is_training = "train" in source.stem
-        report = normfold.check(source, output, eval=is_training, inputs=inputs_of(source))
+        report = end_to_end(source, output)
     except normfold.InputError:
         run.problem = "wrong"
         return run
-    ends = [item for item in report.comparisons if item.scope != "layer"]
-    run.parity = next((item.verdict.value for item in ends if item.verdict != "agree"), "agree")
-    if run.parity == "differ" or "candidate does not run" in report.explanation:
+    run.parity = report.verdict.value
+    if run.parity == "differ" or "the candidate does not" in report.explanation:
         run.problem = "wrong"
     else:
-        run.left = norms_left(output)
+        run.left, run.growth = norms_left(output), output.stat().st_size / source.stat().st_size
         run.problem = "" if is_valid(output) or not is_valid(source) else "non-standard"
     return run
 
 
 def best_attempt(source: Path, tool: str, folder: Path, repeats: int) -> tuple[Run, Path]:
-    output = folder / f"{tool}.onnx"
-    flags = ("--no-check",) if tool.startswith("normfold") else ()
-    flags += ("--target", "generic") if tool.endswith("generic") else ()
-    best = attempt(source, tool, output, flags, repeats if tool in TOOLS[:4] else 1)
+    output = folder / f"{TOOLS.index(tool)}.onnx"
+    flags = ("--no-check", *FLAGS[tool]) if tool in FLAGS else ()
+    best = attempt(source, tool, output, flags, 1 if tool in PEERS[2:] else repeats)
+    if tool in ("normfold --simplify", "onnxslim") and not best.problem:
+        best.nodes = nodes_in(normfold.optimize(output, check=False).model)
     if tool == "normfold":
         best.checked_seconds = measure(peers.command(tool, source, output)).seconds
     for opset in peers.ONNXSIM_OPSETS if tool == "onnxsim" else ():
@@ -99,14 +126,26 @@ def compare(name: str, tools: list[str], seconds: float, repeats: int) -> list[R
     return [run for run, _ in results]
 
 
+def _spread(ratios: list[float]) -> str:
+    if not ratios or not all(ratios):
+        return ""
+    mean, median = statistics.geometric_mean(ratios), statistics.median(ratios)
+    return f"{mean:.2f} (median {median:.2f}, at most {max(ratios):.2f})"
+
+
 def summary(runs: list[Run], tools: list[str]) -> Iterator[list[str]]:
     by_tool = {tool: [run for run in runs if run.tool == tool] for tool in tools}
     rivals = [by_tool[tool] for tool in ("onnxsim", "onnxslim") if tool in tools]
     fastest = [min(run.seconds for run in pair) for pair in zip(*rivals)]
 
     def relative(seconds: list[float]) -> str:
-        ratios = [own / rival for own, rival in zip(seconds, fastest)]
-        return f"{statistics.geometric_mean(ratios):.2f}" if ratios and all(ratios) else ""
+        return _spread([own / rival for own, rival in zip(seconds, fastest)])
+
+    def to_onnxslim(own: list[Run], figure: str) -> str:
+        pairs = (
+            [getattr(run, figure) for run in pair] for pair in zip(own, by_tool.get("onnxslim", ()))
+        )
+        return _spread([ours / theirs for ours, theirs in pairs if theirs])
 
     lines = {
         "norms left": lambda own: sum(run.left for run in own),
@@ -116,9 +155,13 @@ def summary(runs: list[Run], tools: list[str]) -> Iterator[list[str]]:
         "speed-up, geometric mean": lambda own: (
             f"{statistics.geometric_mean(r.speedup for r in own):.3f}"
         ),
+        "speed-up, median": lambda own: f"{statistics.median(r.speedup for r in own):.3f}",
         "speed-up, lowest": lambda own: f"{min(run.speedup for run in own):.3f}",
         "own time, unchecked": lambda own: relative([run.seconds for run in own]),
         "own time, checked": lambda own: relative([run.checked_seconds for run in own]),
+        "own time, over onnxslim's": lambda own: to_onnxslim(own, "seconds"),
+        "nodes, over onnxslim + normfold": lambda own: to_onnxslim(own, "nodes"),
+        "size, at most": lambda own: f"{max(run.growth for run in own):.3f}",
         "peak memory, MB": lambda own: f"{max(run.megabytes for run in own):.0f}",
     }
     for label, figure in lines.items():
@@ -134,7 +177,7 @@ def plot(runs: list[Run], path: Path) -> None:
     figure, axes = plt.subplots(figsize=(7.5, 7), layout="constrained")
     axes.barh(names, [run.speedup - 1 for run in ours], left=1, color="#2a7fbf", label="normfold")
     axes.hlines(names, *zip(*(run.interval for run in ours)), color="black", linewidth=0.8)
-    for tool, marker in zip(TOOLS[2:], "os^D"):
+    for tool, marker in zip(PEERS, "os^D"):
         own = [run for run in runs if run.tool == tool]
         axes.scatter(
             [r.speedup for r in own],
@@ -143,7 +186,7 @@ def plot(runs: list[Run], path: Path) -> None:
             marker=marker,
             label=tool,
             zorder=3,
-            color=f"C{TOOLS.index(tool) - 1}",
+            color=f"C{PEERS.index(tool) + 1}",
         )
     axes.axvline(1, color="grey", linewidth=0.8)
     axes.set(xlabel="speed-up over the original; lines are 95% intervals", ylim=(-1, len(names)))

@@ -28,6 +28,7 @@ FAULTY_ELSEWHERE = (
 )
 REWRITERS = {
     "normfold": ("normfold", "--no-check"),
+    "normfold --simplify": ("normfold", "--no-check", "--simplify"),
     "normfold generic": ("normfold", "--no-check", "--target", "generic"),
     "onnxslim": ("onnxslim",),
     "onnxsim": ("onnxsim",),
