@@ -17,7 +17,7 @@ from normfold.io.tensors import Array
 from normfold.passes import weights
 from normfold.passes.fuse.relayout import Inexpressible, relayout
 
-MAX_STORED_REPEATS = 1 << 14  # Up to 64 KiB is stored; more is expanded at run time.
+MAX_STORED_REPEATS = 1 << 12  # As wide as most layers; more is expanded when the model is loaded.
 
 
 class Coefficient:
