@@ -20,13 +20,8 @@ _NOUNS = {
 
 def lines(report: Report) -> list[str]:
     """Nothing for other commands, for several models, or if the result must not be used."""
-    result = report.candidate
-    if (
-        result is None
-        or report.verdict is Verdict.DIFFER
-        or report.command != "optimize"
-        or report.parts
-    ):
+    result, is_one_result = report.candidate, report.command == "optimize" and not report.parts
+    if result is None or not is_one_result or report.verdict is Verdict.DIFFER:
         return []
     rules = list(dict.fromkeys(item.rule for item in report.rewrites))
     deeds = "; ".join(_deeds(report)) or (

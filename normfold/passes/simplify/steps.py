@@ -13,7 +13,7 @@ from normfold.passes.simplify.allowance import Allowance
 from normfold.passes.simplify.disguise import disguised, hidden, misleads_the_folder
 
 # Each only moves elements, and is exact. Among the rules left out are those that take 1e-9 for 0,
-# fold a training-mode BatchNormalization, write ops of a newer opset, or take quadratic time.
+# fold a training-mode BatchNormalization, or write ops of a newer opset.
 _RULES = (
     rules.no_op_transpose_rule,
     rules.transpose_transpose_rule,
@@ -65,7 +65,10 @@ def _make_constant_nodes(body: ir.Graph) -> None:
     for value in list(body.initializers.values()):
         result = ir.Value(name=value.name, type=value.type, shape=value.shape)
         node = ir.node("Constant", [], {"value": value.const_value}, outputs=[result])
-        body.insert_before(body[0], node) if len(body) else body.append(node)
+        if len(body):
+            body.insert_before(body[0], node)
+        else:
+            body.append(node)
         value.replace_all_uses_with(result, replace_graph_outputs=True)
         del body.initializers[value.name or ""]
 

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 
@@ -162,50 +161,41 @@ class LossyCheck:
     ) -> Outcome:
         """The failing layers, or else the one closest to its limit; and the losses of all."""
         assert isinstance(self._reference, ModelRunner)
-        runners = self._reference, self._candidate
-        walk = partial(
-            Walk,
-            feeds=feeds,
-            padding=Excuses(*runners, self._flow, feeds).padding,
-            tolerance=tolerance,
-            every_node=every_node,
-        )
+        reference, doubts = self._reference, Outcome()
+
+        def walk(choices: branches.Choices, feeds: Feeds) -> list[Layer]:
+            padding = Excuses(reference, self._candidate, self._flow, feeds).padding
+            sides = self._along(reference, choices)
+            return Walk(
+                sides, feeds=feeds, padding=padding, tolerance=tolerance, every_node=every_node
+            ).run()
+
         try:
-            choices = self._branches(self._reference, feeds)
-            layers = walk(self._along(self._reference, choices)).run()
+            choices = self._branches(reference, feeds)
+            layers = walk(choices, feeds)
         except RunError as error:
             detail = f"the layers could not be run one by one: {error}"
             return Outcome().stop(self._provider, Verdict.INCONCLUSIVE, detail)
-        doubts = Outcome()
-        for at, node in enumerate(branches.with_layers(self._reference.model)[: len(choices)]):
+        for at, node in enumerate(branches.with_layers(reference.model)[: len(choices)]):
             others = (*choices[:at], not choices[at], *choices[at + 1 :])
+            taking = (f for f in self._samples.feeds if self._branches(reference, f) == others)
             try:
-                own = next(
-                    (
-                        f
-                        for f in self._samples.feeds
-                        if self._branches(self._reference, f) == others
-                    ),
-                    feeds,
-                )
-                padding = Excuses(*runners, self._flow, own).padding
-                layers += walk(
-                    self._along(self._reference, others), feeds=own, padding=padding
-                ).run()
+                layers += walk(others, next(taking, feeds))
             except RunError:
                 detail = f"no input takes the other branch of '{node.output[0]}'; try --inputs"
                 if branches.has_weights(node):  # Others mostly mend shapes that are not there.
                     doubts.stop(self._provider, Verdict.INCONCLUSIVE, detail)
+        found = self._outcome(layers, feeds)
+        found.add(doubts)
+        return found
+
+    def _outcome(self, layers: list[Layer], feeds: Feeds) -> Outcome:
         lossy = [layer for layer in layers if layer.snr < noise.MOST_DB]
         losses = [self._loss(layer) for layer in lossy]
         measured = (pair for pair in zip(lossy, losses) if not pair[0].cause)
         closest = sorted(measured, key=lambda pair: pair[0].snr - pair[0].limit)[:1]
         shown = [pair for pair in zip(lossy, losses) if not pair[0].passes] or closest
-        return Outcome(
-            [*(self._comparison(*pair) for pair in shown), *doubts.comparisons],
-            losses=losses,
-            feeds=feeds,
-        )
+        return Outcome([self._comparison(*pair) for pair in shown], losses=losses, feeds=feeds)
 
     def _branches(self, reference: ModelRunner, feeds: Feeds) -> branches.Choices:
         """Those that the input takes; none unless both models take the same."""
