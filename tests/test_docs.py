@@ -4,6 +4,8 @@ import inspect
 import re
 import shlex
 import shutil
+import sys
+from importlib.util import find_spec
 
 import numpy as np
 import onnx
@@ -19,13 +21,12 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
 
 
-def pages_with(language):
-    pages = [page for page in PAGES if blocks(page, language)]
-    return pytest.mark.parametrize("page", pages, ids=lambda page: page.stem)
+def examples(page):
+    return re.findall(r"^```(console|python)\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
 
 
 def without_measurements(text):
-    return re.sub(r"(error|limit) [\d.e+-]*\d", r"\1", text).split()
+    return " ".join(re.sub(r"(error|limit) [\d.e+-]*\d", r"\1", text).split())
 
 
 @pytest.fixture(autouse=True)
@@ -36,30 +37,38 @@ def project(tmp_path, monkeypatch):
         (tmp_path / folder).mkdir()
     shutil.copy(DEMO, "model.onnx")
     shutil.copy(DEMO, "models")
+    shutil.copytree(ROOT / "models" / "examples", "models/examples")
+    (tmp_path / "deployed").symlink_to(sys.prefix, target_is_directory=True)
     for index in range(2):
         image = np.random.default_rng(index).standard_normal((8, 3, 64, 64), np.float32)
         np.savez(f"batches/{index}.npz", image=image)
 
 
-@pages_with("console")
-def test_commands_succeed_and_print_what_is_shown(page, cli):
-    for block in blocks(page, "console"):
+def assert_runs_as_shown(example, cli):
+    """In what is shown, … stands for any text."""
+    line, _, shown = example.partition("\n")
+    if "--provider openvino" in line and not find_spec("openvino"):
+        return
+    status, output = cli(*shlex.split(line))
+    assert status == int("The models differ" in shown), output
+    parts = (re.escape(without_measurements(part)) for part in shown.split("…"))
+    assert re.search(".*".join(parts) + "$", without_measurements(output)), output
+
+
+def assert_python_runs(block, folder):
+    names = {}
+    exec(compile(block, "example", "exec"), names)
+    for test in (value for name, value in names.items() if name.startswith("test_")):
+        test(*[folder] * len(inspect.signature(test).parameters))
+
+
+@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.stem)
+def test_examples_run_in_their_order_and_print_what_is_shown(page, cli, tmp_path):
+    for language, block in examples(page):
+        if language == "python":
+            assert_python_runs(block, tmp_path)
         for example in block.split("$ normfold ")[1:]:
-            line, _, shown = example.partition("\n")
-            status, output = cli(*shlex.split(line))
-            assert status == 0, output
-            if shown:
-                start = output.index(shown.splitlines()[0])  # Progress lines may come first.
-                assert without_measurements(output[start:]) == without_measurements(shown)
-
-
-@pages_with("python")
-def test_python_runs(page, tmp_path):
-    for block in blocks(page, "python"):
-        names = {}
-        exec(compile(block, page.name, "exec"), names)
-        for test in (value for name, value in names.items() if name.startswith("test_")):
-            test(*[tmp_path] * len(inspect.signature(test).parameters))
+            assert_runs_as_shown(example, cli)
 
 
 def test_workflow_steps_succeed(cli, tmp_path):
@@ -77,9 +86,9 @@ def test_ci_runs_the_readmes_test_command():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\(([^)#:]*)#?([\w-]*)\)", page.read_text("utf-8")):
-        text = (page.parent / (file or page.name)).read_text("utf-8")
-        headings = re.findall(r"^#+ (.*)", text, re.M)
-        assert anchor in ["", *(heading.lower().replace(" ", "-") for heading in headings)]
+        text = (page.parent / (file or page.name)).read_text("utf-8", "replace")
+        headings = (h.lower().replace(",", "") for h in re.findall(r"^#+ (.*)", text, re.M))
+        assert anchor in ["", *(heading.replace(" ", "-") for heading in headings)]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
