@@ -191,6 +191,17 @@ def test_norms_fare_as_well_as_without(name):
     assert len(op_types(both.model)) <= len(op_types(plain.model))
 
 
+@pytest.mark.parametrize("end", ["y = Relu(n)", "y = Identity(n)"])
+def test_a_train_mode_norm_is_reported_once(end):
+    text = f"""(float[N,4] x) => (float[N,4] y) {{ same = Identity(x) h = Gemm(same, w)
+        n, m, v = BatchNormalization<training_mode=1>(h, g, b, b, g) {end} }}"""
+    model = graph(text, w=noise(4, 4), g=1 + noise(4) / 9, b=noise(4, seed=1))
+    report = normfold.optimize(model, simplify=True).report
+    assert report and [(site.kind, site.outcome) for site in report.sites] == [
+        ("BatchNorm", "folded")
+    ]
+
+
 @pytest.fixture
 def with_a_norm():
     return case_of(lambda g: g.Identity(g.Relu(g.bn(g.Gemm(g.input("N", 8), g.weight(8, 8)), 8))))
