@@ -50,7 +50,7 @@ class LayerCheck:
         self._reference, self._candidate, self._feeds = reference, candidate, feeds
         self._runtime, self._provider = candidate.runtime, candidate.provider
         self._old, self._new = Dataflow(reference.model, feeds), Dataflow(candidate.model, feeds)
-        self._pairer = Pairer(self._old, self._new, merging=True)
+        self._pairer = Pairer(self._old, self._new)
         self._results: dict[Segment, Comparison] = {}
         self._failing_inputs: dict[Segment, Feeds] = {}
         self._real: Feeds = {}

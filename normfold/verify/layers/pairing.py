@@ -112,14 +112,13 @@ def _hashed(content: bytes) -> bytes:
 class Pairer:
     """Pairs tensors by how they are made, and where that fails, by sampled values."""
 
-    def __init__(self, reference: Dataflow, candidate: Dataflow, *, merging: bool = False) -> None:
-        """`merging` changes both flows, so that neither computes a value twice."""
+    def __init__(self, reference: Dataflow, candidate: Dataflow) -> None:
+        """Changes both flows, so that neither computes a value twice."""
         self._reference, self._candidate = reference, candidate
         self._old, self._new = Signatures(reference), Signatures(candidate)
         self._by_recipe: dict[Hashable, list[int]] = defaultdict(list)
-        self._doubles = self._old.merge_doubles() if merging else set()
-        if merging:
-            self._new.merge_doubles()
+        self._doubles = self._old.merge_doubles()
+        self._new.merge_doubles()
         for index, node in enumerate(reference.nodes):
             if self._doubles.isdisjoint(node.output):
                 self._by_recipe[self._old.recipe(index)].append(index)
