@@ -11,6 +11,7 @@ import onnx
 from normfold.errors import RunError
 from normfold.graph import extract
 from normfold.graph.halves import half_types, has_halves
+from normfold.graph.nodes import DATA_OPERANDS
 from normfold.io import protos
 from normfold.io.stored_model import StoredModel
 from normfold.options import Feeds
@@ -39,7 +40,7 @@ class Dataflow:
             is_random = node.op_type in protos.RANDOM_OPS - {"Dropout"}
             if is_random or self.dynamic.intersection(reads):
                 self.dynamic.update(outputs)
-            data = {"Shape": 0, "Size": 0, "CastLike": 1}.get(node.op_type)
+            data = DATA_OPERANDS.get(node.op_type)
             if is_random or self.varying.intersection(reads[:data]):
                 self.varying.update(outputs)
 
@@ -51,8 +52,7 @@ class Dataflow:
 
     def reroute(self, index: int, equals: Mapping[str, str]) -> None:
         """Have a node read other tensors, which hold the same values. The model stays as it is."""
-        node = onnx.NodeProto()
-        node.CopyFrom(self.nodes[index])
+        node = protos.copied(self.nodes[index])
         node.input[:] = [equals.get(name, name) for name in node.input]
         for body in protos.subgraphs(node):
             protos.rename(body, {n: equals[n] for n in self.reads[index] if n in equals})

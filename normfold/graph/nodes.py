@@ -42,6 +42,8 @@ UNARY_OPS = frozenset(
     | {"Relu", "LeakyRelu", "Elu", "Selu", "Celu", "Sigmoid", "HardSigmoid", "HardSwish", "Tanh"}
     | {"Gelu", "Mish", "Swish", "Softplus", "Softsign", "Clip", "Identity"}
 )
+# Of these ops only so many operands are read; of the others, just the shape or the type.
+DATA_OPERANDS = {"Shape": 0, "Size": 0, "CastLike": 1}
 _REPEATABLE = LAYOUT_OPS | CASTS | ARITHMETIC | UNARY_OPS
 
 
@@ -83,8 +85,7 @@ def operands(node: ir.Node) -> list[ir.Value]:
 
 def reads_data(node: ir.Node, index: int) -> bool:
     """False where a node looks only at the shape or the type of an input."""
-    kind = op(node)
-    return kind not in ("Shape", "Size") and not (kind == "CastLike" and index == 1)
+    return index < DATA_OPERANDS.get(op(node), index + 1)
 
 
 def data_operands(node: ir.Node) -> list[ir.Value]:

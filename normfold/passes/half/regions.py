@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
+from normfold.graph.nodes import DATA_OPERANDS
 from normfold.io.tensors import LARGEST_HALF, SMALLEST_HALF
 from normfold.passes.half import bounds, constants
 from normfold.passes.half.ranges import Ranges
@@ -99,8 +100,7 @@ class Regions:
     def _connect(self) -> None:
         for node, role, reads in zip(self._flow.nodes, self._roles.all, self._flow.reads):
             data = [node.input[index] for index in role.data]
-            is_blind = node.op_type in ("Shape", "Size")
-            seen = reads[:1] if node.op_type == "CastLike" else [] if is_blind else reads
+            seen = reads[: DATA_OPERANDS.get(node.op_type)]
             self.pinned.update(name for name in seen if name not in data)
             has_gain = role.kind is not Kind.NORM or bool(role.weights)
             if role.kind in (Kind.FIXED, Kind.QUOTIENT) or not has_gain:

@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from normfold.graph.nodes import DATA_OPERANDS
 from normfold.io import protos
 from normfold.io.stored_model import StoredModel
 from normfold.passes.half import constants
@@ -102,7 +103,7 @@ class _Writer:
         for name in self._flow.reads[index] if any(protos.subgraphs(old)) else ():
             self._at(name, 0)
         for at, name in enumerate(old.input):
-            is_blind = old.op_type in ("Shape", "Size") or (old.op_type, at) == ("CastLike", 1)
+            is_blind = at >= DATA_OPERANDS.get(old.op_type, len(old.input))
             has = self._exponents.get(name, 0)
             node.input[at] = self._at(name, has if is_blind else ports.reads.get(at, 0))
             node.input[at] = scaling.copies.get((index, at)) or scaling.replaced.get(
