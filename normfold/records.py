@@ -37,6 +37,10 @@ class Comparison:
     worst: Worst | None = None
     detail: str = ""
 
+    @property
+    def is_of_an_output(self) -> bool:
+        return self.scope in ("output", "shipped")
+
     def share(self) -> float:
         """How much of its limit the error takes."""
         return (self.error or 0) / (self.limit or 1)

@@ -55,7 +55,8 @@ def lower(fused: StoredModel, recipe: Recipe, runtime: Runtime, report: Report) 
     report.rewrites += [
         Rewrite("rescale", risk.tensor, [], []) for risk in risks if risk.action != LEFT
     ]
-    report.rewrites += [Rewrite("convert", "the whole model", [], [])] * (converted is not None)
+    if converted is not None:
+        report.rewrites.append(Rewrite("convert", "the whole model", [], []))
     report.float16 = [risk for risk in risks if converted is None or risk.action != LEFT] + kept
     report.notes.append(_basis(safety))
     if converted is None and (

@@ -93,7 +93,7 @@ def _conclude(report: Report, comparisons: list[Comparison], where: str) -> None
         )
         report.explanation = f"The candidate {lost} on {where}{next(layers, '')}."
         return
-    outputs = [item for item in comparisons if item.scope in ("output", "shipped")]
+    outputs = [item for item in comparisons if item.is_of_an_output]
     closest = max(outputs, key=Comparison.share)
     report.explanation = (
         f"The models agree on {where}: output error {closest.error:.2g}, limit {closest.limit:.2g}."

@@ -131,7 +131,7 @@ def _rewrite_and_check(
         report.explanation = "Not checked, as --no-check was given."
         return result
     found = list(checks)
-    if (error := interface.checker_error(result)) and not interface.checker_error(source):
+    if error := interface.new_checker_error(source, result):
         detail = f"the result fails onnx's checker, which the input passes: {error}"
         found.append(Comparison("model", "the whole model", "cpu", Verdict.DIFFER, detail=detail))
     # An input that the target does not take may not load on the providers either.
@@ -181,9 +181,8 @@ def rewrite(source: StoredModel, recipe: Recipe, runtime: Runtime, report: Repor
         if recipe.check and (report.mode_changes or source.opset < OLDEST_RUNNABLE_OPSET):
             reference = model.snapshot()
         if recipe.simplify:
-            switched = (
-                model.snapshot() if model.editor.changed or source.proto.functions else source
-            )
+            is_outdated = reference is source and (model.editor.changed or source.proto.functions)
+            switched = model.snapshot() if is_outdated else reference
             if simpler := simplified(switched, implied, recipe, runtime, report):
                 model = EditableModel(simpler, inline=set())
                 driver = driver.moved_to(model)

@@ -16,8 +16,6 @@ from normfold.verify import interface
 from normfold.verify.gate import Rigour, gate
 from normfold.verify.outcome import first
 
-_OUTPUTS = ("output", "shipped")
-
 
 def simplified(
     given: StoredModel, implied: Implied, recipe: Recipe, runtime: Runtime, report: Report
@@ -50,7 +48,7 @@ def _problem(
     runtime: Runtime,
     report: Report,
 ) -> str | None:
-    if (error := interface.checker_error(result)) and not interface.checker_error(given):
+    if error := interface.new_checker_error(given, result):
         return f"its result fails onnx's checker: {error}"
     # Until the later passes have run, the model may not load on the providers.
     may_not_load = any(recipe.target.objections(given.traits)) or given.traits.foreign_ops
@@ -62,7 +60,7 @@ def _problem(
         if failure := first(found, Verdict.DIFFER):
             return f"its result differs at {failure.describe()}"
         # Chaotic outputs cannot be judged, but each changed layer has been, as any rewrite is.
-        found = [c for c in found if c.verdict is Verdict.AGREE or c.scope not in _OUTPUTS]
+        found = [c for c in found if c.verdict is Verdict.AGREE or not c.is_of_an_output]
         if doubt := first(found, Verdict.INCONCLUSIVE):
             return f"it could not be checked at {doubt.describe()}; --no-check applies it unchecked"
         if closest := max(found, key=Comparison.share, default=None):

@@ -61,7 +61,7 @@ def _plot(points: list[Comparison]) -> Iterator[str]:
     for index, point in enumerate(points):
         x, level = round(_LEFT + (index + 0.5) * step, 1), y(point.error)
         tag, place = "circle", f'cx="{x}" cy="{level}" r="4"'
-        if point.scope in ("output", "shipped"):
+        if point.is_of_an_output:
             tag, place = "rect", f'x="{x - 4:.1f}" y="{level - 4:.1f}" width="8" height="8"'
         hint = f"<title>{_escaped(point.describe())}</title>"
         yield f'<{tag} class="{point.verdict.value}" {place}>{hint}</{tag}>'

@@ -86,7 +86,13 @@ def _fixed_sizes(kind: onnx.TypeProto) -> list[int | None] | None:
     return None if shape is None else [dim if isinstance(dim, int) else None for dim in shape]
 
 
-def checker_error(stored: StoredModel) -> str | None:
+def new_checker_error(given: StoredModel, result: StoredModel) -> str | None:
+    """What onnx's checker has against a result, unless it fails the given model too."""
+    error = _checker_error(result)
+    return error if error and not _checker_error(given) else None
+
+
+def _checker_error(stored: StoredModel) -> str | None:
     """What onnx's full checker has against the model, without reading its large weights."""
     model = protos.copied(stored.proto)
     for tensor in filter(protos.is_external, protos.all_tensors(model)):
