@@ -52,6 +52,7 @@ NEWEST = Target(
     needs_stored_parameters=True,
     fuses_textbook_norms=True,
     fuses_torch_group_norm=True,
+    cancels_transposes_across_splits=True,
     last_opset_with_attention_fusion=12,
     needs_safeguards=True,
 )
@@ -62,7 +63,8 @@ def _release(opset: int, ir_version: int, cuda: ByOpset, cpu: Target = NEWEST) -
     return replace(cpu, max_opset=opset, max_ir_version=ir_version, lost_kernels=lost)
 
 
-_CPU_1_26 = replace(NEWEST, has_unstable_layer_norm=True)
+_CPU_1_27 = replace(NEWEST, cancels_transposes_across_splits=False)
+_CPU_1_26 = replace(_CPU_1_27, has_unstable_layer_norm=True)
 _CPU_1_24 = replace(
     _CPU_1_26, lost_kernels={"CPU": _NO_CPU_KERNEL_1_24, "blocked CPU": _NO_BLOCKED_KERNEL}
 )
@@ -76,7 +78,7 @@ ONNXRUNTIME = Family(
         "1.24": _release(25, 13, _NO_CUDA_KERNEL_1_24, _CPU_1_24),
         "1.25": _release(26, 13, _NO_CUDA_KERNEL_1_24, _CPU_1_26),
         "1.26": _release(26, 13, _NO_CUDA_KERNEL_1_26, _CPU_1_26),
-        "1.27": _release(26, 13, _NO_CUDA_KERNEL_1_26),
+        "1.27": _release(26, 13, _NO_CUDA_KERNEL_1_26, _CPU_1_27),
         "1.30": _release(26, 13, _NO_CUDA_KERNEL),
         "1.32": _release(28, 14, _NO_CUDA_KERNEL),
     },

@@ -75,6 +75,8 @@ class Target:
     """The commonest spelling of LayerNorm and RMSNorm, as it loads a model."""
     fuses_torch_group_norm: bool = False
     """Its transformer optimizer knows GroupNorm only as torch exports it."""
+    cancels_transposes_across_splits: bool = False
+    """Two Transposes around a Reshape that only splits an axis, if all sizes are fixed."""
     last_opset_with_attention_fusion: int | None = None
 
     # Its traps.
@@ -125,6 +127,7 @@ class Target:
 # For several targets, these hold only if they do for each. Other flags hold if any has them.
 _FOR_ALL = {"was_run", "takes_onnxruntime_ops", "gives_layer_norm_statistics"}
 _FOR_ALL |= {"knows_new_grid_sample_modes", "prefers_batch_norm"}
+_FOR_ALL |= {"cancels_transposes_across_splits"}
 
 
 def intersect(targets: Sequence[Target]) -> Target:

@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 
 import normfold
@@ -143,15 +144,44 @@ def test_norm_stays_where_a_tie_with_the_mean_decides(threshold, left):
     assert reasons(normfold.optimize(case.model)) == left
 
 
+def channels_last_group_norm(channels, batch=2):
+    def build(g):
+        x = g.Transpose(g.conv(g.input(batch, 3, 6, 6), 3, channels), perm=[0, 2, 3, 1])
+        y = standardize(g, g.Reshape(x, ints(-1, 4, 4, 8, channels // 8)), (1, 2, 4))
+        y = g.affine(g.Reshape(y, ints(-1, 4, 4, channels)), channels)
+        return g.Transpose(y, perm=[0, 3, 1, 2])
+
+    return case_of(build).model
+
+
 @pytest.mark.parametrize(
     ("target", "channels", "is_left"),
     [("openvino", 64, True), ("openvino", 128, False), ("generic", 64, False)],
 )
 def test_narrow_group_norm_keeps_its_channels_last_for_openvino(target, channels, is_left):
-    def build(g):
-        x = g.Transpose(g.conv(g.input(2, 3, 6, 6), 3, channels), perm=[0, 2, 3, 1])
-        y = standardize(g, g.Reshape(x, ints(2, 4, 4, 8, channels // 8)), (1, 2, 4))
-        return g.affine(g.Reshape(y, ints(2, 4, 4, channels)), channels)
-
-    result = normfold.optimize(case_of(build).model, target=target)
+    result = normfold.optimize(channels_last_group_norm(channels), target=target)
     assert ("Sqrt" in op_types(result.model)) == ("no-faster-form" in reasons(result)) == is_left
+
+
+@pytest.mark.parametrize(
+    ("target", "channels", "batch", "transposes"),
+    [
+        ("onnxruntime:1.30", 64, 2, 2),
+        ("onnxruntime:1.27", 64, 2, 0),
+        ("onnxruntime:1.30", 128, 2, 0),
+        ("onnxruntime:1.30", 64, "N", 0),
+    ],
+)
+def test_narrow_group_norm_is_transposed_only_where_that_is_free(
+    target, channels, batch, transposes, tmp_path
+):
+    result = normfold.optimize(channels_last_group_norm(channels, batch), target=target)
+    assert "Sqrt" not in op_types(result.model)
+    assert op_types(result.model).count("Transpose") == transposes
+    assert normfold.optimize(result.model, target=target).model.graph == result.model.graph
+
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = str(tmp_path / "loaded.onnx")
+    onnxruntime.InferenceSession(result.model.SerializeToString(), options)
+    assert "Transpose" not in op_types(onnx.load(tmp_path / "loaded.onnx"))

@@ -36,7 +36,8 @@ class Emitter:
         # Where the graph has this very op already, it can take no less than before.
         is_careful = self._target.needs_safeguards and self.norm.anchor.op_type != form.op_type
         lay_out = partial(relayout, known=[(view.value, view.layout)], may_be_empty=is_careful)
-        x = cast(lay_out(view.value, view.layout, form.layout), source, dtype)
+        via = form.via or view.layout
+        x = cast(lay_out(lay_out(view.value, view.layout, via), via, form.layout), source, dtype)
 
         scale, shift = self.coefficients(head)
         scale_fits = scale.fits(form.parameters)

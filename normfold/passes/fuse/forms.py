@@ -20,6 +20,7 @@ class Form:
     parameters: Layout
     stage: Layout
     attributes: dict[str, int] = field(default_factory=dict, compare=False)
+    via: Layout | None = None  # A layout that the input takes on its way to the op.
 
 
 def forms(norm: Norm, template: Layout) -> Iterator[Form]:

@@ -4,19 +4,20 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 import onnx_ir as ir
 
 from normfold.analysis import layout as layouts
+from normfold.analysis.layout import Layout
 from normfold.analysis.norms.find import Head, Norm, View
 from normfold.graph import nodes
 from normfold.graph.facts import dims
 from normfold.graph.patch import Patch, steps_behind
 from normfold.passes import cost
-from normfold.passes.fuse import safeguards
+from normfold.passes.fuse import channels_last, safeguards
 from normfold.passes.fuse.emit import Emitter
 from normfold.passes.fuse.forms import Form, forms
 from normfold.passes.fuse.parameters import MAX_STORED_REPEATS
@@ -56,6 +57,7 @@ class Planner:
         self._require_exact_epsilon()
         views, heads, costs = self._ends()
         best: Plan | None = None
+        ends = views[0], heads[0]
         too_new = False
         for head, view in ((head, view) for head in reversed(heads) for view in views):
             ceiling = costs[head.value] - costs[view.value] - 1
@@ -68,10 +70,24 @@ class Planner:
                     if plan.opset > opset:
                         too_new = True
                     elif best is None or plan.saving > best.saving:
-                        best = plan
+                        best, ends = plan, (view, head)
         if best is None and not too_new:
             raise self._refusal
+        view, head = ends
+        if best is not None and (via := self._free_detour(view, best.form)):
+            removed = costs[head.value] - costs[view.value]
+            return self._plan(view, head, replace(best.form, via=via), removed)
         return best
+
+    def _free_detour(self, view: View, form: Form) -> Layout | None:
+        """Transposes there and back, which spare OpenVINO a slow copy and the target cancels."""
+        is_direct = view is self.norm.views[0] and layouts.flat(view.layout) == layouts.flat(
+            form.layout
+        )
+        is_static = dims.static(layouts.shape(view.layout)) is not None
+        if self._target.cancels_transposes_across_splits and is_direct and is_static:
+            return channels_last.split_layout(self.norm)
+        return None
 
     def textbook(self) -> Patch | None:
         """The spelling that onnxruntime fuses as it loads a model; None if that is no change."""

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from normfold.analysis import layout as layouts
 from normfold.analysis import load_time_fusions
 from normfold.analysis.norms import kind, ties
 from normfold.analysis.norms.find import LookAlike, Norm, find_norms
@@ -10,13 +9,11 @@ from normfold.graph import nodes
 from normfold.graph.facts.exactness import Exactness
 from normfold.passes import cost
 from normfold.passes.findings import leave, settle
-from normfold.passes.fuse import offsets
+from normfold.passes.fuse import channels_last, offsets
 from normfold.passes.fuse.plan import ANY_OPSET, Plan, Planner
 from normfold.passes.jobs import Context
 from normfold.records import Site
 from normfold.remarks import Reason, Refusal
-
-_FEW_CHANNELS = 64  # Up to here the copy cost OpenVINO up to 13% of a block, and beyond it 1%.
 
 
 @dataclass(eq=False)
@@ -71,13 +68,8 @@ class Survey:
             raise Refusal(Reason.EXACT_VALUES, because)
 
     def _require_cheap_layout(self, norm: Norm) -> None:
-        target, channels = self._context.target, norm.views[0].layout[-1]
-        source = norm.views[0].value.producer()
-        follows_conv = source is not None and source.op_type == "Conv"
-        grouped = [view.layout[-1] for view in norm.views if norm.is_mixed(view.layout[-1])]
-        counts = [layouts.size(axis) for axis in grouped if axis != channels]
-        is_narrow = any(isinstance(count, int) and count <= _FEW_CHANNELS for count in counts)
-        if target.keeps_channels_last and follows_conv and is_narrow:
+        target = self._context.target
+        if target.keeps_channels_last and channels_last.split_layout(norm):
             because = f"{target.any_name} runs it fastest with the channels last, as it is"
             raise Refusal(Reason.NO_FASTER_FORM, because, "--target generic fuses it")
 
