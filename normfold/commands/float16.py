@@ -6,6 +6,7 @@ from typing import NamedTuple
 import onnx
 
 from normfold.errors import InputError, RunError
+from normfold.graph import ifs
 from normfold.graph.halves import half_types, has_halves
 from normfold.io import protos
 from normfold.io.stored_model import StoredModel
@@ -37,12 +38,11 @@ def lower(fused: StoredModel, recipe: Recipe, runtime: Runtime, report: Report) 
         if not is_asked and not exponents:
             return Lowered(fused)
         scaled = {name: (scaled_name(name, e), 2.0**e) for name, e in exponents.items()}
-        models = safety.unscaled, safe
-        checks = (
-            [scaling.check(runtime, models, safety.ranges.feeds, scaled)]
-            if scaled and recipe.check
-            else []
-        )
+        ways = zip(ifs.ways(safety.unscaled), ifs.ways(safe), safety.ranges.feeds)
+        checks = [
+            scaling.check(runtime, (old, new), feeds, scaled)
+            for old, new, feeds in (ways if scaled and recipe.check else ())
+        ]
         risks = [risk for risk in safety.risks() if is_asked or risk.kind not in ("mask fill", "ε")]
         converted, kept = safety.converted() if recipe.precision == "float16" else (None, [])
     except RunError as error:
@@ -67,7 +67,7 @@ def lower(fused: StoredModel, recipe: Recipe, runtime: Runtime, report: Report) 
             "or give --precision float16, which does."
         )
     is_changed = exponents or any(risk.action != LEFT for risk in risks)
-    return Lowered(safe if is_changed else fused, converted, tuple(checks))
+    return Lowered(ifs.closed(safe) if is_changed else fused, converted, tuple(checks))
 
 
 def _has_float16(model: StoredModel) -> bool:
@@ -104,5 +104,5 @@ def _basis(safety: Safety) -> str:
     ranges = safety.ranges
     advice = "" if ranges.is_given else "; real --inputs may drive them higher"
     has_bodies = any(any(protos.subgraphs(node)) for node in ranges.flow.nodes)
-    unseen = " Those inside If, Loop and Scan were not measured." * has_bodies
+    unseen = " Those inside some If, Loop or Scan were not measured." * has_bodies
     return f"The peaks are from {ranges.basis}{advice}.{unseen}"

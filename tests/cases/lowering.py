@@ -18,10 +18,7 @@ def _rounded_weights(graph, types):
             tensor.CopyFrom(numpy_helper.from_array(rounded, tensor.name))
 
 
-def lowered(model, everything=True):
-    """A float32 model that rounds after each op: every float, or only those that were float16."""
-    model = onnx.shape_inference.infer_shapes(model)
-    graph, types = model.graph, (F16, F32) if everything else (F16,)
+def _round(graph, types):
     infos = (*graph.value_info, *graph.output)
     names = {info.name for info in infos if info.type.tensor_type.elem_type in types}
     _rounded_weights(graph, types)
@@ -31,6 +28,8 @@ def lowered(model, everything=True):
         for attribute in node.attribute:
             if attribute.name in ("to", "dtype") and attribute.i == F16:
                 attribute.i = F32
+            elif attribute.HasField("g"):
+                _round(attribute.g, types)
         for index, name in enumerate(node.output):
             if name in names:
                 node.output[index] = f"{name}/wide"
@@ -41,6 +40,12 @@ def lowered(model, everything=True):
             info.type.tensor_type.elem_type = F32
     del graph.node[:], graph.value_info[:]
     graph.node.extend(nodes)
+
+
+def lowered(model, everything=True):
+    """A float32 model that rounds after each op: every float, or only those that were float16."""
+    model = onnx.shape_inference.infer_shapes(model)
+    _round(model.graph, (F16, F32) if everything else (F16,))
     return model
 
 

@@ -225,3 +225,34 @@ def test_large_model_is_measured_a_few_weights_at_a_time(monkeypatch):
     monkeypatch.setattr(Runtime, "session", session)
     assert normfold.optimize(model, precision="float16", check=False).model == expected
     assert max(held) == 1
+
+
+def merged_decoder(second="m = Mul(x, two)"):
+    """Both branches have the same layers, names and weights, as with and without a cache."""
+    layers = """s = MatMul(m, A) n = LayerNormalization(s, G, B) w = MatMul(n, W) t = Add(s, w)
+        o = LayerNormalization(t, G, B) size = Shape(o)"""
+    body = f"""y, k = If(cached) <
+        then_branch = a () => (float[n,256] o, int64[2] size) {{ m = Relu(x) {layers} }},
+        else_branch = b () => (float[n,256] o, int64[2] size) {{ {second} {layers} }}>"""
+    weights = {"A": noise(256, 256) * 4e3, "W": noise(256, 256, seed=1) * 4e3, "two": 8.0}
+    weights |= {"G": 1 + noise(256) / 5, "B": noise(256) / 5, "far": np.array([10**6])}
+    used = {name: value for name, value in weights.items() if name in body}
+    ports = "(float[n,256] x, bool cached) => (float[n,256] y, int64[2] k)"
+    return graph(f"{ports} {{ {body} }}", **used)
+
+
+@pytest.mark.parametrize("cached", [True, False])
+def test_both_branches_of_an_if_are_mended_and_share_their_weights(cached):
+    model = merged_decoder()
+    safe, half = assert_mended(model, {"x": noise(6, 256), "cached": np.array(cached)})
+    assert [node.op_type for node in safe.graph.node] == ["If"]
+    assert sorted(op_types(safe)) == sorted(op_types(model))
+    assert safe.ByteSize() < 1.02 * model.ByteSize() and half.ByteSize() < 0.52 * model.ByteSize()
+
+
+def test_if_with_a_branch_that_never_runs_stays_in_float32():
+    model = merged_decoder("m = Gather(x, far)")
+    feeds = {"x": noise(6, 256), "cached": np.array(True)}
+    result = normfold.optimize(model, precision="float16", inputs=feeds, check=False)
+    assert any("inside this If" in risk.action for risk in result.report.float16)
+    assert snr(first_output(model, feeds), first_output(result.model, feeds)) > 100

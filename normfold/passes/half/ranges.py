@@ -1,17 +1,16 @@
 """How large each float tensor gets, by running the model in float32."""
 
 import math
-from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 import onnx
 
 from normfold.errors import RunError
-from normfold.graph import nodes
+from normfold.graph import ifs, nodes
 from normfold.graph.dataflow import Dataflow
-from normfold.inputs import special_ids
-from normfold.inputs.samples import gather
+from normfold.inputs import files, special_ids
+from normfold.inputs.samples import made_up
 from normfold.inputs.sizes import Implied
 from normfold.io import tensors
 from normfold.io.stored_model import StoredModel
@@ -49,32 +48,49 @@ class Size:
 
 
 class Ranges:
-    """Of the main graph's tensors. Raises `RunError` if the model does not run."""
+    """Of the tensors of an opened model's main graph. Raises `RunError` if a way does not run."""
 
     def __init__(self, model: StoredModel, runtime: Runtime, implied: Implied) -> None:
         self._model, self._weights = model, dict[str, Size]()
-        wide = half.in_float32(model)
-        is_given = runtime.settings.inputs is not None
-        usual = gather(
-            StreamingRunner(runtime, HOME, wide), implied, None if is_given else _MADE_UP
-        )
-        self.feeds: Feeds = usual.feeds[0]
-        self.flow, flow = Dataflow(model, self.feeds), Dataflow(wide, self.feeds)
+        self.is_given, self._has_special_ids = runtime.settings.inputs is not None, False
+        self.flow = Dataflow(model, ())
         self.sizes: dict[str, Size] = {}
         self.types: dict[str, int] = {}
         runtime.settings.progress("Measuring ranges", 0, 1)
-        for feeds in usual.feeds:
-            self._measure(runtime, flow, feeds)
-        special = list(
-            special_ids.variations(usual.feeds[len(usual.feeds) > 1], flow, runtime.settings.seed)
+        ways = [StreamingRunner(runtime, HOME, half.in_float32(way)) for way in ifs.ways(model)]
+        # One input for each way.
+        self.feeds = [self._measure_way(way, implied, is_forced=len(ways) > 1) for way in ways]
+        self.flow = Dataflow(model, self.feeds[0])
+
+    @property
+    def basis(self) -> str:
+        usual = "your inputs" if self.is_given else "made-up inputs"
+        return usual + " and the special ids" * self._has_special_ids
+
+    def _measure_way(self, runner: StreamingRunner, implied: Implied, *, is_forced: bool) -> Feeds:
+        settings = runner.runtime.settings
+        given = (
+            [] if settings.inputs is None else files.batches(settings.inputs, runner.model.proto)
         )
-        for feeds in special:
-            with suppress(RunError):  # The model does not take them.
-                self._measure(runtime, flow, feeds)
-        self.is_given = is_given
-        self.basis = (
-            "your inputs" if is_given else "made-up inputs"
-        ) + " and the special ids" * bool(special)
+        taken = [feeds for feeds in given if self._takes(runner, feeds, must=not is_forced)]
+        if not taken:  # The user's inputs may all be for the other branch.
+            self.is_given, taken = False, made_up(runner, implied, _MADE_UP).feeds
+            for feeds in taken:
+                self._takes(runner, feeds, must=True)
+        flow = Dataflow(runner.model, taken[0])
+        for feeds in special_ids.variations(taken[len(taken) > 1], flow, settings.seed):
+            self._has_special_ids |= self._takes(runner, feeds, must=False)
+        return taken[0]
+
+    def _takes(self, runner: StreamingRunner, feeds: Feeds, *, must: bool) -> bool:
+        """Measure one input, if the model takes it."""
+        try:
+            self._measure(runner.runtime, Dataflow(runner.model, feeds), feeds)
+        except RunError:
+            if must:
+                raise
+            return False
+        return True
 
     def _measure(self, runtime: Runtime, flow: Dataflow, feeds: Feeds) -> None:
         needed = (flow.nodes[index] for index in flow.behind(flow.outputs, ())[0])

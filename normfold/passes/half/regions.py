@@ -1,6 +1,7 @@
 """Group the tensors that must share one factor, and choose a power of two for each group."""
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 from normfold.graph.nodes import DATA_OPERANDS
@@ -52,6 +53,8 @@ class Regions:
         self.all = list(dict.fromkeys(self.of.values()))
         for region in self.all:
             self._choose(region, only_overflowing)
+        self._align_twins()
+        for region in self.all:
             if not ignored.isdisjoint(region.members):  # A Softmax needs its true scores.
                 region.exponent = 0
 
@@ -138,6 +141,19 @@ class Regions:
         )
         needed = _fitting(peak * _LEAST_HEADROOM)
         region.exponent = max(min(max(_fitting(reach), self._lowest(region)), needed), -_MOST)
+
+    def _align_twins(self) -> None:
+        """Regions with the same weights, as in two branches, take one factor: no copy is needed."""
+        twins: dict[frozenset[tuple[str, int]], list[Region]] = defaultdict(list)
+        for region in self.all:
+            roots = ((constants.root(name, self._flow), power) for name, power in region.weights)
+            key = frozenset((root[0], power) for root, power in roots if root and root[1].dims[1:])
+            if key and not region.square_power and not region.is_statistic:
+                twins[key].append(region)
+        for regions in twins.values():
+            least = min(region.exponent for region in regions)
+            for region in regions:
+                region.exponent = least
 
     def _overflows(self, region: Region) -> bool:
         free = (name for name in region.members if name not in self.pinned)

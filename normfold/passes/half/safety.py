@@ -1,11 +1,14 @@
 """The steps from a fused model to one that is safe in float16, and what they found."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cached_property
 
 import numpy as np
 import onnx
 
+from normfold.errors import RunError
+from normfold.graph import ifs
 from normfold.graph.dataflow import Dataflow
 from normfold.graph.editable_model import EditableModel
 from normfold.inputs.sizes import Implied
@@ -32,8 +35,8 @@ class Safety:
     ) -> None:
         editable = EditableModel(model)
         self._runtime, self._implied = runtime, Implied.of(editable.facts)
-        self.unscaled = _plain(editable.snapshot())
-        self.ranges = Ranges(self.unscaled, runtime, self._implied)
+        self.ranges = self._measured(_plain(editable.snapshot()))
+        self.unscaled = self.ranges.flow.model
         self._fills = fills.found(self.ranges)
         self._filled = {name for fill in self._fills.values() for name in fill.reach}
         too_large = {name for name, fill in self._fills.items() if fill.value < -LARGEST_HALF}
@@ -43,8 +46,15 @@ class Safety:
             self._roles, self.ranges, self._filled, only_overflowing=only_overflowing
         )
 
+    def _measured(self, model: StoredModel) -> Ranges:
+        if (opened := ifs.opened(model)) is not model:
+            with suppress(RunError):  # A branch runs on no input that could be found.
+                return Ranges(_plain(opened), self._runtime, self._implied)
+        return Ranges(model, self._runtime, self._implied)
+
     @cached_property
     def rescaled(self) -> Rescaled:
+        """Like `unscaled`, it has its Ifs opened."""
         model, exponents = rescaled(self._roles, self._regions, self.ranges)
         return Rescaled(fills.lowered(model, self._lowered), exponents)
 
@@ -62,7 +72,7 @@ class Safety:
                     (ranges.sizes[n].peak for n in node.output if n in ranges.sizes), default=0
                 )
                 risks.append(Risk(node.output[0], "op", peak, f"stays in float32, as {reason}"))
-        return Converter(ranges, wide).run(), risks
+        return ifs.closed(Converter(ranges, wide).run()), risks
 
     def risks(self) -> Iterator[Risk]:
         """What float16 would spoil in the model as it is, and what is scaled for headroom."""

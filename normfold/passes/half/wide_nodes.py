@@ -24,7 +24,7 @@ RANGE, FAINT = "its values pass float16's range", "its values are too small for 
 COUNTS = "it computes with sizes or positions, which float16 holds only up to 2,048"
 EPSILON = "its ε is too small for float16"
 NO_FORM = "the op has no float16 form that is sure to run"
-SUBGRAPH = "the tensors inside an If, Loop or Scan cannot be measured"
+SUBGRAPH = "the tensors inside this If, Loop or Scan could not be measured"
 
 
 @cache
@@ -116,4 +116,4 @@ def _is_count(node: onnx.NodeProto, data: list[str], counts: set[str], ranges: R
 
 def _is_bytes(name: str, ranges: Ranges) -> bool:
     sources = ranges.flow.behind([name], ())[1]
-    return all(getattr(ranges.feeds[source], "itemsize", 0) == 1 for source in sources)
+    return all(getattr(ranges.feeds[0][source], "itemsize", 0) == 1 for source in sources)

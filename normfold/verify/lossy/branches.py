@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import onnx
 
-from normfold.graph import nodes
+from normfold.graph import ifs, nodes
 from normfold.graph.dataflow import Dataflow
 from normfold.io import protos
 from normfold.io.stored_model import StoredModel
@@ -22,12 +22,10 @@ def with_layers(model: StoredModel) -> list[onnx.NodeProto]:
         node
         for node in model.proto.graph.node
         if node.op_type == "If"
-        and (has_weights(node) or any(inner.op_type in working for inner in protos.walk([node])))
+        and (
+            ifs.has_weights(node) or any(inner.op_type in working for inner in protos.walk([node]))
+        )
     ]
-
-
-def has_weights(node: onnx.NodeProto) -> bool:
-    return any(nodes.is_linear_in_any_form(inner.op_type) for inner in protos.walk([node]))
 
 
 def taken(runner: ModelRunner, feeds: Feeds) -> Choices:

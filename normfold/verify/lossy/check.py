@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from normfold.errors import RunError
+from normfold.graph import ifs
 from normfold.graph.dataflow import Dataflow
 from normfold.inputs.generate import Sample
 from normfold.inputs.samples import Samples
@@ -183,7 +184,7 @@ class LossyCheck:
                 layers += walk(others, next(taking, feeds))
             except RunError:
                 detail = f"no input takes the other branch of '{node.output[0]}'; try --inputs"
-                if branches.has_weights(node):  # Others mostly mend shapes that are not there.
+                if ifs.has_weights(node):  # Others mostly mend shapes that are not there.
                     doubts.stop(self._provider, Verdict.INCONCLUSIVE, detail)
         found = self._outcome(layers, feeds)
         found.add(doubts)
