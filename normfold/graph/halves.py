@@ -14,6 +14,12 @@ from normfold.io import protos
 from normfold.io.tensors import HALF_TYPES
 
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
+# The type variables of the inputs and the outputs of onnxruntime's own norms.
+_ONNXRUNTIME_VARIABLES = {
+    "SimplifiedLayerNormalization": (["T", "V"], ["V", "U"]),
+    "SkipLayerNormalization": (["T"], ["T", "U", "U", "T"]),
+    "SkipSimplifiedLayerNormalization": (["T"], ["T", "U", "U", "T"]),
+}
 
 
 def half_types(
@@ -30,7 +36,7 @@ def half_types(
             found[name] = dtype
     known = ChainMap(found, dict(outer or {}))
     for node in graph.node:
-        if node.domain in protos.STANDARD_DOMAINS:
+        if node.domain in protos.STANDARD_DOMAINS or node.op_type in _ONNXRUNTIME_VARIABLES:
             _follow(node, opset, known)
     found.pop("", None)
     return found
@@ -79,8 +85,8 @@ def _paired(names: Sequence[str], variables: Sequence[str]) -> list[tuple[str, s
 
 @cache
 def _type_variables(op_type: str, opset: int) -> tuple[list[str], list[str]]:
-    if op_type == "SimplifiedLayerNormalization":  # onnxruntime's own, in the standard's domain.
-        return ["T", "V"], ["V", "U"]
+    if op_type in _ONNXRUNTIME_VARIABLES:
+        return _ONNXRUNTIME_VARIABLES[op_type]
     if not onnx.defs.has(op_type, opset):
         return [], []
     schema = onnx.defs.get_schema(op_type, opset)

@@ -256,3 +256,20 @@ def test_if_with_a_branch_that_never_runs_stays_in_float32():
     result = normfold.optimize(model, precision="float16", inputs=feeds, check=False)
     assert any("inside this If" in risk.action for risk in result.report.float16)
     assert snr(first_output(model, feeds), first_output(result.model, feeds)) > 100
+
+
+@pytest.mark.parametrize(
+    ("op", "affine"),
+    [("SkipLayerNormalization", "G, B, b"), ("SkipSimplifiedLayerNormalization", "G, b")],
+)
+def test_stream_through_onnxruntime_skip_norms(op, affine):
+    model = dense(f"""a = MatMul(x, A) w = MatMul(x, W)
+        n, , , s = com.microsoft.{op}(a, w, {affine})
+        v = MatMul(n, V) y = com.microsoft.{op}<epsilon=1e8>(v, s, {affine})""")
+    model.opset_import.add(domain="com.microsoft", version=1)
+    result = normfold.optimize(model, precision="float16-safe", strict=True)
+    assert op_types(result.model) == op_types(model)
+    assert snr(first_output(model, X), first_output(result.model, X)) > 100
+    stream = next(node for node in result.model.graph.node if node.op_type == op).output[3]
+    result.model.graph.output.add(name=stream)
+    assert np.abs(run(result.model, **X)[1]).max() < 65504 / 16

@@ -8,7 +8,7 @@ from normfold.graph.nodes import DATA_OPERANDS
 from normfold.io.tensors import LARGEST_HALF, SMALLEST_HALF
 from normfold.passes.half import bounds, constants
 from normfold.passes.half.ranges import Ranges
-from normfold.passes.half.roles import Kind, Roles
+from normfold.passes.half.roles import SKIP_SUM, Kind, Roles
 
 # Times the largest value seen. Scaling costs nothing until numbers underflow, so this is generous.
 _HEADROOM = 16
@@ -68,6 +68,8 @@ class Regions:
             is_of_statistics = bool(read) and all(r.square_power or r.is_statistic for r in read)
             if role.kind is Kind.LINEAR and role.data[1:]:
                 self._merge([read[-1], self.of[made[0]]])
+            elif role.kind is Kind.NORM and role.data[1:]:
+                self._merge([*read, *(self.of[n] for n in node.output[SKIP_SUM:] if n in self.of)])
             elif role.kind is Kind.SQUARE:
                 self.of[made[0]].square_power = role.power
             elif role.kind is Kind.POWER and is_of_statistics:

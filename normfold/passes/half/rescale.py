@@ -13,9 +13,9 @@ from normfold.passes.half import constants
 from normfold.passes.half.constants import Use, scaled_name
 from normfold.passes.half.ranges import Ranges
 from normfold.passes.half.regions import Regions
-from normfold.passes.half.roles import Kind, Role, Roles
+from normfold.passes.half.roles import SKIP_NORMS, SKIP_SUM, Kind, Role, Roles
 
-_USUAL_EPSILON = 1e-5  # Of every norm op that states none.
+_USUAL_EPSILON, _SKIP_EPSILON = 1e-5, 1e-12  # Of a norm op that states none.
 
 
 class Rescaled(NamedTuple):
@@ -59,10 +59,11 @@ class _Writer:
         wanted: dict[Use, int] = {}
         for index, (node, role) in enumerate(zip(flow.nodes, self._roles.all)):
             ports.append(own := self._ports(node, role))
-            self._exponents |= {
-                n: own.writes for n in node.output if own.writes and n in self._regions.of
-            }
             first = own.reads[role.data[0]] if role.data else 0
+            written = dict.fromkeys(node.output, own.writes)
+            if node.op_type in SKIP_NORMS:
+                written |= dict.fromkeys(node.output[SKIP_SUM:], first)
+            self._exponents |= {n: e for n, e in written.items() if e and n in self._regions.of}
             for at, (of_output, of_input) in role.weights.items():
                 if (
                     at < len(node.input)
@@ -84,6 +85,9 @@ class _Writer:
         has = {at: self._exponents.get(node.input[at], 0) for at in role.data}
         if role.kind is Kind.PASSING:
             return _Ports(dict.fromkeys(role.data, planned), planned)
+        if role.kind is Kind.NORM and role.data[1:]:
+            stream = self._regions.of[node.input[0]].exponent
+            return _Ports(dict.fromkeys(role.data, stream), planned)
         if role.kind is Kind.SQUARE:
             root = int(planned / role.power)
             return _Ports(dict.fromkeys(role.data, root), int(root * role.power))
@@ -155,6 +159,7 @@ def _scale_epsilon(node: onnx.NodeProto, exponent: int) -> None:
     """norm(k·x, k²·ε) == norm(x, ε)."""
     stated = next((a for a in node.attribute if a.name == "epsilon"), None)
     if stated is None:
-        node.attribute.append(onnx.helper.make_attribute("epsilon", _USUAL_EPSILON))
+        usual = _SKIP_EPSILON if node.op_type in SKIP_NORMS else _USUAL_EPSILON
+        node.attribute.append(onnx.helper.make_attribute("epsilon", usual))
         stated = node.attribute[-1]
     stated.f *= 4.0**exponent

@@ -26,6 +26,9 @@ _PASSING: dict[str, tuple[int, ...] | None] = {
 }
 _NUMBERS_AS_ATTRIBUTES = ("min", "max", "value", "extrapolation_value")
 NORMS = nodes.FUSED_NORMS | {"SimplifiedLayerNormalization", "LpNormalization"}
+# These add two inputs and a bias, and normalize the sum. For each, the input that holds that bias.
+SKIP_NORMS = {"SkipLayerNormalization": 4, "SkipSimplifiedLayerNormalization": 3}
+SKIP_SUM = 3  # The output that holds the sum.
 # The input that takes a layer's factor, and its bias.
 _WEIGHTED = {"Conv": (1, 2), "ConvTranspose": (1, 2), "Gemm": (1, 2), "MatMulNBits": (2, 5)}
 
@@ -70,7 +73,7 @@ class Roles:
 
     def _of(self, node: onnx.NodeProto) -> Role:
         op, sizes = node.op_type, self._ranges.sizes
-        is_known = node.domain in protos.STANDARD_DOMAINS or op == "MatMulNBits"
+        is_known = node.domain in protos.STANDARD_DOMAINS or op in ("MatMulNBits", *SKIP_NORMS)
         if not is_known or not self.flow.dynamic.intersection(node.output):
             return Role()
         if op == "QuantizeLinear" and self._is_constant(node, 1) and node.input[0] in sizes:
@@ -79,14 +82,20 @@ class Roles:
             return Role()
         if op in _PASSING:
             return self._passing(node)
+        statistics = node.output[1 : SKIP_SUM if op in SKIP_NORMS else None]
+        has_statistics = any(n in self.flow.readers or n in self.flow.outputs for n in statistics)
+        if op in SKIP_NORMS:
+            return Role() if has_statistics else self._skip_norm(node)
         if op in NORMS:
-            has_statistics = any(
-                n in self.flow.readers or n in self.flow.outputs for n in node.output[1:]
-            )
             has_gain = len(node.input) > 1 and self._is_constant(node, 1, 2)
             weights = {1: (1, 0), 2: (1, 0)} if has_gain else {}
             return Role() if has_statistics else Role(Kind.NORM, (0,), weights)
         return self._power(node) or self._linear(node) or self._product(node) or Role()
+
+    def _skip_norm(self, node: onnx.NodeProto) -> Role:
+        if not self._is_constant(node, 2, 3, 4) or not self.flow.dynamic.issuperset(node.input[:2]):
+            return Role()
+        return Role(Kind.NORM, (0, 1), {2: (1, 0), 3: (1, 0), SKIP_NORMS[node.op_type]: (0, 1)})
 
     def _passing(self, node: onnx.NodeProto) -> Role:
         listed = _PASSING[node.op_type] or range(len(node.input))
