@@ -8,6 +8,7 @@ import onnx_ir as ir
 from normfold.errors import RunError
 from normfold.inputs.generate import Sample
 from normfold.inputs.samples import Samples
+from normfold.io import tensors
 from normfold.io.tensors import MASKED
 from normfold.records import Verdict
 from normfold.runners import half
@@ -49,7 +50,9 @@ def _minding_overflow(
     failed = [item for item in outcome.comparisons if item.verdict is not Verdict.AGREE]
     if not failed or outcome.candidate_fails or outcome.feeds is None:
         return outcome
-    old, new = (overflow.first(runner, outcome.feeds) for runner in (reference, candidate))
+    spoiled = (item.feeds for item in samples.usual if tensors.has_nan([*item.outputs.values()]))
+    feeds = next(spoiled, outcome.feeds)
+    old, new = (overflow.first(runner, feeds) for runner in (reference, candidate))
     if old and not new:
         with suppress(RunError):
             exact = reference.of(half.in_float32(reference.model))

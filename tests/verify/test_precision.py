@@ -88,3 +88,12 @@ def test_tolerance_keeps_the_layer_checks():
     loose = {"rtol": 1e-2, "atol": 1e-2}
     assert normfold.check(model("Identity"), model("Relu"), **loose).verdict == "differ"
     assert normfold.check(model("Relu"), model("Relu", 1.001), **loose)
+
+
+def test_overflow_below_zero_on_a_later_input_is_found():
+    text = """(float16[n,8] x) => (float16[n,8] y) {
+        a = Abs(x) s = Mul(a, k) y = LayerNormalization(s, G) }"""
+    model = graph(text, k=np.float16(-3000), G=np.ones(8, np.float16))
+    inputs = [{"x": (noise(4, 8) * size).astype(np.float16)} for size in (1, 30)]
+    notes = normfold.optimize(model, inputs=inputs, strict=True).report.notes
+    assert any("reference overflows float16 at Mul 's'" in note for note in notes)
