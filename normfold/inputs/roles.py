@@ -32,10 +32,12 @@ class Use:
 
     role: Role
     rows: int = 0  # Of the smallest table that it indexes.
+    table: onnx.TensorProto | None = None  # A stored one whose rows it picks, as they are numbered.
 
 
 def use_of(name: str, flow: Dataflow) -> Use:
     tables: list[int] = []
+    table = None
     found: set[Role] = set()
     pending, seen = [(name, 0.0, False)], {name}
     while pending and len(seen) < _MAX_VISITS:
@@ -47,6 +49,8 @@ def use_of(name: str, flow: Dataflow) -> Use:
                 found.add(Role.POSITIONS)
             elif kind.startswith("Gather") and node.input[0] != current:
                 tables += [rows - int(offset) for rows in _rows(node, flow)]
+                if kind == "Gather" and not offset and not any(a.i for a in node.attribute):
+                    table = flow.stored(node.input[0])
             elif kind == "OneHot" and (depth := _number(node.input[1], flow)):
                 tables.append(int(depth))
             elif kind == "Mul" and number is not None and number < -999:
@@ -65,7 +69,7 @@ def use_of(name: str, flow: Dataflow) -> Use:
                 pending += [(output, shifted, multiplied or is_linear) for output in new]
                 seen.update(new)
     if tables:
-        return Use(Role.INDICES, max(1, min(tables)))
+        return Use(Role.INDICES, max(1, min(tables)), table)
     return Use(next((role for role in Role if role in found), Role.OTHER))
 
 

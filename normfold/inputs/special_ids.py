@@ -1,4 +1,4 @@
-"""Inputs made of the ids at both ends of a vocabulary.
+"""Inputs made of the ids at both ends of a vocabulary, and of those with the largest rows.
 
 Punctuation and the marks for a text's start and end lie there. A language model's largest
 activations arise at those, and are hundreds of times what random ids give.
@@ -10,6 +10,7 @@ import numpy as np
 
 from normfold.graph.dataflow import Dataflow
 from normfold.inputs import roles
+from normfold.io import tensors
 from normfold.options import Feeds
 
 _VOCABULARY = 256  # Rows from which a table holds tokens, not their types or the like.
@@ -30,3 +31,17 @@ def variations(feeds: Feeds, flow: Dataflow, seed: int) -> Iterator[Feeds]:
             ids[1:2, ..., :1] = rng.integers(3, _COMMON)  # Many texts start with no mark.
             changed[name] = ids.astype(feeds[name].dtype)
         yield changed
+    tables = {name: table for name in tokens if (table := uses[name].table) is not None}
+    if tables:
+        loudest = {n: _loudest(flow.model.tensor(table), tokens[n]) for n, table in tables.items()}
+        yield feeds | {
+            name: np.resize(ids, feeds[name].shape).astype(feeds[name].dtype)
+            for name, ids in loudest.items()
+        }
+
+
+def _loudest(table: tensors.Tensor, rows: int) -> tensors.Array:
+    """The first so many ids, by the largest number in their rows."""
+    parts = (piece.reshape(len(piece), -1) for _, piece in tensors.pieces(table))
+    peaks = np.concatenate([np.abs(part.astype(np.float32)).max(1, initial=0) for part in parts])
+    return np.argsort(-peaks[:rows], kind="stable")
