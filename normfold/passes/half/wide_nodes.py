@@ -42,7 +42,7 @@ def half_ports(op_type: str, opset: int) -> tuple[list[bool], list[bool]]:
 def reasons(ranges: Ranges, filled: set[str]) -> dict[int, str]:
     """By the node's index. An empty reason is for a constant, which the runtime computes once."""
     flow, found = ranges.flow, dict[int, str]()
-    counts, guarded = set[str](), set[str]()
+    counts, guarded, angles = set[str](), set[str](), _angles(ranges)
     for index, (node, reads) in enumerate(zip(flow.nodes, flow.reads)):
         floats = [name for name in node.output if name in ranges.sizes]
         data = [n for n in reads if n in flow.dynamic and n in ranges.sizes]
@@ -52,7 +52,7 @@ def reasons(ranges: Ranges, filled: set[str]) -> dict[int, str]:
             found[index] = ""
         elif reason := _by_op(node, flow.model.opset) or _by_size(node, ranges, filled):
             found[index] = reason
-        elif floats and _is_count(node, data, counts, ranges):
+        elif index in angles or (floats and _is_count(node, data, counts, ranges)):
             found[index] = COUNTS
         elif guarded.intersection(reads):
             found[index] = EPSILON
@@ -63,6 +63,19 @@ def reasons(ranges: Ranges, filled: set[str]) -> dict[int, str]:
         )
         if found.get(index) == EPSILON and (passes_on or guarded.isdisjoint(reads)):
             guarded.update(floats)
+    return found
+
+
+def _angles(ranges: Ranges) -> set[int]:
+    """The nodes up to each sine of mere inputs, such as a timestep, which may be large."""
+    flow, found = ranges.flow, set[int]()
+    learned, integers = set[str](), flow.dynamic - ranges.sizes.keys()
+    for node, reads in zip(flow.nodes, flow.reads):
+        is_layer = nodes.is_linear_in_any_form(node.op_type) and flow.dynamic.intersection(reads)
+        if is_layer or not learned.isdisjoint(reads[: nodes.DATA_OPERANDS.get(node.op_type)]):
+            learned.update(node.output)
+        elif node.op_type in ("Sin", "Cos"):
+            found.update(flow.behind(node.output, integers)[0])
     return found
 
 
