@@ -30,6 +30,7 @@ class Region:
     square_power: float = 0  # Not 0 if it holds the squares inside a norm, or their root.
     is_statistic: bool = False  # Its factor follows from that of such squares.
     exponent: int = 0
+    is_cramped: bool = False  # Underflow leaves it less headroom than any other region gets.
     peak: float = 0
     largest: str = ""
 
@@ -74,6 +75,8 @@ class Regions:
                 self.of[made[0]].square_power = role.power
             elif role.kind is Kind.POWER and is_of_statistics:
                 self.of[made[0]].is_statistic = True
+            elif role.kind is Kind.POWER and node.op_type == "Div":  # A constant over a tensor.
+                role.kind, role.weights = Kind.LINEAR, {0: (1, 1)}
             elif role.kind is Kind.POWER:
                 role.kind, role.data = Kind.FIXED, ()
             elif self.divisor(node.op_type, list(node.input)) is not None:
@@ -87,6 +90,8 @@ class Regions:
         """Which operand is a norm's deviation or its reciprocal, if the other is an activation."""
         if op_type not in ("Mul", "Div") or not self.of.keys() >= {*inputs}:
             return None
+        if op_type == "Div" and self.of[inputs[0]] is self.of[inputs[1]]:
+            return 1
         for index in (1, 0) if op_type == "Mul" else (1,):
             region = self.of[inputs[index]]
             if region.is_statistic or region.square_power == 1:
@@ -130,12 +135,18 @@ class Regions:
             return
         if only_overflowing and not self._overflows(region):
             return
-        if region.square_power:
+        if region.square_power and self._has_root(region):
             squares = region.squared(peak)
-            if not _FAINT_SQUARES < squares < 4 * _SQUARES and self._has_root(region):
+            if not _FAINT_SQUARES < squares < 4 * _SQUARES:
                 half = max(-_MOST, min(math.floor(math.log2(_SQUARES / squares) / 2), _MOST))
                 region.exponent = int(half * region.square_power)
-            return
+        elif peak < SMALLEST_HALF and region.normalized:
+            region.exponent = _MOST if all(power > 0 for _, power in region.weights) else 0
+        elif region.square_power != 1:
+            self._make_room(region, free)
+
+    def _make_room(self, region: Region, free: list[str]) -> None:
+        sizes, peak = self._ranges.sizes, region.peak
         is_guess = region.normalized and not self._ranges.is_given
         headroom = _HEADROOM_MADE_UP if is_guess else _HEADROOM
         reach = max(
@@ -143,6 +154,8 @@ class Regions:
         )
         needed = _fitting(peak * _LEAST_HEADROOM)
         region.exponent = max(min(max(_fitting(reach), self._lowest(region)), needed), -_MOST)
+        region.exponent -= region.exponent % 2 if region.square_power else 0  # Its root's is half.
+        region.is_cramped = region.exponent > _fitting(min(reach, peak * _HEADROOM))
 
     def _align_twins(self) -> None:
         """Regions with the same weights, as in two branches, take one factor: no copy is needed."""

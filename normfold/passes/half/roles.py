@@ -78,6 +78,8 @@ class Roles:
             return Role()
         if op == "QuantizeLinear" and self._is_constant(node, 1) and node.input[0] in sizes:
             return Role(Kind.LINEAR, (0,), {1: (0, 1)})
+        if op == "DynamicQuantizeLinear" and node.input[0] in sizes:
+            return Role(Kind.PASSING, (0,))  # Its codes stay, and its step takes the factor.
         if node.output[0] not in sizes and op != "Split":
             return Role()
         if op in _PASSING:
@@ -113,7 +115,7 @@ class Roles:
         op, first = node.op_type, node.input[0] if node.input else ""
         power = {"Sqrt": 0.5, "Reciprocal": -1.0, "ReduceSumSquare": 2.0}.get(op)
         if op == "Pow":
-            power = self._number(node.input[1])
+            power = self.number(node.input[1])
         if op == "ReduceL2":  # Its squares are inside, so it is scaled like them.
             return Role(Kind.SQUARE, (0,))
         if op == "Mul" and node.input[1] == first:
@@ -125,7 +127,7 @@ class Roles:
         assert power is not None
         return Role(Kind.SQUARE if power == 2 else Kind.POWER, (0,), power=power)
 
-    def _number(self, name: str) -> float | None:
+    def number(self, name: str) -> float | None:
         stored = None if name in self.flow.dynamic else self.flow.stored(name)
         if stored is None or any(length != 1 for length in stored.dims):
             return None
