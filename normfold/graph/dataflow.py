@@ -108,6 +108,14 @@ class Dataflow:
         return piece.model
 
 
+def drop_dead_nodes(model: StoredModel) -> None:
+    """Those of the main graph that no output needs."""
+    flow = Dataflow(model, ())
+    dead = set(range(len(flow.nodes))) - set(flow.behind(flow.outputs, ())[0])
+    for index in sorted(dead, reverse=True):
+        del model.proto.graph.node[index]
+
+
 def is_list_of_sizes(value: object) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.kind == "i" and value.ndim == 1
 

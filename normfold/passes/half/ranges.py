@@ -27,10 +27,11 @@ CARRIERS = nodes.LAYOUT_OPS | nodes.CASTS | {"DequantizeLinear", "Constant"}
 
 @dataclass
 class Size:
-    """Of the finite values: the largest magnitude, the same without fills, and the least RMS."""
+    """Of the finite values: the largest magnitude, that without fills, the least value and RMS."""
 
     peak: float = 0.0
     unfilled: float = 0.0
+    least: float = math.inf
     rms: float = math.inf
     is_binary: bool = True
 
@@ -38,7 +39,7 @@ class Size:
         values = array[np.isfinite(array)] if not np.isfinite(array).all() else array
         if values.size:
             low, high = float(values.min()), float(values.max())
-            self.peak = max(self.peak, high, -low)
+            self.peak, self.least = max(self.peak, high, -low), min(self.least, low)
             self.is_binary = self.is_binary and low >= 0 and high <= 1 and not (values % 1).any()
             least = low if low > -MASKED else float(values.min(where=values > -MASKED, initial=0))
             self.unfilled = max(self.unfilled, high, -least)

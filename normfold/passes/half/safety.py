@@ -9,12 +9,12 @@ import onnx
 
 from normfold.errors import RunError
 from normfold.graph import ifs
-from normfold.graph.dataflow import Dataflow
+from normfold.graph.dataflow import drop_dead_nodes
 from normfold.graph.editable_model import EditableModel
 from normfold.inputs.sizes import Implied
 from normfold.io.stored_model import StoredModel
 from normfold.io.tensors import LARGEST_HALF
-from normfold.passes.half import constants, fills, wide_nodes
+from normfold.passes.half import constants, fills, wide_nodes, wide_rows
 from normfold.passes.half.convert import Converter
 from normfold.passes.half.ranges import Ranges
 from normfold.passes.half.regions import Region, Regions
@@ -36,7 +36,9 @@ class Safety:
         editable = EditableModel(model)
         self._runtime, self._implied = runtime, Implied.of(editable.facts)
         self.ranges = self._measured(_plain(editable.snapshot()))
-        self.unscaled = self.ranges.flow.model
+        self._evened: list[Risk] = []
+        if not only_overflowing:
+            self._even_out_rows()
         self._fills = fills.found(self.ranges)
         self._filled = {name for fill in self._fills.values() for name in fill.reach}
         too_large = {name for name, fill in self._fills.items() if fill.value < -LARGEST_HALF}
@@ -52,16 +54,27 @@ class Safety:
                 return Ranges(_plain(opened), self._runtime, self._implied)
         return Ranges(model, self._runtime, self._implied)
 
+    def _even_out_rows(self) -> None:
+        model, squares = wide_rows.evened(Roles(self.ranges), self.ranges)
+        if squares:
+            sizes, action = self.ranges.sizes, "each row is divided by its largest element"
+            self._evened = [Risk(name, "squares", sizes[name].peak, action) for name in squares]
+            self.ranges = Ranges(model, self._runtime, self._implied)
+
+    @cached_property
+    def unscaled(self) -> StoredModel:
+        """What `rescaled` differs from only by its factors. Both have their Ifs opened."""
+        return fills.lowered(self.ranges.flow.model, self._lowered)
+
     @cached_property
     def rescaled(self) -> Rescaled:
-        """Like `unscaled`, it has its Ifs opened."""
         model, exponents = rescaled(self._roles, self._regions, self.ranges)
         return Rescaled(fills.lowered(model, self._lowered), exponents)
 
     def converted(self) -> tuple[StoredModel, list[Risk]]:
         """With each kind of place that stays in float32."""
         model = self.rescaled.model
-        is_changed = model is not self.unscaled
+        is_changed = model is not self.ranges.flow.model
         ranges = Ranges(model, self._runtime, self._implied) if is_changed else self.ranges
         wide = wide_nodes.reasons(ranges, self._filled)
         risks = []
@@ -77,6 +90,7 @@ class Safety:
     def risks(self) -> Iterator[Risk]:
         """What float16 would spoil in the model as it is, and what is scaled for headroom."""
         exponents = self.rescaled.exponents
+        yield from self._evened
         for region in self._regions.all:
             yield from self._of_region(region, exponents)
         for name, fill in self._fills.items():
@@ -100,6 +114,12 @@ class Safety:
         is_left = size(region.largest) > LARGEST_HALF and region.square_power
         if exponent and not region.is_statistic and not is_left:
             yield Risk(region.largest, kind, peak, f"scaled by 2^{exponent}")
+
+    def least_room(self) -> tuple[str, float] | None:
+        """Of the tensors that could not get the usual headroom, the one that has the least."""
+        cramped = (region for region in self._regions.all if region.is_cramped)
+        rooms = ((r.largest, LARGEST_HALF / (r.peak * 2.0**r.exponent)) for r in cramped)
+        return min(rooms, key=lambda item: item[1], default=None)
 
     def _of_constants(self) -> Iterator[Risk]:
         flow, exponents = self._roles.flow, self.rescaled.exponents
@@ -130,17 +150,14 @@ class Safety:
 def _plain(model: StoredModel) -> StoredModel:
     """With no dead nodes, every Constant a tensor, and no weight listed as an input for IR 3."""
     proto, graph = model.proto, model.proto.graph
-    flow = Dataflow(model, ())
-    for index in sorted(
-        set(range(len(flow.nodes))) - set(flow.behind(flow.outputs, ())[0]), reverse=True
-    ):
-        del graph.node[index]
+    drop_dead_nodes(model)
     for held in (node.attribute[0] for node in graph.node if node.op_type == "Constant"):
         if held.name in ("value_float", "value_floats"):
             values = np.array(onnx.helper.get_attribute_value(held), np.float32)
             held.CopyFrom(onnx.helper.make_attribute("value", onnx.numpy_helper.from_array(values)))
     if proto.ir_version < 4:
-        inputs = [info for info in graph.input if info.name not in flow.initializers]
+        weights = {tensor.name for tensor in graph.initializer}
+        inputs = [info for info in graph.input if info.name not in weights]
         graph.ClearField("input")
         graph.input.extend(inputs)
         proto.ir_version = 4
