@@ -10,7 +10,8 @@ from normfold.graph import ifs
 from normfold.graph.halves import half_types, has_halves
 from normfold.io import protos
 from normfold.io.stored_model import StoredModel
-from normfold.io.tensors import LARGEST_HALF
+from normfold.io.tensors import LARGEST_HALF, SMALLEST_HALF
+from normfold.passes.half import clamps
 from normfold.passes.half.constants import scaled_name
 from normfold.passes.half.safety import LEFT, Safety
 from normfold.passes.recipe import Recipe
@@ -25,6 +26,7 @@ class Lowered(NamedTuple):
     safe: StoredModel
     converted: StoredModel | None = None
     checks: tuple[Comparison, ...] = ()
+    is_unclamped: bool = False  # Then it computes what the model does without its clamps.
 
 
 def lower(fused: StoredModel, recipe: Recipe, runtime: Runtime, report: Report) -> Lowered:
@@ -33,7 +35,7 @@ def lower(fused: StoredModel, recipe: Recipe, runtime: Runtime, report: Report) 
     if not is_asked and not _has_float16(fused):
         return Lowered(fused)
     try:
-        safety = Safety(fused, runtime, only_overflowing=not is_asked)
+        safety, clamped = _safety(fused, runtime, only_overflowing=not is_asked)
         safe, exponents = safety.rescaled
         if not is_asked and not exponents:
             return Lowered(fused)
@@ -59,6 +61,16 @@ def lower(fused: StoredModel, recipe: Recipe, runtime: Runtime, report: Report) 
         report.rewrites.append(Rewrite("convert", "the whole model", [], []))
     report.float16 = [risk for risk in risks if converted is None or risk.action != LEFT] + kept
     report.notes.append(_basis(safety))
+    if clamped:
+        report.notes.append(
+            f"The clamps that cut '{clamped[0]}' and the like off at float16's limit were removed, "
+            "as it now fits. The result is held to the model without them."
+        )
+    if least := safety.least_room():
+        report.notes.append(
+            f"'{least[0]}' has room for only {least[1]:.0f} times its peak, "
+            "as smaller numbers would underflow if it were scaled further."
+        )
     if converted is None and (
         left := [risk for risk in risks if risk.action == LEFT and risk.peak > LARGEST_HALF]
     ):
@@ -67,7 +79,21 @@ def lower(fused: StoredModel, recipe: Recipe, runtime: Runtime, report: Report) 
             "or give --precision float16, which does."
         )
     is_changed = exponents or any(risk.action != LEFT for risk in risks)
-    return Lowered(ifs.closed(safe) if is_changed else fused, converted, tuple(checks))
+    return Lowered(
+        ifs.closed(safe) if is_changed else fused, converted, tuple(checks), bool(clamped)
+    )
+
+
+def _safety(
+    fused: StoredModel, runtime: Runtime, *, only_overflowing: bool
+) -> tuple[Safety, list[str]]:
+    """Without the model's own clamps against overflow, if scaling takes the place of each."""
+    free, clamped = clamps.removed(fused)
+    if clamped:
+        safety = Safety(free, runtime, only_overflowing=only_overflowing)
+        if safety.rescaled.exponents.keys() >= set(clamped):
+            return safety, clamped
+    return Safety(fused, runtime, only_overflowing=only_overflowing), []
 
 
 def _has_float16(model: StoredModel) -> bool:
@@ -78,8 +104,8 @@ def _has_float16(model: StoredModel) -> bool:
 def describe(given: StoredModel, fused: StoredModel, runtime: Runtime, report: Report) -> None:
     """For `inspect`: whether the model is safe as it is, and what --precision would do."""
     try:
-        before = Safety(given, runtime)
-        after = before if fused is given else Safety(fused, runtime)
+        after, _ = _safety(fused, runtime, only_overflowing=False)
+        before = after if fused is given else Safety(given, runtime)
     except RunError as error:
         report.notes.append(f"Whether it is safe in float16 is not known: {error}; try --inputs.")
         return
@@ -97,7 +123,7 @@ def describe(given: StoredModel, fused: StoredModel, runtime: Runtime, report: R
 
 
 def _spoils(risk: Risk) -> bool:
-    return risk.peak > LARGEST_HALF or risk.kind == "ε"
+    return not SMALLEST_HALF <= risk.peak <= LARGEST_HALF or risk.kind == "ε"
 
 
 def _basis(safety: Safety) -> str:

@@ -20,6 +20,7 @@ from normfold.io.load import ModelLike, Program, load
 from normfold.io.stored_model import StoredModel
 from normfold.options import Data, PathLike, RunOptions, Settings, listed, require_choice
 from normfold.passes.driver import Driver
+from normfold.passes.half import clamps
 from normfold.passes.recipe import Recipe
 from normfold.passes.registry import PASSES
 from normfold.records import Comparison, Report, Verdict
@@ -123,7 +124,9 @@ def _rewrite_and_check(
     if recipe.check or recipe.precision:
         runtime.settings = require_usable(source, runtime.settings)
     reference, fused, implied = rewrite(source, recipe, runtime, report)
-    candidate, converted, checks = float16.lower(fused, recipe, runtime, report)
+    candidate, converted, checks, is_unclamped = float16.lower(fused, recipe, runtime, report)
+    if is_unclamped:
+        reference, _ = clamps.removed(reference)
     result = converted or candidate
     if result is not fused:
         report.candidate = reporting.model_info(result, on_disk=False, made_from=source)
