@@ -53,12 +53,19 @@ def write_with_weights(file: IO[bytes], model: onnx.ModelProto, weights: dict[in
     model.graph.ClearField("initializer")
     graph = model.graph.SerializeToString()
     model.ClearField("graph")
+    # In protobuf's own order, as OpenVINO knows an ONNX file by its first fields.
+    first = onnx.ModelProto()
+    for field, value in model.ListFields():
+        if field.number < _GRAPH:
+            setattr(first, field.name, value)
+            model.ClearField(field.name)
     size = len(graph) + sum(map(len, heads)) + sum(weight.nbytes for weight in weights.values())
-    file.write(model.SerializeToString() + _key(_GRAPH, size) + graph)
+    file.write(first.SerializeToString() + _key(_GRAPH, size) + graph)
     for index, head in enumerate(heads):
         file.write(head)
         if index in weights:
             weights[index].tofile(file)  # type: ignore[attr-defined]
+    file.write(model.SerializeToString())
 
 
 def signature(ir_version: int) -> bytes:

@@ -17,7 +17,7 @@ import pytest
 import normfold
 from normfold.io import save
 from tests.cases import REGISTRY, judge
-from tests.helpers import DEMO, case_of, command, op_types, run
+from tests.helpers import DEMO, case_of, command, graph, op_types, run
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and limits")
 
@@ -344,3 +344,10 @@ def test_two_writers_leave_one_whole_model(tmp_path, monkeypatch):
     x = np.ones((1, 48), np.float32)
     answers = [run(result.model, x=x)[0].tolist() for result in results]
     assert run(onnx.load(output), x=x)[0].tolist() in answers
+
+
+def test_fields_are_written_in_the_order_that_openvino_expects(tmp_path):
+    model = graph("(float[2] x) => (float[2] y) { y = Relu(x) }")
+    model.doc_string = "Two opsets and no producer."
+    normfold.optimize(model, check=False).save(tmp_path / "a.onnx")
+    assert (tmp_path / "a.onnx").read_bytes() == onnx.load(tmp_path / "a.onnx").SerializeToString()
