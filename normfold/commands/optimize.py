@@ -190,7 +190,8 @@ def rewrite(source: StoredModel, recipe: Recipe, runtime: Runtime, report: Repor
                 model = EditableModel(simpler, inline=set())
                 driver = driver.moved_to(model)
         driver.run(item for item in PASSES if not item.changes_outputs)
-    candidate = model.snapshot() if model.editor.changed else model.source
+    must_inline = model.source.proto.functions and not recipe.target.takes_functions
+    candidate = model.snapshot() if model.editor.changed or must_inline else model.source
     report.candidate = reporting.model_info(candidate, on_disk=False, made_from=source)
     _note_reach(source, candidate, recipe, report)
     return Rewritten(reference, candidate, implied)
@@ -221,7 +222,8 @@ def _functions_to_inline(
     source: StoredModel, recipe: Recipe, runtime: Runtime
 ) -> Set[ir.OperatorIdentifier] | None:
     """Those in which a trial run changes something. The others stay functions."""
-    if not source.proto.functions or recipe.calibrate is not None:
+    needs_all = recipe.calibrate is not None or not recipe.target.takes_functions
+    if not source.proto.functions or needs_all:
         return None
     trial, unread = EditableModel(source), Report("optimize", reporting.model_info(source))
     Driver(trial, replace(recipe, check=False), runtime, unread).run(PASSES)

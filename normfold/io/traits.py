@@ -29,5 +29,6 @@ def traits_of(model: onnx.ModelProto) -> Traits:
         frozenset(foreign),
         has_layer_norm_without_bias=any(not any(node.input[2:]) for node in layer_norms),
         has_layer_norm_statistics=any(any(node.output[1:]) for node in layer_norms),
+        has_functions=bool(functions),
         grid_sample_modes=frozenset(modes),
     )

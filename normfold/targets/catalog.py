@@ -19,7 +19,9 @@ FAMILIES = {
     "directml": onnxruntime.DIRECTML,
     "coreml": onnxruntime.COREML,
     "webgpu": onnxruntime.WEBGPU,
-    GENERIC: Family("", {"": Target(GENERIC, "the ONNX standard")}),
+    GENERIC: Family(
+        "", {"": Target(GENERIC, "the ONNX standard", broadcasts_layer_norm_scale=True)}
+    ),
 }
 _INSTALLABLE = ("onnxruntime", "openvino")
 

@@ -7,7 +7,14 @@ _REDUCTIONS = frozenset(
     f"Reduce{name}" for name in ("Mean", "Sum", "SumSquare", "L1", "L2", "Max", "Min")
 )
 
-MNN = Family("MNN", {"": Target("mnn", "3.6.1 was run", was_run=True, refused_ops=_NEWER_NORMS)})
+MNN = Family(
+    "MNN",
+    {
+        "": Target(
+            "mnn", "3.6.1 was run", was_run=True, refused_ops=_NEWER_NORMS, takes_functions=False
+        )
+    },
+)
 NCNN = Family(
     "ncnn",
     {

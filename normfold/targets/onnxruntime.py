@@ -15,6 +15,9 @@ _NO_CPU_KERNEL = {
     28: _ops("QuantizeLinear DequantizeLinear Optional OptionalGetElement OptionalHasElement"),
 }
 _NO_CPU_KERNEL_1_24 = merge_by_opset(_NO_CPU_KERNEL, {22: _ops("LpNormalization")})
+_NO_CPU_KERNEL_1_23 = merge_by_opset(
+    _NO_CPU_KERNEL_1_24, {23: _ops("QuantizeLinear DequantizeLinear")}
+)
 
 # From the kernel registries of the onnxruntime-gpu wheels 1.23, 1.24, 1.26, 1.30 and 1.32. Each
 # release lacks what later ones lack, and one that was not read counts as the one before it.
@@ -45,6 +48,7 @@ NEWEST = Target(
     "its CPU wheels were run; the kernel registries of its CUDA wheels were read",
     was_run=True,
     takes_onnxruntime_ops=True,
+    broadcasts_layer_norm_scale=True,
     slow_ops=frozenset({GROUP_NORM}),
     lost_kernels={"CPU": _NO_CPU_KERNEL, "CUDA": _NO_CUDA_KERNEL},
     prefers_batch_norm=True,
@@ -68,13 +72,21 @@ _CPU_1_26 = replace(_CPU_1_27, has_unstable_layer_norm=True)
 _CPU_1_24 = replace(
     _CPU_1_26, lost_kernels={"CPU": _NO_CPU_KERNEL_1_24, "blocked CPU": _NO_BLOCKED_KERNEL}
 )
+_CPU_1_23 = replace(
+    _CPU_1_24,
+    broadcasts_layer_norm_scale=False,
+    lost_kernels={**_CPU_1_24.lost_kernels, "CPU": _NO_CPU_KERNEL_1_23},
+)
+# It crashes at load where a LayerNormalization without a bias gives them.
+_CPU_1_18 = replace(_CPU_1_23, gives_layer_norm_statistics=False)
 
 ONNXRUNTIME = Family(
     "onnxruntime",
     {
-        "1.18": _release(21, 10, _NO_CUDA_KERNEL_1_23, _CPU_1_24),
-        "1.21": _release(22, 10, _NO_CUDA_KERNEL_1_23, _CPU_1_24),
-        "1.23": _release(23, 11, _NO_CUDA_KERNEL_1_23, _CPU_1_24),
+        "1.18": _release(21, 10, _NO_CUDA_KERNEL_1_23, _CPU_1_18),
+        "1.19": _release(21, 10, _NO_CUDA_KERNEL_1_23, _CPU_1_23),
+        "1.21": _release(22, 10, _NO_CUDA_KERNEL_1_23, _CPU_1_23),
+        "1.23": _release(23, 11, _NO_CUDA_KERNEL_1_23, _CPU_1_23),
         "1.24": _release(25, 13, _NO_CUDA_KERNEL_1_24, _CPU_1_24),
         "1.25": _release(26, 13, _NO_CUDA_KERNEL_1_24, _CPU_1_26),
         "1.26": _release(26, 13, _NO_CUDA_KERNEL_1_26, _CPU_1_26),
@@ -85,8 +97,8 @@ ONNXRUNTIME = Family(
 )
 # Too old to be targets, but a report may name them as the oldest that load a model.
 BEFORE_TARGETS = {
-    "1.15": _release(19, 9, _NO_CUDA_KERNEL_1_23, _CPU_1_24),
-    "1.17": _release(20, 9, _NO_CUDA_KERNEL_1_23, _CPU_1_24),
+    "1.15": _release(19, 9, _NO_CUDA_KERNEL_1_23, _CPU_1_18),
+    "1.17": _release(20, 9, _NO_CUDA_KERNEL_1_23, _CPU_1_18),
 }
 
 # What these providers lack runs on the CPU, with copies both ways.

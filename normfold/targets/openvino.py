@@ -5,17 +5,26 @@ from dataclasses import replace
 from normfold.targets.target import GROUP_NORM, RMS_NORM, Family, Target
 
 _NEWEST = Target(
-    "openvino", "its wheels were run, on the CPU", was_run=True, keeps_channels_last=True
+    "openvino",
+    "its wheels were run, on the CPU",
+    was_run=True,
+    takes_functions=False,
+    keeps_channels_last=True,
 )
-_WITHOUT_RMS = replace(
-    _NEWEST, refused_ops=frozenset({RMS_NORM}), knows_new_grid_sample_modes=False
+_2026_2 = replace(
+    _NEWEST,
+    refused_ops=frozenset({RMS_NORM, "RotaryEmbedding"}),
+    knows_new_grid_sample_modes=False,
+    gives_layer_norm_statistics=False,
 )
+_2026_1 = replace(_2026_2, refused_ops=_2026_2.refused_ops | {GROUP_NORM})
 
 OPENVINO = Family(
     "OpenVINO",
     {
-        "2023.3": replace(_WITHOUT_RMS, refused_ops=frozenset({GROUP_NORM, RMS_NORM})),
-        "2026.2": _WITHOUT_RMS,
+        "2023.3": replace(_2026_1, refused_ops=_2026_1.refused_ops | {"Attention"}),
+        "2026.1": _2026_1,
+        "2026.2": _2026_2,
         "2026.3": _NEWEST,
     },
 )

@@ -45,10 +45,12 @@ def _harmed(
 ) -> Iterator[tuple[str, str]]:
     """The span of releases in words, and the newest of them; nothing if there is none."""
     versions = list(releases)
+    had_own_norms = bool(before.foreign_ops - after.foreign_ops)  # Those of onnxruntime.
     harmed = [
         index
         for index, target in enumerate(releases.values())
         if not any(target.objections(before))
+        and (target.takes_onnxruntime_ops or not had_own_norms)
         and (any(target.objections(after)) or _lost(target, after, before))
     ]
     if harmed:

@@ -30,6 +30,7 @@ class Traits:
     foreign_ops: frozenset[str] = frozenset()  # Those outside the standard.
     has_layer_norm_without_bias: bool = False
     has_layer_norm_statistics: bool = False  # Its second or third output.
+    has_functions: bool = False
     grid_sample_modes: frozenset[str] = frozenset()  # As they are spelled out.
 
 
@@ -49,6 +50,10 @@ class Target:
     refused_ops: frozenset[str] = frozenset()
     takes_onnxruntime_ops: bool = False
     """SimplifiedLayerNormalization and the like."""
+    takes_functions: bool = True
+    """Those that the model defines itself."""
+    broadcasts_layer_norm_scale: bool = False
+    """Otherwise its scale and bias must have just the shape of the normalized axes."""
     needs_layer_norm_bias: bool = False
     gives_layer_norm_statistics: bool = True
     knows_new_grid_sample_modes: bool = True
@@ -115,6 +120,8 @@ class Target:
         if model.ir_version > (self.max_ir_version or model.ir_version):
             yield f"it has IR version {model.ir_version}, which is above {self.max_ir_version}"
         yield from (f"it has {op}" for op in sorted(self.refused_ops & model.op_types))
+        if model.has_functions and not self.takes_functions:
+            yield "it has local functions"
         if self.needs_layer_norm_bias and model.has_layer_norm_without_bias:
             yield "it has a LayerNormalization without a bias"
         if model.has_layer_norm_statistics and not self.gives_layer_norm_statistics:
@@ -127,7 +134,7 @@ class Target:
 # For several targets, these hold only if they do for each. Other flags hold if any has them.
 _FOR_ALL = {"was_run", "takes_onnxruntime_ops", "gives_layer_norm_statistics"}
 _FOR_ALL |= {"knows_new_grid_sample_modes", "prefers_batch_norm"}
-_FOR_ALL |= {"cancels_transposes_across_splits"}
+_FOR_ALL |= {"cancels_transposes_across_splits", "takes_functions", "broadcasts_layer_norm_scale"}
 
 
 def intersect(targets: Sequence[Target]) -> Target:

@@ -185,3 +185,51 @@ def test_narrow_group_norm_is_transposed_only_where_that_is_free(
     options.optimized_model_filepath = str(tmp_path / "loaded.onnx")
     onnxruntime.InferenceSession(result.model.SerializeToString(), options)
     assert "Transpose" not in op_types(onnx.load(tmp_path / "loaded.onnx"))
+
+
+@pytest.mark.parametrize(("target", "count"), [("openvino:2026.3", 0), ("mnn", 0), ("generic", 1)])
+def test_local_functions_are_inlined_for_who_has_none(target, count):
+    model = parse("""g (float[2] x) => (float[2] y) { y = local.F(x) }
+        <domain: "local", opset_import: ["": 17]> F(a) => (b) { b = Tanh(a) }""")
+    assert len(normfold.optimize(model, target=target, strict=True).model.functions) == count
+
+
+@pytest.mark.parametrize(
+    ("target", "scale", "is_apart"),
+    [
+        ("openvino:2026.3", "n,1,8", True),
+        ("onnxruntime:1.20", "n,1,8", True),
+        ("onnxruntime:1.24", "n,1,8", False),
+        ("openvino:2026.3", "8", False),
+    ],
+)
+def test_broadcast_scale_leaves_the_layer_norm_where_it_must(target, scale, is_apart):
+    model = parse(f"""g (float[n,5,8] x, float[{scale}] s) => (float[n,5,8] y) {{
+        y = LayerNormalization(x, s) }}""")
+    result = normfold.optimize(model, target=target, strict=True)
+    assert op_types(result.model) == ["LayerNormalization", *["Mul"] * is_apart]
+
+
+@pytest.mark.parametrize(
+    ("target", "stays"),
+    [("openvino:2026.2", False), ("onnxruntime:1.18", False), ("onnxruntime:1.19", True)],
+)
+def test_layer_norm_statistics(target, stays):
+    model = parse("""g (float[n,8] x, float[8] s) => (float[n,8] y, float[n,1] mean) {
+        y, mean = LayerNormalization(x, s) }""")
+    result = normfold.optimize(model, target=target, strict=True)
+    assert traits_of(result.model).has_layer_norm_statistics == stays
+
+
+def test_layer_norm_from_before_the_standard_had_it():
+    text = "g (float[n,8] x, float[8] s) => (float[n,8] y) { y = LayerNormalization(x, s) }"
+    result = normfold.optimize(parse(text, opset=12), target="tensorrt", strict=True)
+    onnx.checker.check_model(result.model, full_check=True)
+    assert op_types(result.model) == ["LayerNormalization"]
+
+
+def test_input_with_onnxruntimes_norm_did_not_load_elsewhere_either():
+    model = parse("""g (float[n,8] x, float[8] s) => (float[n,8] y) {
+        y = SimplifiedLayerNormalization(x, s) }""")
+    notes = " ".join(normfold.optimize(model, target="openvino:2026.3").report.notes)
+    assert "onnxruntime before 1.23" in notes and "MNN" not in notes

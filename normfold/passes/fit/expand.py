@@ -9,6 +9,7 @@ from functools import partial
 import onnx_ir as ir
 
 from normfold.graph import nodes
+from normfold.graph.facts import dims
 from normfold.graph.facts.facts import Facts
 from normfold.graph.patch import Operand, Patch, constant, ints, make
 from normfold.io import tensors
@@ -41,9 +42,25 @@ def _is_beyond(node: ir.Node, facts: Facts, target: Target) -> bool:
     if kind == "LayerNormalization":
         lacks_bias = target.needs_layer_norm_bias and nodes.optional_operand(node, 2) is None
         gives_statistics = any(value.name for value in node.outputs[1:])
-        if lacks_bias or (gives_statistics and not target.gives_layer_norm_statistics):
+        is_onnxruntimes = facts.opset < FIRST_OPSET[kind]  # It had the op before the standard.
+        if (
+            lacks_bias
+            or (gives_statistics and not target.gives_layer_norm_statistics)
+            or (is_onnxruntimes and not target.takes_onnxruntime_ops)
+            or (not target.broadcasts_layer_norm_scale and _broadcasts(node, facts))
+        ):
             return True
     return kind in target.missing_ops or not target.allows(FIRST_OPSET[kind])
+
+
+def _broadcasts(layer_norm: ir.Node, facts: Facts) -> bool:
+    """Whether its scale or bias is known to have more or fewer elements than one of its sets."""
+    shape, *others = map(facts.shape, nodes.operands(layer_norm))
+    if shape is None:
+        return False
+    count = dims.product(shape[nodes.attribute(layer_norm, "axis", -1) :])
+    sizes = (dims.product(own) for own in others if own is not None)
+    return isinstance(count, int) and any(size != count for size in sizes)
 
 
 class _Expansion:
