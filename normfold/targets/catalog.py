@@ -59,4 +59,9 @@ def for_checks(providers: Sequence[str], version: str | None) -> Target:
     release = [target for since, target in onnxruntime.ONNXRUNTIME.since() if since <= known][-1]
     kinds = ("CPU", "CUDA") if "cuda" in providers else ("CPU",)
     lost = {kind: release.lost_kernels[kind] for kind in kinds}
-    return Target("onnxruntime", max_opset=release.max_opset, lost_kernels=lost)
+    return Target(
+        "onnxruntime",
+        max_opset=release.max_opset,
+        lost_kernels=lost,
+        last_opset_with_signed_activations=release.last_opset_with_signed_activations,
+    )

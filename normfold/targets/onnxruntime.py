@@ -59,6 +59,7 @@ NEWEST = Target(
     cancels_transposes_across_splits=True,
     last_opset_with_attention_fusion=12,
     needs_safeguards=True,
+    last_opset_with_signed_activations=20,
 )
 
 
@@ -68,7 +69,9 @@ def _release(opset: int, ir_version: int, cuda: ByOpset, cpu: Target = NEWEST) -
 
 
 _CPU_1_27 = replace(NEWEST, cancels_transposes_across_splits=False)
-_CPU_1_26 = replace(_CPU_1_27, has_unstable_layer_norm=True)
+_CPU_1_26 = replace(
+    _CPU_1_27, has_unstable_layer_norm=True, last_opset_with_signed_activations=None
+)
 _CPU_1_24 = replace(
     _CPU_1_26, lost_kernels={"CPU": _NO_CPU_KERNEL_1_24, "blocked CPU": _NO_BLOCKED_KERNEL}
 )

@@ -87,6 +87,8 @@ class Target:
     # Its traps.
     needs_safeguards: bool = False
     """Its norm kernels fail on empty axes, and its InstanceNormalization is off on flat images."""
+    last_opset_with_signed_activations: int | None = None
+    """After it, its optimizer breaks a model that quantizes them to int8."""
     has_unstable_layer_norm: bool = False
     """Its LayerNormalization is off where the mean dwarfs the deviation."""
 

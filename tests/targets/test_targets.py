@@ -9,7 +9,7 @@ import normfold
 from normfold.io.traits import traits_of
 from normfold.targets import catalog
 from tests.cases.builder import ints, rms_scale, standardize
-from tests.helpers import DEMO, case_of, op_types, parse, reasons, rewritten, run
+from tests.helpers import DEMO, case_of, graph, op_types, parse, reasons, rewritten, run
 
 RELEASES = [
     f"{name}:{version}".rstrip(":")
@@ -233,3 +233,14 @@ def test_input_with_onnxruntimes_norm_did_not_load_elsewhere_either():
         y = SimplifiedLayerNormalization(x, s) }""")
     notes = " ".join(normfold.optimize(model, target="openvino:2026.3").report.notes)
     assert "onnxruntime before 1.23" in notes and "MNN" not in notes
+
+
+@pytest.mark.parametrize(("codes", "opset"), [(np.int8, 17), (np.uint8, 23)])
+def test_signed_activations_keep_the_opset_at_which_onnxruntime_loads_them(codes, opset):
+    text = """(float[n,8] x) => (float[8,n] y) { q = Mul(x, x) v = ReduceMean<axes=[-1]>(q)
+        e = Add(v, eps) s = Sqrt(e) d = Div(x, s) c = QuantizeLinear(d, step, zero)
+        f = DequantizeLinear(c, step, zero) t = Transpose(f) y = Tanh(t) }"""
+    model = graph(text, eps=1e-5, step=0.05, zero=codes(3))
+    result = normfold.optimize(model, check=False).model
+    assert traits_of(result).opset == opset
+    onnxruntime.InferenceSession(result.SerializeToString())

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Set
 from functools import partial
 
+import onnx_ir as ir
+
 from normfold.errors import InputError, RunError
 from normfold.graph import nodes
 from normfold.graph.opset import upgrade
@@ -99,6 +101,9 @@ def _loss(context: Context, version: int, op_types: Set[str]) -> str | None:
             return f"the {target.name} that runs the checks loads none above {target.max_opset}"
         for kind, lost in target.kernels_lost(op_types, old, version).items():
             return f"{target.any_name} has no {kind} kernel for {', '.join(lost)} there"
+        last = target.last_opset_with_signed_activations
+        if last is not None and old <= last < version and _has_signed_activations(context):
+            return f"onnxruntime may fail to load int8 activations after opset {last}"
     samplers = (node for node in context.nodes() if nodes.op(node) == "GridSample")
     if old < 20 <= version and any(nodes.attribute(node, "mode") == "bicubic" for node in samplers):
         return "TensorRT would take GridSample's `cubic` mode there for `nearest`"
@@ -106,6 +111,12 @@ def _loss(context: Context, version: int, op_types: Set[str]) -> str | None:
     if last is not None and old <= last < version and context.shared(_gets_attention_fusion):
         return f"onnxruntime fuses this model's attention only up to opset {last}"
     return None
+
+
+def _has_signed_activations(context: Context) -> bool:
+    codes = (node.outputs[0] for node in context.nodes() if nodes.op(node) == "QuantizeLinear")
+    facts = context.facts
+    return any(facts.is_activation(v) and facts.dtype(v) == ir.DataType.INT8 for v in codes)
 
 
 def _gets_attention_fusion(context: Context) -> bool:
