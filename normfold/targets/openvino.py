@@ -9,6 +9,7 @@ _NEWEST = Target(
     "its wheels were run, on the CPU",
     was_run=True,
     takes_functions=False,
+    has_slow_hard_sigmoid=True,
     keeps_channels_last=True,
 )
 _2026_2 = replace(

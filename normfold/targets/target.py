@@ -70,6 +70,8 @@ class Target:
     """One BatchNormalization runs faster than a Mul and an Add."""
     prefers_hard_activations: bool = False
     """HardSwish and HardSigmoid run faster than their spellings with a Clip."""
+    has_slow_hard_sigmoid: bool = False
+    """With its Mul, that is slower than a HardSwish."""
     keeps_channels_last: bool = False
     """Its Convs do, and it is slow to copy a few channels into the layout of a fused GroupNorm."""
     needs_stored_parameters: bool = False

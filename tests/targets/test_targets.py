@@ -244,3 +244,20 @@ def test_signed_activations_keep_the_opset_at_which_onnxruntime_loads_them(codes
     result = normfold.optimize(model, check=False).model
     assert traits_of(result).opset == opset
     onnxruntime.InferenceSession(result.SerializeToString())
+
+
+@pytest.mark.parametrize(
+    ("target", "alpha", "other", "is_fused"),
+    [
+        ("onnxruntime", 1 / 6, "x", True),
+        ("openvino:2024.6", 1 / 6, "x", True),
+        ("tensorrt", 1 / 6, "x", False),
+        ("onnxruntime", 0.2, "x", False),
+        ("onnxruntime", 1 / 6, "z", False),
+    ],
+)
+def test_hard_sigmoid_times_its_input_is_a_hard_swish(target, alpha, other, is_fused):
+    text = f"""(float[n] x, float[n] z) => (float[n] y) {{
+        g = HardSigmoid<alpha={alpha}>(x) y = Mul({other}, g) }}"""
+    result = normfold.optimize(graph(text, opset=13), target=target, strict=True)
+    assert (op_types(result.model) == ["HardSwish"]) == is_fused

@@ -20,6 +20,7 @@ from normfold.graph.patch import Made, Operand, Patch, copy_of, make
 from normfold.passes.fold import absorb
 from normfold.passes.fold.jobs import Folding
 from normfold.passes.jobs import Context, Job, Proposal
+from normfold.targets.target import Target
 
 HARD_SWISH_OPSET = 14  # The first that has the op.
 _MAX_HEIGHT = 1e3  # A Clip that reaches further is a guard, and no activation.
@@ -34,24 +35,47 @@ class _Match(NamedTuple):
 
 
 def fuse_hard_activations(context: Context) -> Iterator[Job]:
-    if not context.target.prefers_hard_activations:
-        return
     barriers = context.shared(Folding).barriers
-    for clip in context.walk("Folding", lambda node: nodes.op(node) == "Clip"):
-        found = _match(clip, context.facts, barriers)
+    for node in context.walk("Folding", partial(_is_wanted, target=context.target)):
+        found = _match(node, context.facts, barriers)
         if found and (found.op_type != "HardSwish" or context.facts.opset >= HARD_SWISH_OPSET):
-            site = context.findings.site("Activation", clip.outputs[0])
+            site = context.findings.site("Activation", node.outputs[0])
             yield Job(partial(Proposal, [found.patch], "fused", found.op_type), [site])
 
 
 def has_hard_swish(context: Context) -> bool:
-    is_wanted = context.target.prefers_hard_activations and "fold" not in context.recipe.skip
-    clips = (node for node in context.nodes() if is_wanted and nodes.op(node) == "Clip")
-    matches = (_match(clip, context.facts, set()) for clip in clips)
-    return any(found and found.op_type == "HardSwish" for found in matches)
+    wanted = (node for node in context.nodes() if _is_wanted(node, context.target))
+    matches = (_match(node, context.facts, set()) for node in wanted)
+    is_on = "fold" not in context.recipe.skip
+    return is_on and any(found and found.op_type == "HardSwish" for found in matches)
 
 
-def _match(clip: ir.Node, facts: Facts, barriers: set[ir.Node]) -> _Match | None:
+def _is_wanted(node: ir.Node, target: Target) -> bool:
+    if nodes.op(node) == "HardSigmoid":
+        return target.prefers_hard_activations or target.has_slow_hard_sigmoid
+    return nodes.op(node) == "Clip" and target.prefers_hard_activations
+
+
+def _match(node: ir.Node, facts: Facts, barriers: set[ir.Node]) -> _Match | None:
+    return _of_clip(node, facts, barriers) if node.op_type == "Clip" else _of_gate(node, facts)
+
+
+def _is_standard(alpha: float, beta: float) -> bool:
+    return math.isclose(alpha, 1 / 6, rel_tol=1e-6) and math.isclose(beta, 0.5, rel_tol=1e-6)
+
+
+def _of_gate(gate: ir.Node, facts: Facts) -> _Match | None:
+    """x · HardSigmoid(x, 1/6, 1/2) == HardSwish(x), as torch exports it before opset 14."""
+    x, product = nodes.operand(gate), nodes.sole_reader(gate.outputs[0])
+    if product is None or nodes.op(product) != "Mul" or x not in product.inputs:
+        return None
+    is_swish = _is_standard(nodes.attribute(gate, "alpha", 0.2), nodes.attribute(gate, "beta", 0.5))
+    if is_swish and facts.dtype(x) == ir.DataType.FLOAT:
+        return _Match(Patch({product.outputs[0]: make("HardSwish", x)}), "HardSwish")
+    return None
+
+
+def _of_clip(clip: ir.Node, facts: Facts, barriers: set[ir.Node]) -> _Match | None:
     """Clip(a·x + b, 0, h) == h · HardSigmoid(x, a/h, b/h), where the next affine takes the h."""
     before, (low, high) = (
         chains.chain_before(nodes.operand(clip), facts, barriers),
@@ -88,8 +112,7 @@ def _match(clip: ir.Node, facts: Facts, barriers: set[ir.Node]) -> _Match | None
         product, end = last, last.outputs[0]
     if product is not None and product.inputs[0] is product.inputs[1]:
         return None
-    is_standard = math.isclose(alpha, 1 / 6, rel_tol=1e-6) and math.isclose(beta, 0.5, rel_tol=1e-6)
-    if product is not None and x in product.inputs and is_standard:
+    if product is not None and x in product.inputs and _is_standard(alpha, beta):
         return _Match(
             Patch({end: absorb.plain(make("HardSwish", x), rest, ir.DataType.FLOAT)}), "HardSwish"
         )
