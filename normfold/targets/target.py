@@ -73,7 +73,7 @@ class Target:
     has_slow_hard_sigmoid: bool = False
     """With its Mul, that is slower than a HardSwish."""
     keeps_channels_last: bool = False
-    """Its Convs do, and it is slow to copy a few channels into the layout of a fused GroupNorm."""
+    """Its Convs do, and a copy into the layout of a fused norm costs more than that saves."""
     needs_stored_parameters: bool = False
     """A parameter behind a CastLike keeps its layer from the fastest kernels."""
 

@@ -261,3 +261,12 @@ def test_hard_sigmoid_times_its_input_is_a_hard_swish(target, alpha, other, is_f
         g = HardSigmoid<alpha={alpha}>(x) y = Mul({other}, g) }}"""
     result = normfold.optimize(graph(text, opset=13), target=target, strict=True)
     assert (op_types(result.model) == ["HardSwish"]) == is_fused
+
+
+@pytest.mark.parametrize(
+    ("target", "axis", "is_left"),
+    [("openvino:2026.3", 1, True), ("openvino:2026.3", 3, False), ("onnxruntime", 1, False)],
+)
+def test_norm_that_would_need_transposes_stays_for_openvino(target, axis, is_left):
+    result = rewritten(lambda g: standardize(g, g.input(2, 16, 5, 7), (axis,)), target=target)
+    assert ("Sqrt" in op_types(result.model)) == ("no-faster-form" in reasons(result)) == is_left

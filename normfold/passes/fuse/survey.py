@@ -67,23 +67,29 @@ class Survey:
             because = "a value that equals the mean could land on the other side of the step behind"
             raise Refusal(Reason.EXACT_VALUES, because)
 
-    def _require_cheap_layout(self, norm: Norm) -> None:
-        target = self._context.target
-        if target.keeps_channels_last and channels_last.split_layout(norm):
-            because = f"{target.any_name} runs it fastest with the channels last, as it is"
+    def _require_cheap_layout(self, norm: Norm, plan: Plan) -> None:
+        target, patch = self._context.target, plan.patch
+        if not target.keeps_channels_last or norm.anchor.op_type in nodes.FUSED_NORMS:
+            return
+        removed = cost.dying(patch.results, patch.inputs(), self._context.facts)
+        before, after = (
+            sum(item.op_type == "Transpose" for item in side) for side in (removed, patch.steps())
+        )
+        if after > before or channels_last.split_layout(norm):
+            because = f"{target.any_name} runs it fastest in the layout that it has"
             raise Refusal(Reason.NO_FASTER_FORM, because, "--target generic fuses it")
 
     def _add(self, norm: Norm) -> None:
         site, planner = self._findings.site("", norm.heads[-1].value), Planner(norm, self._context)
         try:
             self._require_no_ties(norm)
-            self._require_cheap_layout(norm)
             plan = planner.best(ANY_OPSET)
+            assert plan is not None
+            self._require_cheap_layout(norm, plan)
         except Refusal as refusal:
             kind.describe(site, norm)
             leave(site, refusal)
             return
-        assert plan is not None
         kind.describe(site, norm, plan.form.op_type)
         is_known_to_target = (
             self._context.target.fuses_torch_group_norm
