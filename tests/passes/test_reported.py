@@ -126,3 +126,15 @@ def test_scaler(layer, folds):
     model = graph(text, W=noise(3, 3))
     model.opset_import.add(domain="ai.onnx.ml", version=1)
     assert (op_types(result_of(model, fold_scales=True).model) == ["Gemm"]) == folds
+
+
+@pytest.mark.parametrize(("layer", "folds"), [("MatMul(x, W)", True), ("Tanh(x)", False)])
+def test_scaler_behind_a_layer(layer, folds):
+    scaler = "ai.onnx.ml.Scaler<offset=[1.0, -2.0, 0.5], scale=[0.5, 2.0, 0.1]>"
+    model = graph(
+        f"(float[n,3] x) => (float[n,3] y) {{ s = {layer} y = {scaler}(s) }}", W=noise(3, 3)
+    )
+    model.opset_import.add(domain="ai.onnx.ml", version=1)
+    assert (
+        {"Scaler", "Mul"}.isdisjoint(op_types(result_of(model, fold_scales=True).model))
+    ) == folds

@@ -18,7 +18,10 @@ def respell_scaler(node: ir.Node, facts: Facts) -> Patch | None:
         reader = nodes.sole_reader(reader.outputs[0])
     offset, scale = (nodes.attribute(node, name) for name in ("offset", "scale"))
     is_plain = facts.dtype(x) == ir.DataType.FLOAT and facts.rank(x) == 2 and offset and scale
-    if not is_plain or nodes.op(reader) not in ("MatMul", "Gemm"):
+    maker = x.producer() if nodes.sole_reader(x) is node else None
+    if maker is not None and nodes.op(maker) == "Add":  # The layer's bias.
+        maker = nodes.operand(maker).producer()
+    if not is_plain or {"MatMul", "Gemm"}.isdisjoint((nodes.op(reader), nodes.op(maker))):
         return None
     centred = make("Sub", x, constant(offset, ir.DataType.FLOAT))
     return Patch({node.outputs[0]: make("Mul", centred, constant(scale, ir.DataType.FLOAT))})
