@@ -1,5 +1,6 @@
 """Merge parallel branches: a sum of linear maps of one tensor is one linear map."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -11,7 +12,7 @@ import onnx_ir as ir
 
 from normfold.analysis.affine import chains
 from normfold.analysis.affine.chains import IDENTITY, ChannelAffine
-from normfold.analysis.affine.windows import Kernel
+from normfold.analysis.affine.windows import Kernel, Window
 from normfold.graph import nodes
 from normfold.graph.facts.facts import Facts
 from normfold.graph.patch import Operand, Patch, make
@@ -23,7 +24,7 @@ from normfold.passes.jobs import Context, Job, Proposal
 from normfold.records import Site
 from normfold.remarks import Refusal
 
-_PASS = 16  # Products that take as long as reading and writing one element.
+_PASS = 8  # Products that take as long as reading and writing one element.
 _MAX_TERMS = 64  # Of one sum; a longer one is merged in parts.
 _MAX_DEPTH = 8  # Layers and affines in one branch.
 _MAX_WEIGHT = 1 << 26  # Elements of a merged weight, which is held in memory.
@@ -78,6 +79,13 @@ def _is_sum(node: ir.Node | None, facts: Facts) -> bool:
         return False
     is_float = facts.dtype(node.outputs[0]) in tensors.FLOAT_TYPES
     return is_float and all(map(facts.is_activation, nodes.operands(node)))
+
+
+def _work(node: ir.Node, window: Window) -> float:
+    """A pool only adds, and an affine beside a layer would be folded into it anyway."""
+    if node.op_type == "AveragePool":
+        return math.prod(window.shape) + _PASS * window.outputs
+    return window.work + _PASS * window.outputs if node.op_type in nodes.LINEAR_OPS else 0
 
 
 def _goes_into_a_sum(node: ir.Node, facts: Facts) -> bool:
@@ -206,9 +214,7 @@ class _Sum:
                 # The zeros that a layer pads with would have to pass through those before it.
                 if any(step.window.pads) and (kernel.bias.any() or not kernel.window.is_pointwise):
                     return None
-                is_layer = node.op_type in layers.SPATIAL | layers.DENSE
-                # An affine beside a layer would be folded into it anyway.
-                work += (step.window.work + _PASS * step.window.outputs) * is_layer
+                work += _work(node, step.window)
                 kernel = step.after(kernel) if at else step
             scale, outputs = term.scale, kernel.window.outputs
             if scale.runs_along(-1 - rank) and scale.scale.size in (1, outputs):

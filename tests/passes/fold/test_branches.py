@@ -104,7 +104,23 @@ def read_twice(g):
     return g.Add(conv(g, x), narrow), g.Neg(narrow)
 
 
+def separable(g):
+    x = g.Relu(g.input("N", 8, "H", "W"))
+    narrow = {"inputs": 8, "outputs": 8}
+    return g.Add(x, conv(g, conv(g, x, group=8, **narrow), 1, **narrow))
+
+
+def pool_beside_depthwise(g, rank, size):
+    x, pads = image(g, rank), [size // 2] * 2 * rank
+    pool = g.AveragePool(x, kernel_shape=[size] * rank, pads=pads, count_include_pad=1)
+    return g.Add(conv(g, x, 1, rank, group=C), pool)
+
+
 KEPT = {
+    "separable": separable,
+    "wide pool": lambda g: pool_beside_depthwise(g, 2, 9),
+    "3-D pool": lambda g: pool_beside_depthwise(g, 3, 3),
+    "rank just below half": lambda g: dense(g, 24),
     "low rank": lambda g: dense(g, 4),
     "larger as one": lambda g: beside(g, {}, {"dilation": 3}),
     "pool that skips its padding": pooled,
