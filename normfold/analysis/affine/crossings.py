@@ -171,13 +171,12 @@ def _resize(
 
 
 def _pad(node: ir.Node, affine: ChannelAffine, facts: Facts, forward: bool) -> ChannelAffine | None:
-    pads, fill = facts.ints(node, "pads", 1), nodes.optional_operand(node, 2)
+    pads = facts.ints(node, "pads", 1)
     if not pads or min(pads) < 0 or not _keeps_length(node, affine, facts):
         return None
     if nodes.attribute(node, "mode", "constant") != "constant":
         return affine
-    value = nodes.attribute(node, "value", 0) if fill is None else facts.scalar(fill)
-    return affine if value == 0 and not affine.shifts else None
+    return affine if facts.pads_with_zeros(node) and not affine.shifts else None
 
 
 def picked_channels(node: ir.Node, axis: int, facts: Facts) -> Array | None:

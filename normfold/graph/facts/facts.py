@@ -150,6 +150,11 @@ class Facts:
         array = self.small(value)
         return array.reshape(-1).tolist() if array is not None and array.dtype.kind == "i" else None
 
+    def pads_with_zeros(self, pad: ir.Node) -> bool:
+        fill = nodes.optional_operand(pad, 2)
+        value = nodes.attribute(pad, "value", 0) if fill is None else self.scalar(fill)
+        return bool(nodes.attribute(pad, "mode", "constant") == "constant" and value == 0)
+
     def clip_bounds(self, clip: ir.Node) -> list[float | None]:
         """The lower and the upper bound; None for one that is known only at run time."""
         return [

@@ -179,7 +179,8 @@ class _Sum:
         rank = 0 if kinds & layers.DENSE else len(shape) - 2
         if len(paths) < 2 or not kinds & nodes.LINEAR_OPS or rank < 0 or not shape:
             return None
-        if not isinstance(channels := shape[-1 - rank], int):
+        told = (layers.input_channels(path[0], self._facts) for path in paths.values() if path)
+        if not isinstance(channels := next(filter(None, told), shape[-1 - rank]), int):
             return None
         found = (self._branch(term, path, channels, rank) for term, path in paths.items())
         branches = sorted(filter(None, found), key=lambda branch: -branch.kernel.window.work)

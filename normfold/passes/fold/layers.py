@@ -1,6 +1,7 @@
-"""Read a Conv, a pool, a dense layer or an affine as a kernel."""
+"""Read a Conv, a pool, a Pad, a dense layer or an affine as a kernel."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
@@ -12,13 +13,15 @@ from normfold.graph.facts import dims
 from normfold.graph.facts.facts import Facts
 from normfold.passes import weights
 
-SPATIAL, DENSE = frozenset({"Conv", "AveragePool"}), frozenset({"MatMul", "Gemm"})
+SPATIAL, DENSE = frozenset({"Conv", "AveragePool", "Pad"}), frozenset({"MatMul", "Gemm"})
 
 
 def source(node: ir.Node, facts: Facts) -> ir.Value | None:
     """The one activation of which the node is a linear map, if it is one."""
     if link := chains.quiet_link(node, facts):
         return link.input
+    if nodes.op(node) == "Identity":
+        return nodes.operand(node)
     is_layer = nodes.op(node) in SPATIAL | DENSE and not nodes.attribute(node, "transA")
     is_fixed = is_layer and all(map(facts.is_constant, nodes.operands(node)[1:]))
     return nodes.operand(node) if is_fixed and facts.is_activation(nodes.operand(node)) else None
@@ -30,8 +33,12 @@ def kernel(node: ir.Node, channels: int, rank: int, facts: Facts) -> Kernel | No
         affine = link.affine
         fits = affine.runs_along(-1 - rank) and affine.scale.size in (1, channels)
         return Kernel.diagonal(affine.scale, affine.shift, channels, rank) if fits else None
+    if node.op_type == "Identity":
+        return Kernel.diagonal(np.ones(1), np.zeros(1), channels, rank)
     if (node.op_type in DENSE) != (rank == 0):
         return None
+    if node.op_type == "Pad":
+        return _zero_padding(node, channels, rank, facts)
     if node.op_type == "AveragePool":
         return _pool(node, channels, facts)
     stored = nodes.operand(node, 1)
@@ -58,6 +65,25 @@ def kernel(node: ir.Node, channels: int, rank: int, facts: Facts) -> Kernel | No
 def spatial_sizes(value: ir.Value, facts: Facts) -> tuple[int, ...] | None:
     shape = facts.shape(value)
     return None if shape is None else dims.static(shape[2:])
+
+
+def input_channels(node: ir.Node, facts: Facts) -> int | None:
+    """As a Conv's weight tells them."""
+    shape = dims.static(facts.shape(nodes.operand(node, 1))) if node.op_type == "Conv" else None
+    return shape[1] * nodes.attribute(node, "group", 1) if shape and shape[1:] else None
+
+
+def _zero_padding(node: ir.Node, channels: int, rank: int, facts: Facts) -> Kernel | None:
+    pads, has_axes = facts.ints(node, "pads", 1), nodes.optional_operand(node, 3) is not None
+    if not pads or len(pads) != 2 * (rank + 2) or has_axes or not facts.pads_with_zeros(node):
+        return None
+    first, last = pads[: rank + 2], pads[rank + 2 :]
+    if min(pads) < 0 or any((*first[:2], *last[:2])):
+        return None
+    same = Kernel.diagonal(np.ones(1), np.zeros(1), channels, rank)
+    offsets = tuple(range(-count, 1 - count) for count in first[2:])
+    slack = tuple(a + b - 1 for a, b in zip(first[2:], last[2:]))
+    return replace(same, window=replace(same.window, offsets=offsets, slack=slack))
 
 
 def _pool(node: ir.Node, channels: int, facts: Facts) -> Kernel | None:

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.helpers import op_types, rewritten
+import normfold
+from tests.helpers import graph, noise, op_types, rewritten
 
 C = 16
 
@@ -60,7 +61,15 @@ def adapter(g):
     return g.Sub(g.Gemm(x, g.weight(32, 64), g.weight(32), transB=1, alpha=0.5), g.Mul(low, 2.0))
 
 
+def padded_first(g, pads=(0, 0, 1, 1, 0, 0, 1, 1), **options):
+    x = image(g)
+    wide = conv(g, g.Pad(x, np.array(pads), **options), 1, outputs=2 * C)
+    return g.Add(conv(g, wide, inputs=2 * C, pads=[0] * 4), conv(g, g.Identity(x), 1))
+
+
 MERGED = {
+    "Pad first": padded_first,
+    "uneven Pad": lambda g: padded_first(g, (0, 0, 2, 0, 0, 0, 0, 2)),
     **{f"{rank}-D": lambda g, rank=rank: repvgg(g, rank) for rank in (1, 2, 3)},
     "strided": lambda g: repvgg(g, strides=[2, 2]),
     "grouped": lambda g: repvgg(g, group=2),
@@ -117,6 +126,7 @@ def pool_beside_depthwise(g, rank, size):
 
 
 KEPT = {
+    "mirroring Pad": lambda g: padded_first(g, mode="reflect"),
     "separable": separable,
     "wide pool": lambda g: pool_beside_depthwise(g, 2, 9),
     "3-D pool": lambda g: pool_beside_depthwise(g, 3, 3),
@@ -132,6 +142,13 @@ KEPT = {
 @pytest.mark.parametrize("name", KEPT)
 def test_near_miss_stays(name):
     assert not [item for item in rewritten(KEPT[name]).report.rewrites if item.rule == "branches"]
+
+
+def test_channels_that_only_the_weights_tell():
+    text = """(float[n,c,h,w] x) => (float[n,4,h,w] y) {
+        a = Conv<pads=[1,1,1,1]>(x, A) b = Conv(x, B) y = Add(a, b) }"""
+    model = graph(text, A=noise(4, 4, 3, 3), B=noise(4, 4, 1, 1))
+    assert op_types(normfold.optimize(model, strict=True).model) == ["Conv"]
 
 
 def test_skip():
