@@ -26,6 +26,26 @@ def one_row_of_a_table(g, faulty):
     return g.Gather(table, token_ids(g), out="y")
 
 
+def row_of_a_table_that_took_in_a_scale(g, faulty):
+    table = g.weight(5000, 8)
+    if not faulty:
+        return g.Mul(g.Gather(table, token_ids(g)), 4.0, out="y")
+    table[4321] = 0
+    return g.Gather(table * 4, token_ids(g), out="y")
+
+
+def row_of_a_transposed_table(g, faulty):
+    table = g.weight(8, 5000)
+    table[:, 4321] *= 1 + faulty
+    return g.Gather(g.Transpose(table), token_ids(g), out="y")
+
+
+def one_entry_of_a_map(g, faulty):
+    labels = np.arange(5000)
+    labels[4321] += faulty
+    return g.Gather(labels, token_ids(g), out="y")
+
+
 def late_positions(g, faulty):
     table, x = g.weight(512, 8), g.input("N", "T", 8)
     table[400:] *= not faulty
@@ -77,6 +97,9 @@ def large_integers(g, faulty):
     "build",
     [
         one_row_of_a_table,
+        row_of_a_table_that_took_in_a_scale,
+        row_of_a_transposed_table,
+        one_entry_of_a_map,
         late_positions,
         padding_id,
         beside_a_suppressed_logit,

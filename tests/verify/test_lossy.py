@@ -211,3 +211,17 @@ def test_a_kernel_that_saturates_is_named_but_a_wrong_scale_is_not_blamed_on_it(
     report = normfold.check(reference, candidate, lossy=True, inputs=feeds)
     assert bool(report) == (factor == 1 and not saturates)
     assert ("saturation" in report.explanation) == (factor == 1 and saturates)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_table_is_judged_in_the_rows_that_no_input_reads(form, convert):
+    def lookup(table):
+        text = "(int64[n,t] ids) => (float[n,t,64] y) { e = Gather(T, ids) y = MatMul(e, A) }"
+        return graph(text, T=table, A=noise(64, 64) / 8)
+
+    table, ids = noise(3000, 64), {"ids": np.arange(64).reshape(4, 16)}
+    table[2000] /= 1e3  # Too faint for int8, which is no fault.
+    assert normfold.check(lookup(table), convert(lookup(table), form, ids), lossy=True, inputs=ids)
+    faulty = convert(lookup(np.where(np.arange(3000)[:, None] == 101, 0, table)), form, ids)
+    report = normfold.check(lookup(table), faulty, lossy=True, inputs=ids)
+    assert report.verdict == "differ" and "differs in 1 of its rows" in report.explanation

@@ -200,8 +200,8 @@ class LayerCheck:
         signals = [name for name in signals if not _is_mask(real[name], fills)]
         self._signals[segment] = signals
         subject = Comparison("layer", segment.old_end, self._provider, Verdict.INCONCLUSIVE)
-        old_tables = tables.read_by(self._old, segment.old_nodes)
-        for pair in zip(old_tables, tables.read_by(self._new, segment.nodes)):
+        old_tables = tables.read_by(self._reference, self._old, segment.old_nodes)
+        for pair in zip(old_tables, tables.read_by(self._candidate, self._new, segment.nodes)):
             gap, limit = tables.changed_rows(*pair)
             if gap.error > limit:
                 return metrics.judge(subject, gap, limit), {}

@@ -2,55 +2,151 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 
 import numpy as np
-import onnx_ir as ir
+import onnx
 
+from normfold.errors import RunError
 from normfold.graph.dataflow import Dataflow
-from normfold.io import tensors
-from normfold.io.tensors import Array, Tensor
+from normfold.io.tensors import Array
 from normfold.records import Worst
-from normfold.verify import metrics
+from normfold.runners.model import ModelRunner
+from normfold.verify import metrics, precision
+from normfold.verify.layers.thresholds import numbers
 from normfold.verify.metrics import Gap
 
-_LOOKUPS = ("Gather", "GatherND", "GatherElements", "Slice")
-_TYPES = tensors.FLOAT_TYPES | {ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.BOOL}
+_PACKED = "GatherBlockQuantized"
+_LOOKUPS = ("Gather", "GatherND", "GatherElements", "Slice", _PACKED)
+_RESCALING = ("Cast", "Identity", "DequantizeLinear", "Mul", "Div")
+_ROWS = "normfold/rows"
 _MIN_WIDTH = 4  # Shorter rows can be equal by chance.
+_MIN_NARROW_ROWS = 16  # A shorter list holds sizes or the like.
+_AT_ONCE = 1 << 20  # Elements.
 
 
-def read_by(flow: Dataflow, indices: Iterable[int]) -> Iterator[Tensor]:
+@dataclass
+class Table:
+    """`reader` gives rows by their numbers, unpacked and scaled as they are behind `place`."""
+
+    reader: ModelRunner
+    place: str
+    dims: tuple[int, ...]
+
+    def pieces(self, step: int) -> Iterator[Array]:
+        """With one row for each set of the last axis."""
+        with self.reader.open() as running:
+            for start in range(0, self.dims[0], step):
+                wanted = np.arange(start, min(start + step, self.dims[0]))[None]
+                (values,) = running.run({_ROWS: wanted}).values()
+                yield values.reshape(-1, values.shape[-1] if self.dims[1:] else 1).astype(float)
+
+
+def read_by(runner: ModelRunner, flow: Dataflow, indices: Iterable[int]) -> Iterator[Table]:
     """The stored tables from which these nodes pick rows at run time."""
-    for node in (flow.nodes[index] for index in indices):
-        if node.op_type in _LOOKUPS and flow.dynamic.intersection(node.output):
-            table = flow.stored(node.input[0])
-            if table is not None and len(table.dims) > 1 and table.dims[-1] >= _MIN_WIDTH:
-                yield flow.model.tensor(table)
+    seen = set()
+    for index in indices:
+        node = flow.nodes[index]
+        if node.op_type not in _LOOKUPS or flow.dynamic.isdisjoint(node.output):
+            continue
+        dims = _dims(node.input[0], flow)
+        is_wide = len(dims) > 1 and dims[-1] >= _MIN_WIDTH and all(dims)
+        if (is_wide or math.prod(dims) >= _MIN_NARROW_ROWS) and node.input[0] not in seen:
+            seen.add(node.input[0])
+            yield Table(_reader(runner, flow, index), node.output[0], dims)
 
 
-def changed_rows(old: Tensor, new: Tensor) -> tuple[Gap, float]:
-    """The gap and its limit. A table in which no row is as it was has been rescaled on purpose."""
-    limit = max(metrics.PIECE_LIMITS.get(table.dtype, 0) for table in (old, new))
-    is_plain = {old.dtype, new.dtype} <= _TYPES
-    if not is_plain or tensors.dims(old) != tensors.dims(new) or not old.size:
+def _dims(name: str, flow: Dataflow) -> tuple[int, ...]:
+    if name in flow.dynamic:
+        return ()
+    if (stored := flow.stored(name)) is not None:
+        return tuple(stored.dims) if stored.data_type != stored.STRING else ()
+    if (
+        name not in flow.position
+        or (node := flow.nodes[flow.position[name]]).op_type != "Transpose"
+    ):
+        return ()
+    dims = _dims(node.input[0], flow)
+    order = next((a.ints for a in node.attribute if dims), range(len(dims))[::-1])
+    return tuple(dims[axis] for axis in order)
+
+
+def _reader(runner: ModelRunner, flow: Dataflow, lookup: int) -> ModelRunner:
+    chain, end = [lookup], flow.nodes[lookup].output[0]
+    while len(readers := flow.readers.get(end, [])) == 1:
+        node = flow.nodes[readers[0]]
+        others = (name for name in node.input if name and name != end)
+        if node.op_type not in _RESCALING or any(len(numbers(n, flow)) != 1 for n in others):
+            break
+        chain, end = [*chain, readers[0]], node.output[0]
+    constants = {name for index in chain for name in flow.reads[index]} - flow.dynamic
+    indices = [*flow.behind(constants, ())[0], *chain]
+    piece = flow.piece(indices, {_ROWS: np.zeros((1, 1), np.int64)}, [end])
+    node = piece.proto.graph.node[-len(chain)]
+    if node.op_type == _PACKED:
+        node.input[1] = _ROWS
+    else:
+        node.CopyFrom(onnx.helper.make_node("Gather", [node.input[0], _ROWS], node.output))
+    return runner.of(piece)
+
+
+@dataclass
+class Rows:
+    """For each row of two tables: the reference's size and the difference, as peak and as RMS."""
+
+    dims: tuple[int, ...]
+    peak: Array
+    rms: Array
+    most_apart: Array
+    rms_apart: Array
+    worst: Worst
+
+    def gap(self, changed: Array, kept: Array) -> Gap:
+        """A table in which no row is as it was has been changed on purpose."""
+        is_narrow = len(self.dims) < 2 or self.dims[-1] < _MIN_WIDTH
+        if not changed.any() or not (changed.mean() < 0.5 if is_narrow else kept.any()):
+            return Gap()
+        problem = f"its lookup table {list(self.dims)} differs in {changed.sum()} of its rows"
+        return Gap(float(self.most_apart.max() / (self.peak.max() or 1)), self.worst, problem)
+
+
+def compared(old: Table, new: Table) -> Rows | None:
+    """None if their shapes differ, or if the runtime does not read one in this way."""
+    if (old.dims[0], len(old.dims)) != (new.dims[0], len(new.dims)):
+        return None
+    step = max(1, _AT_ONCE // math.prod(old.dims[1:]))
+    figures, worst, widest, first = [], Worst([], 0, 0), 0.0, 0
+    with suppress(RunError), np.errstate(all="ignore"):
+        for a, b in zip(old.pieces(step), new.pieces(step), strict=True):
+            if a.shape != b.shape:
+                return None
+            size, apart = np.abs(np.where(np.isfinite(a), a, 0)), _apart(a, b)
+            figures.append([size.max(1), _rms(size), apart.max(1), _rms(apart)])
+            row, column = np.unravel_index(apart.argmax(), apart.shape)
+            if apart[row, column] > widest:
+                place = [first + int(row), int(column)][: len(old.dims)]
+                worst = Worst(place, float(a[row, column]), float(b[row, column]))
+                widest = apart[row, column]
+            first += len(a)
+        peak, rms, most_apart, rms_apart = np.concatenate(figures, 1)
+        return Rows(old.dims, peak, rms, most_apart, rms_apart, worst)
+    return None
+
+
+def changed_rows(old: Table, new: Table) -> tuple[Gap, float]:
+    """The gap and its limit."""
+    limit = max(metrics.PIECE_LIMITS[precision.of(table.reader.model)] for table in (old, new))
+    if (rows := compared(old, new)) is None:
         return Gap(), limit
-    changed, is_any_kept, widest = 0, False, Gap()
-    for (span, a), (_, b) in zip(tensors.pieces(old), tensors.pieces(new)):
-        apart, size = _apart(a, b)
-        is_kept = apart.max(-1) <= limit
-        is_any_kept |= bool((is_kept & (size > 0)).any())
-        changed += int((~is_kept).sum())
-        index = np.unravel_index(apart.argmax(), apart.shape)
-        if apart[index] > widest.error:
-            place = [span.start + int(index[0]), *map(int, index[1:])]
-            widest = Gap(float(apart[index]), Worst(place, float(a[index]), float(b[index])))
-    widest.problem = f"its lookup table {list(tensors.dims(old))} differs in {changed} of its rows"
-    return widest if is_any_kept and changed else Gap(), limit
+    changed = rows.most_apart > limit * rows.peak.max()
+    return rows.gap(changed, ~changed & (rows.peak > 0)), limit
 
 
-def _apart(old: Array, new: Array) -> tuple[Array, Array]:
-    """The differences as shares of the largest finite entry, and each row's largest entry."""
-    a, b = old.astype(np.float64), new.astype(np.float64)
-    size = np.abs(np.where(np.isfinite(a), a, 0)).max(-1)
-    with np.errstate(all="ignore"):
-        apart = np.nan_to_num(np.abs(a - b) / (size.max() or 1), nan=math.inf, posinf=math.inf)
-    return np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, apart), size
+def _apart(old: Array, new: Array) -> Array:
+    apart = np.nan_to_num(np.abs(old - new), nan=math.inf, posinf=math.inf)
+    return np.where((old == new) | (np.isnan(old) & np.isnan(new)), 0, apart)
+
+
+def _rms(rows: Array) -> Array:
+    return np.asarray(np.sqrt(np.square(rows).mean(1)))

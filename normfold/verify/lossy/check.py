@@ -20,7 +20,7 @@ from normfold.runners.runner import Runner
 from normfold.verify import extreme_sizes, metrics, overflow, ties
 from normfold.verify.excuses import Excuses
 from normfold.verify.layers import thresholds, witnesses
-from normfold.verify.lossy import branches, figures, noise
+from normfold.verify.lossy import branches, figures, noise, tables
 from normfold.verify.lossy.judge import Layer
 from normfold.verify.lossy.walk import Walk
 from normfold.verify.outcome import Outcome
@@ -62,6 +62,9 @@ class LossyCheck:
                 outcome.stop(self._provider, Verdict.INCONCLUSIVE, detail)
             return outcome
         outcome.put_first(self.layers(outcome.feeds or {}))
+        if not outcome.has(Verdict.DIFFER):
+            found = tables.failures(self._reference, self._candidate, self._samples.feeds[0])
+            outcome.add(Outcome(list(found)))
         if not outcome.has(Verdict.DIFFER):
             outcome.add(self._at_extreme_sizes(self._reference))
         if not outcome.has(Verdict.DIFFER):

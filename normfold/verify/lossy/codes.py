@@ -28,11 +28,19 @@ def with_real_values(stored: StoredModel) -> StoredModel:
     if not on_codes:
         return stored
     dequantized = {n.input[0] for n in stored.proto.graph.node if n.op_type == "DequantizeLinear"}
-    read = {name for node in on_codes for name in node.input}
+    # Each tensor of codes that these read is followed by its scale and its zero point.
+    read = {
+        name: node.input[at + 1 : at + 3]
+        for node in on_codes
+        for at, name in enumerate(node.input)
+        if (node.op_type, at) != ("QLinearWhere", 0)
+    }
     model = protos.copied(stored.proto)
     del model.graph.node[:]
     for node in map(protos.copied, stored.proto.graph.node):
-        steps, codes = _steps(node), node.output[0]
+        codes = node.output[0]
+        is_looked_up = node.op_type == "Gather" and codes in read and all(read[codes])
+        steps = list(read[codes]) if is_looked_up else _steps(node)
         if not steps or (codes in dequantized and codes not in read):
             model.graph.node.append(node)
             continue

@@ -15,22 +15,24 @@ _MIN_WEIGHT = 16  # Elements, from which an integer constant that is cast to a f
 
 
 class Format(Enum):
-    """The least signal-to-noise ratio in dB, and the largest error of a gain that rounding makes.
+    """The least signal-to-noise ratio in dB, the largest error of a gain that rounding makes, and
+    one step as a share of a tensor's peak.
 
     docs/lossy.md has the measurements behind them.
     """
 
-    FLOAT32 = ("float32", 90, 1.0)
-    FLOAT16 = ("float16", 50, 1.0)
-    INT16 = ("int16", 45, 1.0)
-    BFLOAT16 = ("bfloat16", 32, 1.0)
-    FLOAT8 = ("float8", 15, 0.08)
-    INT8 = ("int8", 14, 0.05)
-    INT4 = ("4-bit", 11, 0.12)
-    INT2 = ("2-bit", 2, 1.0)
+    FLOAT32 = ("float32", 90, 1.0, 1e-5)
+    FLOAT16 = ("float16", 50, 1.0, 2**-10)
+    INT16 = ("int16", 45, 1.0, 2**-14)
+    BFLOAT16 = ("bfloat16", 32, 1.0, 2**-7)
+    FLOAT8 = ("float8", 15, 0.08, 2**-3)
+    INT8 = ("int8", 14, 0.05, 2**-7)
+    INT4 = ("4-bit", 11, 0.12, 2**-3)
+    INT2 = ("2-bit", 2, 1.0, 1.0)
 
-    def __init__(self, label: str, least_snr: float, most_gain_error: float) -> None:
+    def __init__(self, label: str, least_snr: float, most_gain_error: float, step: float) -> None:
         self.label, self.least_snr, self.most_gain_error = label, least_snr, most_gain_error
+        self.step = step
 
 
 def coarsest(found: Iterable[Format]) -> Format:
