@@ -225,3 +225,9 @@ def test_table_is_judged_in_the_rows_that_no_input_reads(form, convert):
     faulty = convert(lookup(np.where(np.arange(3000)[:, None] == 101, 0, table)), form, ids)
     report = normfold.check(lookup(table), faulty, lossy=True, inputs=ids)
     assert report.verdict == "differ" and "differs in 1 of its rows" in report.explanation
+
+
+def test_demand_that_no_output_has_a_figure_for_is_not_met():
+    model = graph("(float[n,64] x) => (float[n,1] y) { y = MatMul(x, A) }", A=noise(64, 1))
+    assert normfold.check(model, model, min_top1=0.99).verdict == "inconclusive"
+    assert normfold.check(model, model, min_cosine=0.99)

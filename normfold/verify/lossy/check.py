@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 
@@ -106,10 +106,18 @@ class LossyCheck:
             outcome.comparisons += [self._judged(scope, item, runs, demands) for item in found]
             if scope == "output":
                 outcome.fidelity, outcome.feeds = found, self._worst_input(runs)
+                self._require_figures(outcome, demands)
             else:
                 outcome.notes += _optimizer_notes(outcome.fidelity, found)
         judge_placement(outcome, self._provider)
         return outcome
+
+    def _require_figures(self, outcome: Outcome, demands: Demands) -> None:
+        """A demand that applies to no output has not been met."""
+        for name, least in asdict(demands).items():
+            if least is not None and all(getattr(item, name) is None for item in outcome.fidelity):
+                detail = f"no output has the figure that --min-{name} is about; ask for another"
+                outcome.stop(self._provider, Verdict.INCONCLUSIVE, detail)
 
     def _worst_input(self, runs: list[figures.Run]) -> Feeds:
         def least(run: figures.Run) -> float:
