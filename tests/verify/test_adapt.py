@@ -84,3 +84,17 @@ def test_bench_adapts_and_holds_to_a_speedup(tmp_path, cli):
 def test_given_inputs_are_the_references():
     feeds = {"x": noise(3, 8).astype(np.float64)}
     assert normfold.check(pair(), VARIANTS["renamed"](1), adapt=True, inputs=feeds)
+
+
+@pytest.mark.parametrize(("classes", "agrees"), [(200, True), (1000, False)])
+def test_narrow_output_type_hides_no_difference(classes, agrees):
+    best = f"(float[n,{classes}] x) => (%s[n,1] y) {{ a = ArgMax<axis=1>(x) y = Cast<to=%d>(a) }}"
+    narrow, wide = graph(best % ("uint8", 2)), graph(best % ("int64", 7))
+    assert bool(normfold.check(narrow, wide, adapt=True)) == agrees
+    assert bool(normfold.check(wide, narrow, adapt=True)) == agrees
+
+
+def test_truncated_output_differs_from_the_float():
+    text = "(float[n,8] x) => (%s[n,8] y) { m = Mul(x, k) y = Cast<to=%d>(m) }"
+    whole, exact = graph(text % ("int64", 7), k=3.0), graph(text % ("float", 1), k=3.0)
+    assert normfold.check(whole, exact, adapt=True).verdict == "differ"

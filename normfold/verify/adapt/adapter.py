@@ -73,7 +73,8 @@ class Adapter:
         if not judged or (self.chosen_outputs and judged != old):
             return reference, candidate
         own = {info.name: info for info in new}
-        common = [self._common(info, own[found[info.name]], {}) for info in judged]
+        partners = [own[found[info.name]] for info in judged]
+        common = [_widened(self._common(a, b, {}), b) for a, b in zip(judged, partners)]
         self._note("Outputs", old, [] if self.chosen_outputs else new, found, own)
         if every != common:
             reference = wrapping.with_outputs(reference, [(info.name, info) for info in common])
@@ -106,9 +107,8 @@ class Adapter:
     ) -> None:
         own = own or {info.name: info for info in new}
         pairs = [(info, own[found[info.name]]) for info in old if info.name in found]
-        said = [
-            f"{_shown(a, b)} as {_shown(b, a)}" for a, b in pairs if _shown(a, b) != _shown(b, a)
-        ]
+        shown = ((_shown(a, b, self.freely), _shown(b, a, self.freely)) for a, b in pairs)
+        said = [f"{a} as {b}" for a, b in shown if a != b]
         if (
             not said
             and [b.name for _, b in pairs] != [i.name for i in new if i.name in found.values()]
@@ -137,14 +137,28 @@ def _retyped(info: onnx.ValueInfoProto, like: onnx.ValueInfoProto) -> onnx.Value
     return result
 
 
-def _shown(info: onnx.ValueInfoProto, other: onnx.ValueInfoProto) -> str:
+def _widened(info: onnx.ValueInfoProto, other: onnx.ValueInfoProto) -> onnx.ValueInfoProto:
+    """In a type that holds the other's numbers too, so that a Cast erases no difference."""
+    own, others = ir.DataType(_dtype(info)), ir.DataType(_dtype(other))
+    is_whole = own.is_integer() or own == ir.DataType.BOOL
+    if not is_whole or others in (own, ir.DataType.UNDEFINED):
+        return info
+    result = protos.copied(info)
+    wide = ir.DataType.FLOAT if others.is_floating_point() else ir.DataType.INT64
+    result.type.tensor_type.elem_type = wide
+    return result
+
+
+def _shown(info: onnx.ValueInfoProto, other: onnx.ValueInfoProto, with_shape: bool) -> str:
     """Its name, with what sets it apart from the other."""
     own, others = (
         [d if isinstance(d, int) else "?" for d in declared_shape(i.type) or ()]
         for i in (info, other)
     )
     dtype = f" {ir.DataType(_dtype(info)).name.lower()}" if _dtype(info) != _dtype(other) else ""
-    shape = f" [{', '.join(map(str, own))}]" if own and others and own != others else ""
+    shape = (
+        f" [{', '.join(map(str, own))}]" if with_shape and own and others and own != others else ""
+    )
     return f"'{info.name}'{dtype}{shape}"
 
 
