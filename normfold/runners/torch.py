@@ -60,14 +60,18 @@ class TorchRunner(Runner):
             yield variant
 
     def outputs(self, feeds: Feeds) -> Feeds:
-        found = _matched(list(_tensors(self._forward(feeds))), self._outputs)
+        returned = list(_tensors(self._forward(feeds)))
+        found = _matched(returned, self._outputs)
         if not found.keys() & self.judged:
             raise InputError(
                 "no tensor that the module returns fits an output of the model; "
                 "pass the module that was exported"
             )
+        self.notes = []
         if left := ", ".join(f"'{name}'" for name in self.judged if name not in found):
-            self.notes = [f"The module returns no tensor for {left}, which was not judged."]
+            self.notes.append(f"The module returns no tensor for {left}, which was not judged.")
+        if spare := len(returned) - len(found):
+            self.notes.append(f"The model has no output for {spare} of the module's tensors.")
         return {name: found[name] for name in self.judged if name in found}
 
     def calls(self, feeds: Feeds) -> list[Call]:
