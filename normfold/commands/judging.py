@@ -39,7 +39,7 @@ def judge(
     reporting.note_providers(report, runtime)
     if reference_provider not in (None, HOME):
         reporting.note_version(report, runtime, reference_provider)
-    report.notes += [note for outcome in outcomes for note in outcome.notes]
+    report.notes += dict.fromkeys(note for outcome in outcomes for note in outcome.notes)
     report.losses = [loss for outcome in outcomes for loss in outcome.losses]
     report.fidelity = [item for outcome in outcomes for item in outcome.fidelity]
     places = [_place(runtime, *item) for item in zip(runtime.settings.providers, outcomes)]

@@ -34,6 +34,9 @@ class Excuses:
                 notes.append(f"'{name}' differs in near ties, or in the order of its rows.")
             if not error or self._suspected is None:
                 continue
+            hidden = self._suspected.where(value)
+            if hidden is not None and hidden.any() and not value[hidden].any():
+                continue  # The reference clears them, and a caller may rely on that.
             blanked = self._suspected.blanked(value, result[name])
             if metrics.gap(value, blanked).error * _WORTH_IT < error and (padding := self.padding):
                 result[name] = blanked

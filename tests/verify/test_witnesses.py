@@ -144,3 +144,8 @@ def test_threshold_inside_a_branch_differs():
         return graph(text, start=[-window], end=[2**62], axis=[1])
 
     assert normfold.check(cache(4096), cache(512)).verdict == "differ"
+
+
+def test_zeros_that_the_reference_puts_at_hidden_positions_count():
+    tail = "o = MatMul(a, h) m = Cast<to=1>(mask) u = Unsqueeze(m, end) y = Mul(o, u)"
+    assert normfold.check(decoder(tail=tail, end=[2]), decoder()).verdict == "differ"
