@@ -146,10 +146,18 @@ TRAPS = {
     "float16": (17, ROWS, "p = Mul(h, h) q = Div(p, h) w = Cast<to=1>(q) y = Add(x, w)"),
     "optional outputs": (17, ROWS, "a, m = LayerNormalization(x, g) "
         "b, n = LayerNormalization(x, g) y = Add(a, n)"),
+    "large power": (17, "(int64 y)", "p = Pow(three, many) y = Mod(p, many)"),
     "doubles in a body": (17, ROWS, BRANCHES),
 }  # fmt: skip
 NUMBERS = {"first": [0], "last": [-1], "less": [-5], "far": [-9], "row": [1, 2], "one": 1, "two": 2}
-NUMBERS |= {"half": 0.5, "k": noise(3, 4), "g": noise(4), "h": np.float16(300)}
+NUMBERS |= {
+    "three": 3,
+    "many": 39,
+    "half": 0.5,
+    "k": noise(3, 4),
+    "g": noise(4),
+    "h": np.float16(300),
+}
 
 
 @pytest.mark.parametrize("name", TRAPS)

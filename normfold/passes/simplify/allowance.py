@@ -65,6 +65,8 @@ class Allowance:
         # Between float16 ops a runtime may keep float32, and the evaluator would not.
         if node.outputs[0].dtype in tensors.HALF_TYPES:
             return False
+        if kind == "Pow" and node.outputs[0].dtype == ir.DataType.INT64:
+            return False  # onnxruntime goes through float64, and the evaluator is exact.
         if kind == "Resize":
             return is_settled and size <= _MAX_RESIZED and _is_flat(nodes.operand(node))
         return kind in _COMPUTES or (kind == "Softmax" and is_settled)
