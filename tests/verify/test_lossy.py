@@ -231,3 +231,18 @@ def test_demand_that_no_output_has_a_figure_for_is_not_met():
     model = graph("(float[n,64] x) => (float[n,1] y) { y = MatMul(x, A) }", A=noise(64, 1))
     assert normfold.check(model, model, min_top1=0.99).verdict == "inconclusive"
     assert normfold.check(model, model, min_cosine=0.99)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "causes"),
+    [(1e-5, 1e-3, ["wrong ε"]), (1e-5, 1e-6, ["wrong ε"]), (1e-12, 1e-7, []), (1e-5, 1e-5, [])],
+)
+def test_epsilon_is_judged_on_faint_inputs(old, new, causes, convert):
+    def normalized(epsilon):
+        body = f"h = MatMul(x, A) y = LayerNormalization<epsilon={epsilon}>(h, G)"
+        return graph(
+            f"(float[n,64] x) => (float[n,64] y) {{ {body} }}", A=noise(64, 64), G=np.ones(64)
+        )
+
+    report = normfold.check(normalized(old), convert(normalized(new), "float16"), lossy=True)
+    assert [cause for _, cause in faults(report)] == causes

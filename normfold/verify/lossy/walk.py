@@ -14,7 +14,7 @@ from normfold.io import tensors
 from normfold.options import Feeds
 from normfold.progress import track
 from normfold.runners.model import ModelRunner
-from normfold.verify.lossy import codes
+from normfold.verify.lossy import codes, epsilons
 from normfold.verify.lossy.activations import Activations
 from normfold.verify.lossy.formats import Format
 from normfold.verify.lossy.judge import Judge, Layer, Span
@@ -44,11 +44,13 @@ class Walk:
         self._old, self._new = Dataflow(reference.model, feeds), Dataflow(candidate.model, feeds)
         self._progress = candidate.runtime.settings.progress
         self._progress("Running the reference", 0, 1)
+        self._reference = reference
         self._truth = Activations(reference, self._old, feeds)
         self._steps = Steps(candidate, self._new, self._truth, feeds)
         self._judge = Judge(
             reference, (self._old, self._new), self._truth, self._steps, padding, tolerance
         )
+        self._tolerance = tolerance
         self._twins, self._every_node = Twins(self._old, self._new), every_node
         self._partner = {name: name for name in feeds}
         self._old_cuts = set(feeds)
@@ -60,12 +62,36 @@ class Walk:
         for index, outputs in track(list(self._nodes()), "Comparing layers", self._progress):
             if not self._step(index, outputs):
                 self._try_other_partners(index, outputs)
+        spans = dict(self._with_other_epsilons())
         if any(not layer.passes for layer in self._layers.values()):
             order = [item for item in self._nodes() if self._new.varying.intersection(item[1])]
             self._layers = Undoing(
                 self._new, order, self._steps, self._judge, self._partner, self._layers
             ).run()
+        for name in spans.keys() & self._layers.keys() if self._tolerance is None else ():
+            self._probe(self._layers[name], spans[name])
         return list(self._layers.values())
+
+    def _with_other_epsilons(self) -> Iterator[tuple[str, Span]]:
+        cuts = _Cuts(self._partner, self._steps)
+        for name, layer in self._layers.items():
+            if layer.passes and layer.format.least_snr >= Format.BFLOAT16.least_snr:
+                indices, starts = self._new.behind([name], cuts)
+                old, old_starts = self._old.behind([layer.name], self._old_cuts)
+                span = Span(name, indices, [*starts], layer.name, old, [*old_starts])
+                is_aligned = len(starts) == 1 and old_starts == {self._partner[min(starts)]}
+                if is_aligned and epsilons.larger_if_other((self._old, self._new), span):
+                    yield name, span
+
+    def _probe(self, layer: Layer, span: Span) -> None:
+        (old,), (new,) = span.old_starts, span.starts
+        if not tensors.is_float(real := self._truth[old]) or not real.size:
+            return
+        like = {old: real}, {new: self._steps.value(new)}
+        snr = epsilons.snr_when_faint(self._reference, (self._old, self._new), span, like)
+        if snr < epsilons.LEAST_SNR:
+            layer.snr, layer.passes = snr, False
+            layer.cause, layer.figures = epsilons.WRONG_EPSILON, "that shows on faint inputs"
 
     def _step(self, index: int, outputs: list[str]) -> bool:
         """Whether nothing failed."""
