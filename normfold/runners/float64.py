@@ -11,11 +11,12 @@ from normfold.graph import nodes
 from normfold.io import protos, tensors
 from normfold.io.stored_model import StoredModel
 
-# What norms are made of. onnxruntime has no float64 Conv, and weights would double in size.
+# What norms and gates are made of. onnxruntime has no float64 Conv, and weights would double in size.
 _WIDENED = (
     nodes.ARITHMETIC
     | nodes.LAYOUT_OPS
     | {"Neg", "Abs", "Sqrt", "Reciprocal", "Pow", "Max", "Min", "Sum", "Expand", "Tile"}
+    | {"Sigmoid", "Tanh"}
     | {"ReduceMean", "ReduceSum", "ReduceSumSquare", "ReduceL2"}
     | {"LayerNormalization", "RMSNormalization", "InstanceNormalization"}
 )

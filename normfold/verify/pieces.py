@@ -102,6 +102,9 @@ def compare_pieces(
             gap = _without_rounding(pieces, feeds, both, base, is_faint=index > (noise_at or 0))
         elif base < gap.error:
             gap, limit = _second_look(old, samples[0][index], both, base)
+            if gap.error > limit and subject.scope == "layer" and index > (noise_at or count):
+                feeds = samples[0][index], samples[1][index]
+                gap = _if_only_cancelled(pieces, feeds, both, expected[usable[0]], base) or gap
         if tolerance is not None:
             limit = max(limit, metrics.as_share(tolerance, [*expected[index].values()]))
         judged.append((gap, limit, samples[0][index]))
@@ -159,6 +162,25 @@ def _second_look(
             gap = replace(nearer, problem="against the reference in float64")
     jitter = max(_gap(expected, variant).error for variant in variants)
     return gap, min(max(base, metrics.JITTER_FACTOR * jitter), base * _MAX_WIDENING)
+
+
+def _if_only_cancelled(
+    pieces: Pieces,
+    feeds: tuple[Feeds, Feeds],
+    outputs: tuple[Feeds, Feeds],
+    usual: Feeds,
+    base: float,
+) -> Gap | None:
+    """The gap in float64, if that in float32 is nothing beside the usual size of the result.
+
+    On a faint probe 2·Sigmoid(2x) − 1 loses digits that Tanh keeps.
+    """
+    size = max(float(np.abs(array).max(initial=0)) for array in usual.values())
+    if size and _gap(*outputs, size).error * metrics.JITTER_FACTOR <= base:
+        with suppress(RunError):
+            old, new = (_in_float64(p).run_piece([own])[0] for p, own in zip(pieces, feeds))
+            return _gap(old, new)
+    return None
 
 
 def _without_rounding(
