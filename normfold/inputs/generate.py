@@ -249,6 +249,8 @@ class _Maker:
             return self._mask(shape) if shape[1:] else np.full(shape, self.number % 2 == 0)
         if use.role is Role.POSITIONS:
             return np.broadcast_to(np.arange(shape[-1]), shape) if shape else self.number + 1
+        if dtype == np.int16 and self.number == _SIGNED_SAMPLE and not self.tame and shape[1:]:
+            return self.rng.integers(-(2**15), 2**15, shape)  # Sound.
         if use.role is Role.SIGNAL or (dtype.itemsize == 1 and len(shape) > 2):
             return self.rng.integers(256 if dtype == np.uint8 else 100, size=shape)
         return self._mask(shape) if shape[1:] else self._lengths(shape)

@@ -16,6 +16,7 @@ from normfold.options import Feeds
 
 _SCALES = (1.0, 1e-2, 1e-3)  # Of the noise. A wrong ε shows only in the faint ones.
 _LOUD = 30.0  # Reaches the upper bound of a Clip.
+_PIXELS, _POOL = 1023.0, 4096  # The largest pixel of ten bits, and how many values are drawn.
 
 _MAX_AIMS = 6  # Thresholds of one piece that get probes of their own.
 _TINY_THRESHOLD = 1e-4  # Below this it is an ε, which the faint probes are for.
@@ -71,6 +72,19 @@ def aimed(like: Feeds, varied: Collection[str], limits: Iterable[float], seed: i
 
     return [
         like | {name: drawn(like[name], *centre) for name in varied} for centre in centres if varied
+    ]
+
+
+def as_given(
+    like: Feeds, varied: Collection[str], limits: Iterable[float], seed: int
+) -> list[Feeds]:
+    """What a model's inputs hold and activations do not: pixels, and these very numbers."""
+    rng, exact = np.random.default_rng(seed), sorted(limits)
+    pools = [rng.uniform(0, _PIXELS, _POOL)]
+    pools += [np.array([*exact, exact[0] - 1, exact[-1] + 1])] if exact else []
+    return [
+        like | {name: np.asarray(rng.choice(pool, like[name].shape), np.float32) for name in varied}
+        for pool in pools
     ]
 
 

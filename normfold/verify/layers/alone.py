@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from normfold.errors import RunError
+from normfold.graph import nodes as ops
 from normfold.graph.dataflow import Dataflow
 from normfold.io import tensors
 from normfold.io.stored_model import StoredModel
@@ -31,6 +32,8 @@ from normfold.verify.pieces import ReferenceFails, compare_pieces
 _ROUNDS = 6  # Of giving up doubtful cut points; each round runs the new segments.
 _CANCELLED = 100  # Times by which an error must shrink in a longer segment to count as cancelled.
 _MAX_MASKED = 1000  # Tensors that are followed from a mask to its Softmax.
+_PLAIN = ops.ARITHMETIC | ops.COMPARISONS | ops.LAYOUT_OPS | {"Constant", "Where", "Not", "Neg"}
+_PLAIN |= {"Abs", "Relu", "Clip", "Min", "Max", "HardSigmoid"}
 _SATURATING = ("Softmax", "Attention", "Exp", "Sigmoid")
 
 
@@ -234,14 +237,28 @@ class LayerCheck:
         self, segment: Segment, real: Feeds, pieces: tuple[StoredModel, StoredModel]
     ) -> list[Feeds]:
         settings, signals = self._runtime.settings, self._signals[segment]
-        limits = [item.limit for item in self._thresholds(segment) if not item.is_on_size]
+        differing = [item for item in self._thresholds(segment) if not item.is_on_size]
+        limits = [item.limit for item in differing]
         found = probes.probes(real, signals, pieces, settings.seed)
         found += probes.aimed(real, signals, limits, settings.seed)
+        if self._is_preprocessing(segment, real):
+            sides = (
+                {item.limit for item in differing if item.is_old == old} for old in (True, False)
+            )
+            found += probes.as_given(real, signals, set.intersection(*sides), settings.seed)
         for name in signals:
             if ends := settings.ranges.get(name) or probes.bounds(name, self._old):
                 for feeds in found:
                     feeds[name] = np.asarray(np.clip(feeds[name], *ends), feeds[name].dtype)
         return found
+
+    def _is_preprocessing(self, segment: Segment, real: Feeds) -> bool:
+        """Whether it only shifts, scales and cuts the model's float32 inputs."""
+        signals = self._signals[segment]
+        is_first = all(n in self._old.inputs and real[n].dtype == np.float32 for n in signals)
+        sides = (self._old, segment.old_nodes), (self._new, segment.nodes)
+        kinds = {flow.nodes[index].op_type for flow, indices in sides for index in indices}
+        return bool(signals) and is_first and kinds <= _PLAIN
 
     def _with_witness(self, result: Comparison, feeds: Feeds, real: Feeds) -> Comparison:
         made = [name for name, value in feeds.items() if value is not real[name]][:2]
