@@ -14,7 +14,8 @@ from normfold.io import protos, tensors
 from normfold.io.stored_model import StoredModel
 
 _ON_VALUES = nodes.COMPARISONS | {"Min", "Max", "Clip", "Mod", "ThresholdedRelu", "Shrink"}
-_ON_VALUES |= {"NonMaxSuppression"}
+_ON_COUNTS = frozenset({"Div", "Sub", "BitwiseAnd"})  # With integers, only a changed number counts.
+_SMALL_COUNT = 8  # Every input passes these.
 _ON_SIZES = frozenset({"Slice", "Trilu", "TopK"})
 _VALUE_ATTRIBUTES = ("min", "max", "alpha", "lambd")
 _SIZE_ATTRIBUTES = ("starts", "ends", "k", "local_window_size", "max_sequence_length")
@@ -73,16 +74,27 @@ def differing(
     spare = counts[0] - counts[1], counts[1] - counts[0]
     lone = [[item for item in side if key(item) in own] for side, own in zip(sides, spare)]
     found = [
-        replace(item, other=next((o.limit for o in others if o.op_type == item.op_type), None))
+        replace(
+            item,
+            other=next(
+                (
+                    o.limit
+                    for o in others
+                    if (o.op_type, o.is_on_size) == (item.op_type, item.is_on_size)
+                ),
+                None,
+            ),
+        )
         for own, others in (lone, lone[::-1])
         for item in own
     ]
-    # A table matters only where the candidate's ends before the reference's.
-    return [
-        t
-        for t in found
-        if not t.op_type.endswith(_TABLE) or (not t.is_old and (t.other or 0) > t.limit)
-    ]
+    return list(filter(_matters, found))
+
+
+def _matters(item: Threshold) -> bool:
+    if item.op_type.endswith(_TABLE):  # Only where the candidate's ends before the reference's.
+        return not item.is_old and (item.other or 0) > item.limit
+    return item.op_type not in _ON_COUNTS or item.other is not None
 
 
 def _in(flow: Dataflow, indices: Iterable[int], *, is_old: bool) -> Iterator[Threshold]:
@@ -97,12 +109,21 @@ def _in(flow: Dataflow, indices: Iterable[int], *, is_old: bool) -> Iterator[Thr
                 yield replace(item, operand=operands[-1], is_inner=True)
         if (length := _table_length(node, flow)) is not None:
             yield Threshold(is_old, node.op_type + _TABLE, node.output[0], operands[-1], length, ())
+        if node.op_type == "NonMaxSuppression":
+            yield from _of_suppression(node, flow, is_old=is_old)
         for limit, is_on_size in _limits(node, flow):
-            # The scores of a NonMaxSuppression come second.
-            operand = operands[-1] if node.op_type == "NonMaxSuppression" else operands[0]
             # Sizes of 0 and 1 are in every Slice, and every input passes them.
             if abs(limit) < _OUT_OF_REACH and (not is_on_size or abs(limit) > 1):
                 axes = _axes(node, flow) if is_on_size else ()
+                yield Threshold(is_old, node.op_type, node.output[0], operands[0], limit, axes)
+
+
+def _of_suppression(node: onnx.NodeProto, flow: Dataflow, *, is_old: bool) -> Iterator[Threshold]:
+    """Its count and its overlap act only among many boxes, and its least score on the scores."""
+    boxes, scores, *limits = node.input
+    for name, operand, axes in zip(limits, (boxes, boxes, scores), ((1,), (1,), ())):
+        for limit in numbers(name, flow):
+            if abs(limit) < _OUT_OF_REACH and operand in flow.dynamic:
                 yield Threshold(is_old, node.op_type, node.output[0], operand, limit, axes)
 
 
@@ -141,9 +162,13 @@ def _axes(node: onnx.NodeProto, flow: Dataflow) -> tuple[int, ...]:
     if node.op_type == "Slice":
         given = given or [int(n) for name in node.input[3:4] for n in numbers(name, flow)]
     # The tokens of a fused attention come second.
-    return tuple(given) or {"Slice": (0,), "Gather": (0,), "Trilu": (-1,), "TopK": (-1,)}.get(
-        node.op_type, (1,)
-    )
+    return tuple(given) or {
+        "Slice": (0,),
+        "Gather": (0,),
+        "Trilu": (-1,),
+        "TopK": (-1,),
+        "Resize": (-1,),
+    }.get(node.op_type, (1,))
 
 
 def _limits(node: onnx.NodeProto, flow: Dataflow) -> Iterator[tuple[float, bool]]:
@@ -157,6 +182,13 @@ def _limits(node: onnx.NodeProto, flow: Dataflow) -> Iterator[tuple[float, bool]
             yield from ((float(number), True) for number in attribute.ints or [attribute.i])
         elif on_values and attribute.name in _VALUE_ATTRIBUTES:
             yield attribute.f, False
+        elif attribute.name == "antialias" and attribute.i:  # It acts only on what is made smaller.
+            sizes = (number for name in node.input[3:] for number in numbers(name, flow)[-1:])
+            yield from ((number, True) for number in sizes)
+    if node.op_type in _ON_COUNTS and (stored := flow.stored(node.input[1])) is not None:
+        is_count = stored.data_type in (ir.DataType.INT32, ir.DataType.INT64)
+        counts = numbers(node.input[1], flow) if is_count else ()
+        yield from ((count, False) for count in counts if count > _SMALL_COUNT)
     # A Slice's axes and steps are no limits.
     for name in node.input if on_values else node.input[1:3] if on_sizes else ():
         yield from ((number, on_sizes) for number in numbers(name, flow))

@@ -30,6 +30,7 @@ from normfold.verify.outcome import Outcome
 
 Span = tuple[float, float]
 _FIRST_LONG = 256  # From here lengths double, so that the reference's own limit is met cheaply.
+_BOXES_PER_PICK, _FEWEST_BOXES = 8, 1024  # Of random ones, so that enough survive and overlap.
 _LONGEST = 2**20  # No input is this long.
 
 
@@ -241,4 +242,6 @@ class _Unexercised(Exception):
 
 
 def _limit(threshold: Threshold) -> float:
+    if threshold.op_type == "NonMaxSuppression" and threshold.is_on_size:
+        return max(_BOXES_PER_PICK * threshold.limit, _FEWEST_BOXES)
     return abs(threshold.limit) if threshold.is_on_size else threshold.limit
