@@ -25,6 +25,7 @@ from normfold.records import Comparison, Verdict
 from normfold.runners import stepwise
 from normfold.runners.model import ModelRunner
 from normfold.verify import metrics, padding
+from normfold.verify.layers import unusual_inputs
 from normfold.verify.layers.thresholds import Threshold
 from normfold.verify.outcome import Outcome
 
@@ -53,7 +54,8 @@ class Search:
     def run(self, thresholds: list[Threshold], read_inputs: set[str]) -> Outcome:
         """`read_inputs` are those of the model's inputs that the differing nodes read."""
         doubts = []
-        for feeds, why in self._other_masks(read_inputs):
+        other_weights = unusual_inputs.with_other_weights(self._old, self._new, self._feeds)
+        for feeds, why in (*self._other_masks(read_inputs), *self._past_guards(), *other_weights):
             with suppress(RunError):
                 if found := self._witness(feeds, why):
                     return found
@@ -100,6 +102,15 @@ class Search:
                 for number, layout in ((2, "pads on the left"), (3, "has holes")):
                     why = f"where '{name}' {layout}, which --range {name}:1,1 rules out"
                     yield self._feeds | {name: generate.mask(shape, number).astype(dtype)}, why
+
+    def _past_guards(self) -> Iterator[tuple[Feeds, str]]:
+        """The unusual inputs on which the candidate gives NaN or infinity."""
+        ranges = self._settings.ranges
+        tries = list(unusual_inputs.against_guards(self._old, self._new, self._feeds, ranges))
+        if not tries:
+            return
+        with suppress(RunError), self._candidate.open(budget=self._budget) as running:
+            yield from (item for item in tries if tensors.has_nan([*running.run(item[0]).values()]))
 
     def _aim(self, threshold: Threshold, tried: set[tuple[int, int]]) -> Outcome | None:
         for feeds in self._with_values_at(threshold):
