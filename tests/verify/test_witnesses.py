@@ -149,3 +149,98 @@ def test_threshold_inside_a_branch_differs():
 def test_zeros_that_the_reference_puts_at_hidden_positions_count():
     tail = "o = MatMul(a, h) m = Cast<to=1>(mask) u = Unsqueeze(m, end) y = Mul(o, u)"
     assert normfold.check(decoder(tail=tail, end=[2]), decoder()).verdict == "differ"
+
+
+GUARDS = {
+    "ε": ("n = ReduceL2<axes=[1]>(x) %s y = Div(x, d)", "d = Max(n, eps)", "d = Identity(n)"),
+    "Softmax": ("%s", "y = Softmax(x)", "e = Exp(x) s = ReduceSum(e, last) y = Div(e, s)"),
+    "NaN": ("%s y = Tanh(r)", "c = IsNaN(x) r = Where(c, eps, x)", "r = Identity(x)"),
+}
+
+
+@pytest.mark.parametrize("name", GUARDS)
+def test_lost_guard(name):
+    body, *forms = GUARDS[name]
+    text = f"(float[n,16] x) => (float[n,16] y) {{ {body} }}"
+    guarded, bare = (graph(text % form, eps=1e-12, last=[1]) for form in forms)
+    report = normfold.check(guarded, bare)
+    assert report.verdict == "differ" and "where 'x'" in report.explanation
+    assert normfold.check(bare, guarded)
+
+
+def test_guard_that_the_range_makes_needless():
+    body, *forms = GUARDS["Softmax"]
+    text = f"(float[n,16] x) => (float[n,16] y) {{ {body} }}"
+    assert normfold.check(*(graph(text % f, last=[1]) for f in forms), range={"x": (-9, 9)})
+
+
+@pytest.mark.parametrize(
+    ("body", "agrees"), [("Mul(x, b) y = Add(m, a)", False), ("Mul(a, x) y = Add(b, m)", True)]
+)
+def test_weights_that_the_caller_may_replace_are_told_apart(body, agrees):
+    text = "(float[n,8] x, float[8] a, float[8] b) => (float[n,8] y) { m = %s }"
+    old, new = (graph(text % b, a=noise(8), b=noise(8)) for b in ("Mul(x, a) y = Add(m, b)", body))
+    assert bool(normfold.check(old, new)) == agrees
+
+
+def suppression(most=300, overlap=0.7):
+    text = """(float[1,k,4] boxes, float[1,1,k] scores) => (int64[d,3] y) {
+        y = NonMaxSuppression(boxes, scores, most, overlap, least) }"""
+    return graph(text, most=[most], overlap=[overlap], least=[0.25])
+
+
+def chunked(size=512):
+    return decoder(positions="r = Div(p, size) f = Cast<to=1>(r)", size=size)
+
+
+def resized(antialias=1):
+    text = f"""(float[n,3,h,w] x) => (float[n,3,96,96] y) {{
+        y = Resize<mode="linear", axes=[2,3], antialias={antialias}>(x, , , sizes) }}"""
+    return graph(text, opset=18, sizes=[96, 96])
+
+
+@pytest.mark.parametrize(
+    ("build", "change"),
+    [
+        (suppression, {"most": 100}),
+        (suppression, {"overlap": 0.65}),
+        (chunked, {"size": 256}),
+        (resized, {"antialias": 0}),
+    ],
+)
+def test_limit_that_only_large_inputs_reach(build, change):
+    assert normfold.check(build(), build(**change)).verdict == "differ"
+
+
+@pytest.mark.parametrize(
+    ("dtype", "old", "new", "agrees"),
+    [
+        ("float", "y = HardSigmoid<alpha=0.002, beta=0.0>(x)", "r = Relu(x) y = Mul(r, k)", False),
+        (
+            "float",
+            "c = Greater(x, k) y = Where(c, x, z)",
+            "c = GreaterOrEqual(x, k) y = Where(c, x, z)",
+            False,
+        ),
+        (
+            "float",
+            "c = Greater(x, k) y = Where(c, x, z)",
+            "c = LessOrEqual(x, k) y = Where(c, z, x)",
+            True,
+        ),
+        ("int16", "y = Cast<to=1>(x)", "u = Cast<to=4>(x) y = Cast<to=1>(u)", False),
+    ],
+)
+def test_values_that_only_real_inputs_have(dtype, old, new, agrees):
+    text = f"({dtype}[n,16] x) => (float[n,16] y) {{ %s }}"
+    assert (
+        bool(normfold.check(*(graph(text % body, k=0.002, z=5.0) for body in (old, new)))) == agrees
+    )
+
+
+@pytest.mark.parametrize(("less", "agrees"), [(1.0, True), (1 - 3e-7, False)])
+def test_digits_that_cancel_on_a_faint_probe_are_no_alarm(less, agrees):
+    text = "(float[n,16] x) => (float[n,16] y) { a = MatMul(x, W) %s }"
+    forms = "y = Tanh(a)", "b = Mul(a, two) s = Sigmoid(b) c = Mul(s, two) y = Sub(c, less)"
+    models = (graph(text % form, W=noise(16, 16) / 4, two=2.0, less=less) for form in forms)
+    assert bool(normfold.check(*models)) == agrees
