@@ -11,7 +11,7 @@ from normfold.graph import nodes
 from normfold.io import protos, tensors
 from normfold.io.stored_model import StoredModel
 
-# What norms and gates are made of. onnxruntime has no float64 Conv, and weights would double in size.
+# What norms and gates are made of. There is no float64 Conv, and weights would double in size.
 _WIDENED = (
     nodes.ARITHMETIC
     | nodes.LAYOUT_OPS

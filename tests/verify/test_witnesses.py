@@ -154,6 +154,7 @@ def test_zeros_that_the_reference_puts_at_hidden_positions_count():
 GUARDS = {
     "ε": ("n = ReduceL2<axes=[1]>(x) %s y = Div(x, d)", "d = Max(n, eps)", "d = Identity(n)"),
     "Softmax": ("%s", "y = Softmax(x)", "e = Exp(x) s = ReduceSum(e, last) y = Div(e, s)"),
+    "Softplus": ("%s", "y = Softplus(x)", "e = Exp(x) s = Add(e, one) y = Log(s)"),
     "NaN": ("%s y = Tanh(r)", "c = IsNaN(x) r = Where(c, eps, x)", "r = Identity(x)"),
 }
 
@@ -162,7 +163,7 @@ GUARDS = {
 def test_lost_guard(name):
     body, *forms = GUARDS[name]
     text = f"(float[n,16] x) => (float[n,16] y) {{ {body} }}"
-    guarded, bare = (graph(text % form, eps=1e-12, last=[1]) for form in forms)
+    guarded, bare = (graph(text % form, eps=1e-12, one=1.0, last=[1]) for form in forms)
     report = normfold.check(guarded, bare)
     assert report.verdict == "differ" and "where 'x'" in report.explanation
     assert normfold.check(bare, guarded)

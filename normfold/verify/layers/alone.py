@@ -33,7 +33,7 @@ _ROUNDS = 6  # Of giving up doubtful cut points; each round runs the new segment
 _CANCELLED = 100  # Times by which an error must shrink in a longer segment to count as cancelled.
 _MAX_MASKED = 1000  # Tensors that are followed from a mask to its Softmax.
 _PLAIN = ops.ARITHMETIC | ops.COMPARISONS | ops.LAYOUT_OPS | {"Constant", "Where", "Not", "Neg"}
-_PLAIN |= {"Abs", "Relu", "Clip", "Min", "Max", "HardSigmoid"}
+_PLAIN |= {"Abs", "Relu", "Clip", "Min", "Max", "HardSigmoid", "Sigmoid", "Tanh", "Cast"}
 _SATURATING = ("Softmax", "Attention", "Exp", "Sigmoid")
 
 

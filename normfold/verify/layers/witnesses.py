@@ -103,14 +103,21 @@ class Search:
                     why = f"where '{name}' {layout}, which --range {name}:1,1 rules out"
                     yield self._feeds | {name: generate.mask(shape, number).astype(dtype)}, why
 
-    def _past_guards(self) -> Iterator[tuple[Feeds, str]]:
+    def _past_guards(self) -> list[tuple[Feeds, str]]:
         """The unusual inputs on which the candidate gives NaN or infinity."""
         ranges = self._settings.ranges
         tries = list(unusual_inputs.against_guards(self._old, self._new, self._feeds, ranges))
+        found: list[tuple[Feeds, str]] = []
         if not tries:
-            return
+            return found
         with suppress(RunError), self._candidate.open(budget=self._budget) as running:
-            yield from (item for item in tries if tensors.has_nan([*running.run(item[0]).values()]))
+            for feeds, why in tries:
+                outputs = tensors.arrays_in([*running.run(feeds).values()])
+                if not all(
+                    np.isfinite(array).all() for array in outputs if tensors.is_float(array)
+                ):
+                    found.append((feeds, why))
+        return found
 
     def _aim(self, threshold: Threshold, tried: set[tuple[int, int]]) -> Outcome | None:
         for feeds in self._with_values_at(threshold):
