@@ -8,13 +8,12 @@ from normfold.inputs.samples import Samples
 from normfold.io import tensors
 from normfold.runners.model import ModelRunner
 from normfold.runners.prepare import is_random
+from normfold.runners.runner import Runner
 from normfold.verify.outcome import Outcome
 from normfold.verify.outputs import OutputCheck
 
 
-def check(
-    reference: ModelRunner, candidate: ModelRunner, samples: Samples, usual: Outcome
-) -> Outcome:
+def check(reference: Runner, candidate: ModelRunner, samples: Samples, usual: Outcome) -> Outcome:
     """Many models mean nothing at such sizes, so only a mismatch or a failed candidate counts."""
     if not (found := accepted(reference, samples)):
         return Outcome()
@@ -22,11 +21,12 @@ def check(
 
 
 def failures(
-    reference: ModelRunner, candidate: ModelRunner, samples: Samples, usual: Outcome
+    reference: Runner, candidate: ModelRunner, samples: Samples, usual: Outcome
 ) -> Outcome:
     """What is clearly wrong on these further samples."""
     chosen = samples.usual
-    if is_random(reference.model.proto):  # As the candidate gets them, so that both draw alike.
+    if isinstance(reference, ModelRunner) and is_random(reference.model.proto):
+        # As the candidate gets them, so that both draw alike.
         feeds = [sample.feeds for sample in chosen]
         chosen = list(map(Sample, feeds, reference.run(feeds)))
     limits = {item.name: item.limit or 0 for item in usual.comparisons if item.scope == "output"}
@@ -35,7 +35,7 @@ def failures(
     return found
 
 
-def accepted(reference: ModelRunner, samples: Samples) -> list[Sample]:
+def accepted(reference: Runner, samples: Samples) -> list[Sample]:
     found, running = [], None
     with ExitStack() as stack:
         for choices in samples.extremes:

@@ -51,6 +51,8 @@ def gate(reference: Runner, candidate: ModelRunner, implied: Implied, rigour: Ri
         return outcome
     if isinstance(reference, ModelRunner):
         outcome = _Graphs(reference, candidate, samples, implied, outcome).run(rigour.layers)
+    elif not outcome.has(Verdict.DIFFER):  # An export may hold only for the sizes that were traced.
+        outcome.add(extreme_sizes.check(reference, candidate, samples, outcome))
     if rigour.layers and outcome.has(Verdict.DIFFER) and _is_converted(reference, candidate):
         outcome.fidelity = LossyCheck(reference, candidate, samples).outputs(Demands()).fidelity
     return outcome

@@ -62,3 +62,15 @@ def test_first_submodule_that_differs_is_named(name, tmp_path):
     getattr(net, name).weight.data *= 1.05
     with pytest.raises(AssertionError, match=f"first submodule that differs is '{name}'"):
         assert_parity(net, path)
+
+
+class ByLength(nn.Module):
+    def forward(self, x):
+        return x.tanh() * (2 if x.shape[1] > 100 else 1)
+
+
+def test_branch_that_tracing_fixed_is_found(tmp_path):
+    options = {"input_names": ["x"], "dynamic_axes": {"x": {1: "t"}}, "dynamo": False}
+    torch.onnx.export(ByLength(), (torch.zeros(2, 6, 3),), tmp_path / "m.onnx", **options)
+    assert normfold.check(ByLength(), tmp_path / "m.onnx").verdict == "differ"
+    assert normfold.check(ByLength(), tmp_path / "m.onnx", shape={"x": (2, 9, 3)})
