@@ -245,3 +245,10 @@ def test_digits_that_cancel_on_a_faint_probe_are_no_alarm(less, agrees):
     forms = "y = Tanh(a)", "b = Mul(a, two) s = Sigmoid(b) c = Mul(s, two) y = Sub(c, less)"
     models = (graph(text % form, W=noise(16, 16) / 4, two=2.0, less=less) for form in forms)
     assert bool(normfold.check(*models)) == agrees
+
+
+def test_cap_on_pixels_is_not_excused_by_the_layer_behind_it():
+    text = "(float[n,8] x) => (float[n,8] y) { %s y = MatMul(c, W) }"
+    forms = "c = Identity(x)", "d = Sub(x, most) r = Relu(d) c = Sub(x, r)"
+    models = (graph(text % form, W=noise(8, 8), most=200.0) for form in forms)
+    assert normfold.check(*models).verdict == "differ"

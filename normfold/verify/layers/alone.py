@@ -58,6 +58,7 @@ class LayerCheck:
         self._failing_inputs: dict[Segment, Feeds] = {}
         self._real: Feeds = {}
         self._signals: dict[Segment, list[str]] = {}  # The inputs that got probes.
+        self._preprocessing: set[Segment] = set()  # Those that get pixels as probes.
         # After a run: what a search for witnesses has to go on.
         self.unprobed: list[Threshold] = []
         self.read_inputs: set[str] = set()
@@ -118,6 +119,8 @@ class LayerCheck:
             self._compare(segment, tolerant=False, probing=False)[0].verdict is Verdict.DIFFER
         )
         for longer in islice(cutter.longer(segment), None if is_always else 1):
+            if segment in self._preprocessing:
+                self._preprocessing.add(longer)
             self._check([longer], tolerant=False)
             result, is_probed = self._results[longer], self._signals[longer]
             if (
@@ -242,6 +245,8 @@ class LayerCheck:
         found = probes.probes(real, signals, pieces, settings.seed)
         found += probes.aimed(real, signals, limits, settings.seed)
         if self._is_preprocessing(segment, real):
+            self._preprocessing.add(segment)
+        if segment in self._preprocessing:
             sides = (
                 {item.limit for item in differing if item.is_old == old} for old in (True, False)
             )
