@@ -27,7 +27,8 @@ def larger_if_other(flows: tuple[Dataflow, Dataflow], span: Span) -> float | Non
     """The larger of the two ε of a layer, if they differ by more than a conversion explains."""
     old, new = (_largest(*side) for side in zip(flows, (span.old_nodes, span.nodes)))
     low, high = sorted((old, new))
-    return high if high > max(_RAISED_TO, 1.5 * low) else None
+    # Where one side has none, its Add may just lie in the next layer.
+    return high if low and high > max(_RAISED_TO, 1.5 * low) else None
 
 
 def _largest(flow: Dataflow, indices: Iterable[int]) -> float:
