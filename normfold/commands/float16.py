@@ -91,7 +91,7 @@ def _safety(
     free, clamped = clamps.removed(fused)
     if clamped:
         safety = Safety(free, runtime, only_overflowing=only_overflowing)
-        if safety.rescaled.exponents.keys() >= set(clamped):
+        if all(map(safety.fits_for_sure, clamped)):
             return safety, clamped
     return Safety(fused, runtime, only_overflowing=only_overflowing), []
 

@@ -89,3 +89,19 @@ def test_left_padded_inputs_do_not_fail_the_check_of_the_scaling():
     mask[1, :4] = 0
     inputs = {"ids": np.arange(24).reshape(2, 12), "mask": mask}
     assert normfold.optimize(model, precision="float16-safe", inputs=inputs).report
+
+
+@pytest.mark.parametrize(
+    ("before", "behind"),
+    [
+        ("m = MatMul(x, A) r = Relu(x) s = Div(m, r)", "LayerNormalization(c, G)"),
+        ("s = MatMul(x, A)", "Softmax(c)"),
+        ("s = MatMul(x, A)", "Identity(c)"),
+    ],
+)
+def test_clamp_that_scaling_cannot_replace_stays(before, behind):
+    text = f"""(float16[n,32] x) => (float16[n,32] y) {{
+        {before} low = Neg(high) c = Clip(s, low, high) y = {behind} }}"""
+    weights = {"A": noise(32, 32) * 7e3, "G": np.ones(32), "high": np.array(65504)}
+    model = graph(text, **{name: value.astype(np.float16) for name, value in weights.items()})
+    assert "Clip" in op_types(normfold.optimize(model, check=False).model)

@@ -34,9 +34,11 @@ class Size:
     least: float = math.inf
     rms: float = math.inf
     is_binary: bool = True
+    is_finite: bool = True
 
     def include(self, array: Array) -> None:
         values = array[np.isfinite(array)] if not np.isfinite(array).all() else array
+        self.is_finite &= values is array
         if values.size:
             low, high = float(values.min()), float(values.max())
             self.peak, self.least = max(self.peak, high, -low), min(self.least, low)

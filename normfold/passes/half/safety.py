@@ -115,6 +115,18 @@ class Safety:
         if exponent and not region.is_statistic and not is_left:
             yield Risk(region.largest, kind, peak, f"scaled by 2^{exponent}")
 
+    def fits_for_sure(self, name: str) -> bool:
+        """Whether it is in a scaled stream that only norms and layers read, and no Div writes."""
+        flow, region = self.ranges.flow, self._regions.of.get(name)
+        if region is None or not region.exponent or not region.normalized:
+            return False
+        makers = (flow.nodes[flow.position[n]] for n in region.members if n in flow.position)
+        return (
+            self._regions.pinned.isdisjoint(region.members)
+            and all(self.ranges.sizes[member].is_finite for member in region.members)
+            and all(maker.op_type != "Div" for maker in makers)
+        )
+
     def least_room(self) -> tuple[str, float] | None:
         """Of the tensors that could not get the usual headroom, the one that has the least."""
         cramped = (region for region in self._regions.all if region.is_cramped)
