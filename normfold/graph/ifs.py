@@ -4,6 +4,7 @@ Code that knows only flat graphs can then rewrite the layers inside. Each output
 a Where. An opened model is not run, as an input may suit only one branch; each of its ways is.
 """
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
@@ -17,6 +18,7 @@ from normfold.io.stored_model import StoredModel
 _MARK = "normfold.if"  # On a node: `then`, `else` or `join`, and an output that names the If.
 _SIDES = ("then", "else")
 _JOIN = "join"
+_MAX_CONDITIONS = 3  # Each doubles the number of ways.
 
 Place = tuple[str, str]
 """A side or the join, and which If it is of."""
@@ -27,8 +29,9 @@ def has_weights(node: onnx.NodeProto) -> bool:
 
 
 def opened(stored: StoredModel) -> StoredModel:
-    """The model itself, if no If of its main graph has weights."""
-    if not any(map(_is_worth_opening, stored.proto.graph.node)):
+    """The model itself, if no If of its main graph has weights, or it would have too many ways."""
+    conditions = {node.input[0] for node in stored.proto.graph.node if _is_worth_opening(node)}
+    if not 0 < len(conditions) <= _MAX_CONDITIONS:
         return stored
     result, graph = _emptied(stored)
     definitions = Counter(_defined(stored.proto.graph))
@@ -54,9 +57,17 @@ def opened(stored: StoredModel) -> StoredModel:
 
 
 def ways(stored: StoredModel) -> list[StoredModel]:
-    """Of an opened model: one that takes each first branch, and one that takes each second."""
+    """Of an opened model: one for each choice of its conditions, whether that can occur or not."""
     places = _places(stored)
-    return [_way(stored, places, side) for side in _SIDES] if any(places) else [stored]
+    pairs = zip(stored.proto.graph.node, places)
+    conditions = {place[1]: node.input[0] for node, place in pairs if place and place[0] == _JOIN}
+    if not conditions:
+        return [stored]
+    names, found = sorted(set(conditions.values())), []
+    for choice in itertools.product(_SIDES, repeat=len(names)):
+        sides = {key: choice[names.index(name)] for key, name in conditions.items()}
+        found.append(_way(stored, places, sides))
+    return found
 
 
 def closed(stored: StoredModel) -> StoredModel:
@@ -89,7 +100,12 @@ def closed(stored: StoredModel) -> StoredModel:
 
 
 def _is_worth_opening(node: onnx.NodeProto) -> bool:
-    return node.op_type == "If" and has_weights(node)
+    if node.op_type != "If" or not has_weights(node):
+        return False
+    # A Where cannot stand for an optional output.
+    outputs = (info for body in protos.subgraphs(node) for info in body.output)
+    is_declared = any(info.type.HasField("optional_type") for info in outputs)
+    return not is_declared and all(inner.op_type != "Optional" for inner in protos.walk([node]))
 
 
 def _emptied(stored: StoredModel) -> tuple[StoredModel, onnx.GraphProto]:
@@ -145,15 +161,17 @@ def _sink_casts(stored: StoredModel, places: list[Place | None]) -> None:
                 places[index] = first
 
 
-def _way(stored: StoredModel, places: list[Place | None], side: str) -> StoredModel:
+def _way(stored: StoredModel, places: list[Place | None], sides: dict[str, str]) -> StoredModel:
     result, graph = _emptied(stored)
     conditions = set()
     for node, place in zip(stored.proto.graph.node, places):
-        if place is None or place[0] == side:
+        if place is None or place[0] == sides.get(place[1]):
             graph.node.append(_unmarked(node))
         elif place[0] == _JOIN:
             conditions.add(node.input[0])
-            graph.node.append(onnx.helper.make_node("Identity", [_taken(node, side)], node.output))
+            graph.node.append(
+                onnx.helper.make_node("Identity", [_taken(node, sides[place[1]])], node.output)
+            )
     # As outputs, the conditions are still computed.
     conditions -= {info.name for info in (*graph.input, *graph.output)}
     graph.output.extend(onnx.ValueInfoProto(name=name) for name in sorted(conditions))

@@ -273,3 +273,29 @@ def test_stream_through_onnxruntime_skip_norms(op, affine):
     stream = next(node for node in result.model.graph.node if node.op_type == op).output[3]
     result.model.graph.output.add(name=stream)
     assert np.abs(run(result.model, **X)[1]).max() < 65504 / 16
+
+
+@pytest.mark.parametrize("first", [True, False])
+def test_two_ifs_are_measured_along_mixed_paths(first):
+    def choice(result, condition, source, one, two):
+        return f"""{result} = If({condition}) <
+            then_branch = a () => (float[n,32] p) {{ p = MatMul({source}, {one}) }},
+            else_branch = b () => (float[n,32] q) {{ q = MatMul({source}, {two}) }}>"""
+
+    body = f"""{choice("h", "c", "x", "A", "V")} other = Not(c)
+        {choice("s", "other", "h", "V", "A")}
+        y = LayerNormalization(s, G)"""
+    weights = {"A": noise(32, 32) * 50, "V": noise(32, 32, seed=1) / 4, "G": np.ones(32)}
+    model = graph(f"(float[n,32] x, bool c) => (float[n,32] y) {{ {body} }}", **weights)
+    feeds = X | {"c": np.array(first)}
+    half = lowered(normfold.optimize(model, precision="float16").model, everything=False)
+    assert snr(first_output(model, feeds), first_output(half, feeds)) > 45
+
+
+def test_if_with_an_optional_output_stays():
+    branch = "() => (optional(float[n,32]) o{0}) {{ h{0} = MatMul(x, V) o{0} = Optional(h{0}) }}"
+    text = f"""(float[n,32] x, bool c) => (float[n,32] y) {{
+        o = If(c) <then_branch = a {branch.format(1)}, else_branch = b {branch.format(2)}>
+        y = OptionalGetElement(o) }}"""
+    result = normfold.optimize(graph(text, V=noise(32, 32)), precision="float16", check=False)
+    assert run(result.model, c=np.array(True), **X)[0].shape == (6, 32)
