@@ -105,3 +105,12 @@ def test_clamp_that_scaling_cannot_replace_stays(before, behind):
     weights = {"A": noise(32, 32) * 7e3, "G": np.ones(32), "high": np.array(65504)}
     model = graph(text, **{name: value.astype(np.float16) for name, value in weights.items()})
     assert "Clip" in op_types(normfold.optimize(model, check=False).model)
+
+
+def test_rows_are_evened_where_the_axes_are_made_late():
+    text = """(float[6,32] x) => (float[6,32] y) { s = Mul(x, rows) q = Mul(s, s)
+        last = Constant<value_ints=[-1]>() v = ReduceMean(q, last) e = Add(v, eps) r = Sqrt(e)
+        y = Div(s, r) }"""
+    model = graph(text, opset=18, rows=np.array([1e5, 1, 1, 1, 1, 1e-2])[:, None], eps=1e-6)
+    result = normfold.optimize(model, precision="float16-safe", skip="fuse", strict=True)
+    assert "ReduceMax" in op_types(result.model)

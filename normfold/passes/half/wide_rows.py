@@ -43,12 +43,11 @@ def evened(roles: Roles, ranges: Ranges) -> tuple[StoredModel, list[str]]:
         protos.copied(flow.model.proto), dict(flow.model.weights), flow.model.origin
     )
     graph = result.proto.graph
-    added = {norm.square: _rewire(norm, result, ranges) for norm in norms}
-    written = [
-        new
-        for at, node in enumerate(graph.node)
-        for new in (*added.get(at, ()), protos.copied(node))
-    ]
+    # The squares move up to their mean, as only there are its axes sure to be known.
+    added = {norm.mean: _rewire(norm, result, ranges) for norm in norms}
+    moved = {norm.square for norm in norms}
+    kept = (item for item in enumerate(graph.node) if item[0] not in moved)
+    written = [protos.copied(new) for at, node in kept for new in (*added.get(at, ()), node)]
     del graph.node[:]
     graph.node.extend(written)
     protos.drop_unread_constants(graph)
@@ -97,7 +96,7 @@ def _origin(name: str, flow: Dataflow) -> str:
 
 
 def _rewire(norm: _Norm, model: StoredModel, ranges: Ranges) -> list[onnx.NodeProto]:
-    """Change the norm's own nodes, and return those that must come before them."""
+    """Change the norm's own nodes, and return those that must come just before its mean."""
     square, mean, shift, quotient = (model.proto.graph.node[at] for at in norm[:4])
     x, stem = square.input[0], square.output[0]
     root, size, peak, scale, unit, share, epsilon = (
@@ -119,4 +118,4 @@ def _rewire(norm: _Norm, model: StoredModel, ranges: Ranges) -> list[onnx.NodePr
     shift.input[:] = [mean.output[0], epsilon]
     at = int(_origin(quotient.input[0], ranges.flow) != _origin(x, ranges.flow))
     quotient.input[at] = unit
-    return added
+    return [*added, square]
