@@ -114,3 +114,12 @@ def test_rows_are_evened_where_the_axes_are_made_late():
     model = graph(text, opset=18, rows=np.array([1e5, 1, 1, 1, 1, 1e-2])[:, None], eps=1e-6)
     result = normfold.optimize(model, precision="float16-safe", skip="fuse", strict=True)
     assert "ReduceMax" in op_types(result.model)
+
+
+def test_faint_stream_is_scaled_no_further_than_its_weights_allow():
+    text = "(float16[n,32] x) => (float16[n,32] y) { s = Mul(x, k) y = LayerNormalization(s, G) }"
+    model = graph(text, k=np.linspace(8, 16, 32, dtype="f2"), G=np.ones(32, "f2"))
+    inputs = {"x": (X["x"] * 1e-6).astype("f2")}
+    assert (
+        normfold.optimize(model, precision="float16-safe", inputs=inputs).report.verdict != "differ"
+    )

@@ -141,7 +141,7 @@ class Regions:
                 half = max(-_MOST, min(math.floor(math.log2(_SQUARES / squares) / 2), _MOST))
                 region.exponent = int(half * region.square_power)
         elif peak < SMALLEST_HALF and region.normalized:
-            region.exponent = _MOST if all(power > 0 for _, power in region.weights) else 0
+            region.exponent = self._highest(region)
         elif region.square_power != 1:
             self._make_room(region, free)
 
@@ -178,6 +178,14 @@ class Regions:
     def _has_root(self, region: Region) -> bool:
         readers = (i for name in region.members for i in self._flow.readers.get(name, ()))
         return any(self._roles.all[index].kind in (Kind.POWER, Kind.QUOTIENT) for index in readers)
+
+    def _highest(self, region: Region) -> int:
+        """The exponent up to which the weights that write a faint region still fit."""
+        roots = [constants.root(name, self._flow) for name, power in region.weights if power > 0]
+        peaks = [self._ranges.of_stored(*root).peak for root in roots if root is not None]
+        if len(peaks) < len(region.weights):
+            return 0
+        return max(_MOST + _fitting(max(peaks, default=0) * 2.0**_MOST), 0)
 
     def _lowest(self, region: Region) -> int:
         """The exponent below which weights, or the input of a norm, would leave float16's range."""
