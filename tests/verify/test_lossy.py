@@ -246,3 +246,12 @@ def test_epsilon_is_judged_on_faint_inputs(old, new, causes, convert):
 
     report = normfold.check(normalized(old), convert(normalized(new), "float16"), lossy=True)
     assert [cause for _, cause in faults(report)] == causes
+
+
+def test_epsilon_that_moved_with_a_scale_is_no_fault(convert):
+    def normalized(k):
+        body = f"h = MatMul(x, A) y = LayerNormalization<epsilon={1e-3 * k * k}>(h, G)"
+        text = f"(float[n,64] x) => (float[n,64] y) {{ {body} }}"
+        return graph(text, A=noise(64, 64) * k, G=np.ones(64))
+
+    assert normfold.check(normalized(1), convert(normalized(0.25), "float16"), lossy=True)

@@ -62,20 +62,20 @@ class Walk:
         for index, outputs in track(list(self._nodes()), "Comparing layers", self._progress):
             if not self._step(index, outputs):
                 self._try_other_partners(index, outputs)
-        spans = dict(self._with_other_epsilons())
         if any(not layer.passes for layer in self._layers.values()):
             order = [item for item in self._nodes() if self._new.varying.intersection(item[1])]
             self._layers = Undoing(
                 self._new, order, self._steps, self._judge, self._partner, self._layers
             ).run()
-        for name in spans.keys() & self._layers.keys() if self._tolerance is None else ():
-            self._probe(self._layers[name], spans[name])
+        elif self._tolerance is None:  # Where a tool has moved scales, it has moved each ε too.
+            for name, span in self._with_other_epsilons():
+                self._probe(self._layers[name], span)
         return list(self._layers.values())
 
     def _with_other_epsilons(self) -> Iterator[tuple[str, Span]]:
         cuts = _Cuts(self._partner, self._steps)
         for name, layer in self._layers.items():
-            if layer.passes and layer.format.least_snr >= Format.BFLOAT16.least_snr:
+            if layer.format.least_snr >= Format.BFLOAT16.least_snr:
                 indices, starts = self._new.behind([name], cuts)
                 old, old_starts = self._old.behind([layer.name], self._old_cuts)
                 span = Span(name, indices, [*starts], layer.name, old, [*old_starts])
