@@ -215,15 +215,13 @@ def test_a_kernel_that_saturates_is_named_but_a_wrong_scale_is_not_blamed_on_it(
 
 @pytest.mark.parametrize("form", FORMS)
 def test_table_is_judged_in_the_rows_that_no_input_reads(form, convert):
-    def lookup(table):
-        text = "(int64[n,t] ids) => (float[n,t,64] y) { e = Gather(T, ids) y = MatMul(e, A) }"
-        return graph(text, T=table, A=noise(64, 64) / 8)
-
     table, ids = noise(3000, 64), {"ids": np.arange(64).reshape(4, 16)}
     table[2000] /= 1e3  # Too faint for int8, which is no fault.
-    assert normfold.check(lookup(table), convert(lookup(table), form, ids), lossy=True, inputs=ids)
-    faulty = convert(lookup(np.where(np.arange(3000)[:, None] == 101, 0, table)), form, ids)
-    report = normfold.check(lookup(table), faulty, lossy=True, inputs=ids)
+    assert normfold.check(
+        embedding(T=table), convert(embedding(T=table), form, ids), lossy=True, inputs=ids
+    )
+    faulty = convert(embedding(T=np.where(np.arange(3000)[:, None] == 101, 0, table)), form, ids)
+    report = normfold.check(embedding(T=table), faulty, lossy=True, inputs=ids)
     assert report.verdict == "differ" and "differs in 1 of its rows" in report.explanation
 
 
@@ -255,3 +253,31 @@ def test_epsilon_that_moved_with_a_scale_is_no_fault(convert):
         return graph(text, A=noise(64, 64) * k, G=np.ones(64))
 
     assert normfold.check(normalized(1), convert(normalized(0.25), "float16"), lossy=True)
+
+
+def embedding(lookup="e = Gather(T, ids)", **tables):
+    text = f"(int64[n,t] ids) => (float[n,t,64] y) {{ {lookup} y = MatMul(e, A) }}"
+    return graph(text, A=noise(64, 64) / 8, **tables)
+
+
+@pytest.mark.parametrize(
+    ("axis", "lookup"),
+    [
+        (1, "q = Gather(Q, ids) s = Gather(S, ids) f = Cast<to=1>(q) e = Mul(f, s)"),
+        (0, "q = Gather(Q, ids) s = Squeeze(S) e = DequantizeLinear<axis=2>(q, s)"),
+    ],
+    ids=["rows", "columns"],
+)
+@pytest.mark.parametrize("gain", [1, 1.5])
+def test_table_with_a_scale_for_each_row_or_column(axis, lookup, gain):
+    table = noise(300, 64)
+    steps = np.abs(table).max(axis, keepdims=True) / 127
+    candidate = embedding(lookup, Q=np.rint(table / steps).astype(np.int8), S=steps * gain)
+    assert bool(normfold.check(embedding(T=table), candidate, lossy=True)) == (gain == 1)
+
+
+@pytest.mark.parametrize("lossy", [True, False])
+def test_tables_that_were_merged_are_no_alarm(lossy):
+    table, further = noise(300, 64), noise(300, 64, seed=1) * (np.arange(300) > 280)[:, None]
+    both = embedding("a = Gather(T, ids) b = Gather(U, ids) e = Add(a, b)", T=table, U=further)
+    assert normfold.check(both, embedding(T=table + further), lossy=lossy)

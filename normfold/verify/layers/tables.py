@@ -1,9 +1,10 @@
 """Lookup tables, of which any one input reads only a few rows."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx
@@ -33,6 +34,7 @@ class Table:
     reader: ModelRunner
     place: str
     dims: tuple[int, ...]
+    alike: int = 0  # The wide tables with as many rows, which a tool may have merged into one.
 
     def pieces(self, step: int) -> Iterator[Array]:
         """With one row for each set of the last axis."""
@@ -43,18 +45,22 @@ class Table:
                 yield values.reshape(-1, values.shape[-1] if self.dims[1:] else 1).astype(float)
 
 
-def read_by(runner: ModelRunner, flow: Dataflow, indices: Iterable[int]) -> Iterator[Table]:
+def read_by(runner: ModelRunner, flow: Dataflow, indices: Iterable[int]) -> list[Table]:
     """The stored tables from which these nodes pick rows at run time."""
-    seen = set()
+    found: dict[str, Table] = {}
     for index in indices:
         node = flow.nodes[index]
         if node.op_type not in _LOOKUPS or flow.dynamic.isdisjoint(node.output):
             continue
-        dims = _dims(node.input[0], flow)
-        is_wide = len(dims) > 1 and dims[-1] >= _MIN_WIDTH and all(dims)
-        if (is_wide or math.prod(dims) >= _MIN_NARROW_ROWS) and node.input[0] not in seen:
-            seen.add(node.input[0])
-            yield Table(_reader(runner, flow, index), node.output[0], dims)
+        name, dims = node.input[0], _dims(node.input[0], flow)
+        if (_is_wide(dims) or math.prod(dims) >= _MIN_NARROW_ROWS) and name not in found:
+            found[name] = Table(_reader(runner, flow, index), node.output[0], dims)
+    counts = Counter(table.dims[0] for table in found.values() if _is_wide(table.dims))
+    return [replace(table, alike=counts[table.dims[0]]) for table in found.values()]
+
+
+def _is_wide(dims: tuple[int, ...]) -> bool:
+    return len(dims) > 1 and dims[-1] >= _MIN_WIDTH and all(dims)
 
 
 def _dims(name: str, flow: Dataflow) -> tuple[int, ...]:
@@ -104,7 +110,7 @@ class Rows:
 
     def gap(self, changed: Array, kept: Array) -> Gap:
         """A table in which no row is as it was has been changed on purpose."""
-        is_narrow = len(self.dims) < 2 or self.dims[-1] < _MIN_WIDTH
+        is_narrow = not _is_wide(self.dims)
         if not changed.any() or not (changed.mean() < 0.5 if is_narrow else kept.any()):
             return Gap()
         problem = f"its lookup table {list(self.dims)} differs in {changed.sum()} of its rows"
@@ -112,8 +118,8 @@ class Rows:
 
 
 def compared(old: Table, new: Table) -> Rows | None:
-    """None if their shapes differ, or if the runtime does not read one in this way."""
-    if (old.dims[0], len(old.dims)) != (new.dims[0], len(new.dims)):
+    """None if they are not alike, or if the runtime does not read one in this way."""
+    if (old.dims[0], len(old.dims), old.alike) != (new.dims[0], len(new.dims), new.alike):
         return None
     step = max(1, _AT_ONCE // math.prod(old.dims[1:]))
     figures, worst, widest, first = [], Worst([], 0, 0), 0.0, 0

@@ -5,6 +5,7 @@ import onnx
 from normfold.graph.dataflow import Dataflow
 from normfold.io import protos
 from normfold.io.stored_model import StoredModel
+from normfold.verify.lossy import formats
 
 # Where each op on codes has the scale of its output; the zero point follows it.
 _OUTPUT_SCALE = {
@@ -70,7 +71,11 @@ def raw_tensors(flow: Dataflow) -> set[str]:
         if node.op_type == "DynamicQuantizeLinear":
             codes.add(node.output[0])
             scales.update(node.output[1:])
-        elif _steps(node) or node.op_type in ("QuantizeLinear", "MatMulInteger", "ConvInteger"):
+        elif (
+            _steps(node)
+            or node.op_type in ("QuantizeLinear", "MatMulInteger", "ConvInteger")
+            or formats.picks_codes(node, flow)
+        ):
             codes.update(node.output)
         elif data and data <= scales:
             scales.update(node.output)

@@ -12,6 +12,7 @@ from normfold.io import protos
 from normfold.io.stored_model import StoredModel
 
 _MIN_WEIGHT = 16  # Elements, from which an integer constant that is cast to a float is a weight.
+_CODES = (ir.DataType.INT8, ir.DataType.UINT8)
 
 
 class Format(Enum):
@@ -69,6 +70,12 @@ def is_quantized(node: onnx.NodeProto) -> bool:
     return is_fused or any(word in node.op_type for word in words)
 
 
+def picks_codes(node: onnx.NodeProto, flow: Dataflow) -> bool:
+    """Whether it looks rows up in a quantized table."""
+    table = flow.initializers.get(node.input[0]) if node.op_type == "Gather" else None
+    return table is not None and len(table.dims) > 1 and table.data_type in _CODES
+
+
 def _stated_types(node: onnx.NodeProto, flow: Dataflow) -> list[int]:
     attributes = {a.name: a.i for a in node.attribute}
     stored = [
@@ -83,6 +90,8 @@ def _stated_types(node: onnx.NodeProto, flow: Dataflow) -> list[int]:
         ]
         codes = [t for t in weights if t != ir.DataType.BOOL and ir.DataType(t).bitwidth <= 8]
         return [target, *codes] if target.is_floating_point() else []
+    if picks_codes(node, flow):
+        return [stored[0].data_type]
     if not is_quantized(node):
         return []
     if "bits" in attributes or "Bnb4" in node.op_type or "NBits" in node.op_type:

@@ -31,12 +31,14 @@ def failures(reference: ModelRunner, candidate: ModelRunner, feeds: Feeds) -> It
 
 def _all_of(runner: ModelRunner, feeds: Feeds) -> list[Table]:
     flow = Dataflow(codes.with_real_values(ifs.opened(runner.model)), feeds)
-    return list(tables.read_by(runner, flow, range(len(flow.nodes))))
+    return tables.read_by(runner, flow, range(len(flow.nodes)))
 
 
 def _judged(old: Table, new: Table) -> tuple[Gap, float, bool]:
     """The gap, its limit, and whether every row is as good as the format lets it be."""
-    used = formats.coarsest(formats.of_model(old.reader.model) | formats.of_model(new.reader.model))
+    stated = formats.of_model(old.reader.model) | formats.of_model(new.reader.model)
+    # Two float32 tables of sines may be further apart than that, by how they were computed.
+    used = formats.coarsest({formats.Format.FLOAT16, *stated})
     if (rows := tables.compared(old, new)) is None:
         return Gap(), used.step, False
     is_clear = rows.rms_apart * 10 ** (used.least_snr / 20) < rows.rms
