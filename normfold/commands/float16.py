@@ -1,5 +1,6 @@
 """What `optimize` and `inspect` do about float16, once the norms are fused."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -60,28 +61,30 @@ def lower(fused: StoredModel, recipe: Recipe, runtime: Runtime, report: Report) 
     if converted is not None:
         report.rewrites.append(Rewrite("convert", "the whole model", [], []))
     report.float16 = [risk for risk in risks if converted is None or risk.action != LEFT] + kept
-    report.notes.append(_basis(safety))
-    if clamped:
-        report.notes.append(
-            f"The clamps that cut '{clamped[0]}' and the like off at float16's limit were removed, "
-            "as it now fits. The result is held to the model without them."
-        )
-    if least := safety.least_room():
-        report.notes.append(
-            f"'{least[0]}' has room for only {least[1]:.0f} times its peak, "
-            "as smaller numbers would underflow if it were scaled further."
-        )
-    if converted is None and (
-        left := [risk for risk in risks if risk.action == LEFT and risk.peak > LARGEST_HALF]
-    ):
-        report.notes.append(
-            f"'{left[0].tensor}' still passes float16's range; keep it in float32 in your runtime, "
-            "or give --precision float16, which does."
-        )
+    report.notes += _notes(safety, clamped, risks if converted is None else [])
     is_changed = exponents or any(risk.action != LEFT for risk in risks)
     return Lowered(
         ifs.closed(safe) if is_changed else fused, converted, tuple(checks), bool(clamped)
     )
+
+
+def _notes(safety: Safety, clamped: list[str], unconverted: list[Risk]) -> Iterator[str]:
+    yield _basis(safety)
+    if clamped:
+        yield (
+            f"The clamps that cut '{clamped[0]}' and the like off at float16's limit were removed, "
+            "as it now fits. The result computes what the model would without them."
+        )
+    if least := safety.least_room():
+        yield (
+            f"'{least[0]}' has room for only {least[1]:.0f} times its peak, "
+            "as smaller numbers would underflow if it were scaled further."
+        )
+    if left := [risk for risk in unconverted if risk.action == LEFT and risk.peak > LARGEST_HALF]:
+        yield (
+            f"'{left[0].tensor}' still passes float16's range; keep it in float32 in your runtime, "
+            "or give --precision float16, which does."
+        )
 
 
 def _safety(

@@ -43,7 +43,7 @@ def evened(roles: Roles, ranges: Ranges) -> tuple[StoredModel, list[str]]:
         protos.copied(flow.model.proto), dict(flow.model.weights), flow.model.origin
     )
     graph = result.proto.graph
-    # The squares move up to their mean, as only there are its axes sure to be known.
+    # Each square moves to just before its mean, whose axes may not be made any earlier.
     added = {norm.mean: _rewire(norm, result, ranges) for norm in norms}
     moved = {norm.square for norm in norms}
     kept = (item for item in enumerate(graph.node) if item[0] not in moved)

@@ -85,7 +85,11 @@ class Walk:
 
     def _probe(self, layer: Layer, span: Span) -> None:
         (old,), (new,) = span.old_starts, span.starts
-        if not tensors.is_float(real := self._truth[old]) or not real.size:
+        if (
+            old not in self._truth
+            or not tensors.is_float(real := self._truth[old])
+            or not real.size
+        ):
             return
         like = {old: real}, {new: self._steps.value(new)}
         snr = epsilons.snr_when_faint(self._reference, (self._old, self._new), span, like)
