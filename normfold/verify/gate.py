@@ -46,13 +46,13 @@ def gate(reference: Runner, candidate: ModelRunner, implied: Implied, rigour: Ri
         return unrunnable(provider, error)
     if rigour.lossy is not None:
         return LossyCheck(reference, candidate, samples).run(rigour.lossy, implied)
-    outcome = OutputCheck(reference, candidate, samples).run()
+    outcome = plain = OutputCheck(reference, candidate, samples).run()
     if outcome.comparisons[0].scope != "output":
         return outcome
     if isinstance(reference, ModelRunner):
-        outcome = _Graphs(reference, candidate, samples, implied, outcome).run(rigour.layers)
-    elif not outcome.has(Verdict.DIFFER):  # An export may hold only for the sizes that were traced.
-        outcome.add(extreme_sizes.check(reference, candidate, samples, outcome))
+        outcome = _Graphs(reference, candidate, samples, implied, plain).run(rigour.layers)
+    if not outcome.has(Verdict.DIFFER):
+        outcome.add(extreme_sizes.check(reference, candidate, samples, plain))
     if rigour.layers and outcome.has(Verdict.DIFFER) and _is_converted(reference, candidate):
         outcome.fidelity = LossyCheck(reference, candidate, samples).outputs(Demands()).fidelity
     return outcome
@@ -84,10 +84,6 @@ class _Graphs:
         outcome = sharpened(self.reference, self.candidate, self.samples, self.plain)
         if layers and outcome.feeds is not None:
             self._add_layers(outcome)
-        if not outcome.has(Verdict.DIFFER):
-            outcome.add(
-                extreme_sizes.check(self.reference, self.candidate, self.samples, self.plain)
-            )
         return outcome
 
     def _add_layers(self, outcome: Outcome) -> None:
