@@ -21,7 +21,7 @@ from normfold.runners.float64 import in_float64
 from normfold.runners.model import ModelRunner
 from normfold.runners.rounding import nudged_feeds
 from normfold.runners.runtime import HOME
-from normfold.verify import metrics, overflow, precision
+from normfold.verify import metrics, overflow, precision, probes
 from normfold.verify.metrics import Gap, judge
 
 Pieces: TypeAlias = tuple[ModelRunner, ModelRunner]
@@ -30,7 +30,6 @@ Pieces: TypeAlias = tuple[ModelRunner, ModelRunner]
 _MAX_WIDENING = 100  # Of the limit, for a piece that is measurably ill-conditioned.
 _WORSE = 3  # Times the old piece's own rounding error, from which the new one's is a fault.
 _OFFSET = 100.0  # In deviations. A variance taken as E[x²] − E[x]² is off by 1e-3 and more there.
-_WHITE = 255.0  # The largest pixel, at which the rounding of a flat image shows most.
 _AROUND_LINEAR = (
     nodes.ARITHMETIC
     | nodes.LAYOUT_OPS
@@ -95,15 +94,13 @@ def compare_pieces(
             actual[index] = {
                 name: blanked(old_value, value) for old_value, (name, value) in outputs
             }
-        both = expected[index], actual[index]
+        both, feeds = (expected[index], actual[index]), (samples[0][index], samples[1][index])
         gap, limit = _gap(*both), base
         if base < gap.error and dtype in tensors.HALF_TYPES:
-            feeds = samples[0][index], samples[1][index]
             gap = _without_rounding(pieces, feeds, both, base, is_faint=index > (noise_at or 0))
         elif base < gap.error:
             gap, limit = _second_look(old, samples[0][index], both, base)
             if gap.error > limit and subject.scope == "layer" and index > (noise_at or count):
-                feeds = samples[0][index], samples[1][index]
                 gap = _if_only_cancelled(pieces, feeds, both, expected[usable[0]], base) or gap
         if tolerance is not None:
             limit = max(limit, metrics.as_share(tolerance, [*expected[index].values()]))
@@ -145,6 +142,10 @@ def _gap(expected: Feeds, actual: Feeds, size: float = 0) -> Gap:
     return metrics.gap(list(expected.values()), list(actual.values()), tolerance)
 
 
+def _peak(outputs: Feeds) -> float:
+    return max(float(np.abs(array).max(initial=0)) for array in outputs.values())
+
+
 def _second_look(
     old: ModelRunner,
     feeds: Feeds,
@@ -175,7 +176,7 @@ def _if_only_cancelled(
 
     On a faint probe 2·Sigmoid(2x) − 1 loses digits that Tanh keeps.
     """
-    size = max(float(np.abs(array).max(initial=0)) for array in usual.values())
+    size = _peak(usual)
     if size and _gap(*outputs, size).error * metrics.JITTER_FACTOR <= base:
         with suppress(RunError):
             old, new = (_in_float64(p).run_piece([own])[0] for p, own in zip(pieces, feeds))
@@ -216,7 +217,7 @@ def extremes(noise: Feeds, base: float, *, may_be_flat: bool) -> list[Extreme]:
     offset = {name: array + np.asarray(_OFFSET, array.dtype) for name, array in floats.items()}
     found = [Extreme("far from zero", noise | offset, base * _MAX_WIDENING)]
     if may_be_flat:
-        white = {name: np.full_like(array, _WHITE) for name, array in floats.items()}
+        white = {name: np.full_like(array, probes.WHITE) for name, array in floats.items()}
         found.append(Extreme("on a flat input", noise | white, base))
     return found
 
@@ -226,7 +227,7 @@ def _at_extreme(
 ) -> tuple[Gap, float]:
     """Both forms may be inaccurate here, so each is measured against the old one in float64."""
     # A flat input gives zeros, which are no measure of size.
-    size = max(float(np.abs(array).max(initial=0)) for array in usual.values())
+    size = _peak(usual)
     if _gap(expected, actual, size).error <= extreme.limit:
         return Gap(), extreme.limit
     (truth,) = _in_float64(old).run_piece([extreme.feeds])

@@ -16,6 +16,7 @@ from normfold.options import Feeds
 
 _SCALES = (1.0, 1e-2, 1e-3)  # Of the noise. A wrong ε shows only in the faint ones.
 _LOUD = 30.0  # Reaches the upper bound of a Clip.
+WHITE = 255.0  # The largest pixel, at which the rounding of a flat image shows most.
 _PIXELS, _POOL = 1023.0, 4096  # The largest pixel of ten bits, and how many values are drawn.
 
 _MAX_AIMS = 6  # Thresholds of one piece that get probes of their own.

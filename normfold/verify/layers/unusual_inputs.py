@@ -10,10 +10,10 @@ from normfold.graph.dataflow import Dataflow
 from normfold.io import protos, tensors
 from normfold.options import Feeds
 from normfold.verify.layers.thresholds import numbers
+from normfold.verify.probes import WHITE
 
 _UNSAFE = ("Exp", "Log", "Div", "Reciprocal")
 _LARGEST_GUARD = 1e-3  # A larger constant is no ε.
-_WHITE = 255.0  # The largest pixel.
 
 
 def against_guards(
@@ -27,8 +27,8 @@ def against_guards(
     for name, like in feeds.items():
         if not tensors.is_float(like) or tensors.looks_exact(like) or not like.size:
             continue
-        pixels = np.abs(like) * (_WHITE / float(np.abs(like).max()))
-        choices = {"is all zeros": np.zeros_like(like), f"reaches {_WHITE:g}": pixels}
+        pixels = np.abs(like) * (WHITE / float(np.abs(like).max()))
+        choices = {"is all zeros": np.zeros_like(like), f"reaches {WHITE:g}": pixels}
         if _is_tested_for_nan(name, old):
             choices["holds NaN"] = np.where(like == like.max(), np.nan, like)
         for how, values in choices.items():
