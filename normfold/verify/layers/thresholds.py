@@ -19,6 +19,7 @@ _SMALL_COUNT = 8  # Every input passes these.
 _ON_SIZES = frozenset({"Slice", "Trilu", "TopK"})
 _VALUE_ATTRIBUTES = ("min", "max", "alpha", "lambd")
 _SIZE_ATTRIBUTES = ("starts", "ends", "k", "local_window_size", "max_sequence_length")
+_USUAL_AXIS = {"Slice": 0, "Gather": 0, "Trilu": -1, "TopK": -1, "Resize": -1}
 _TABLE = " from a table"
 # The largest count that each narrow type holds along with all smaller ones.
 _LAST_EXACT: dict[int, int] = {
@@ -74,21 +75,16 @@ def differing(
     spare = counts[0] - counts[1], counts[1] - counts[0]
     lone = [[item for item in side if key(item) in own] for side, own in zip(sides, spare)]
     found = [
-        replace(
-            item,
-            other=next(
-                (
-                    o.limit
-                    for o in others
-                    if (o.op_type, o.is_on_size) == (item.op_type, item.is_on_size)
-                ),
-                None,
-            ),
-        )
+        replace(item, other=_counterpart(item, others))
         for own, others in (lone, lone[::-1])
         for item in own
     ]
     return list(filter(_matters, found))
+
+
+def _counterpart(item: Threshold, others: list[Threshold]) -> float | None:
+    alike = (o for o in others if (o.op_type, o.is_on_size) == (item.op_type, item.is_on_size))
+    return next((other.limit for other in alike), None)
 
 
 def _matters(item: Threshold) -> bool:
@@ -162,13 +158,7 @@ def _axes(node: onnx.NodeProto, flow: Dataflow) -> tuple[int, ...]:
     if node.op_type == "Slice":
         given = given or [int(n) for name in node.input[3:4] for n in numbers(name, flow)]
     # The tokens of a fused attention come second.
-    return tuple(given) or {
-        "Slice": (0,),
-        "Gather": (0,),
-        "Trilu": (-1,),
-        "TopK": (-1,),
-        "Resize": (-1,),
-    }.get(node.op_type, (1,))
+    return tuple(given) or (_USUAL_AXIS.get(node.op_type, 1),)
 
 
 def _limits(node: onnx.NodeProto, flow: Dataflow) -> Iterator[tuple[float, bool]]:
