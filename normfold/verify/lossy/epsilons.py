@@ -41,10 +41,14 @@ def _largest(flow: Dataflow, indices: Iterable[int]) -> float:
 
 
 def snr_when_faint(
-    runner: ModelRunner, flows: tuple[Dataflow, Dataflow], span: Span, like: tuple[Feeds, Feeds]
+    runner: ModelRunner,
+    flows: tuple[Dataflow, Dataflow],
+    span: Span,
+    like: tuple[Feeds, Feeds],
+    epsilon: float,
 ) -> float:
     """For a layer with one input, on noise as large as the ε and as its root, in float32."""
-    epsilon, results = larger_if_other(flows, span) or 0, []
+    results = []
     ends = (span.old_nodes, span.old_end), (span.nodes, span.end)
     with suppress(RunError):
         for flow, feeds, (indices, end) in zip(flows, like, ends):

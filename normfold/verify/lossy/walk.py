@@ -68,11 +68,11 @@ class Walk:
                 self._new, order, self._steps, self._judge, self._partner, self._layers
             ).run()
         elif self._tolerance is None:  # Where a tool has moved scales, it has moved each ε too.
-            for name, span in self._with_other_epsilons():
-                self._probe(self._layers[name], span)
+            for span, epsilon in self._with_other_epsilons():
+                self._probe(self._layers[span.end], span, epsilon)
         return list(self._layers.values())
 
-    def _with_other_epsilons(self) -> Iterator[tuple[str, Span]]:
+    def _with_other_epsilons(self) -> Iterator[tuple[Span, float]]:
         cuts = _Cuts(self._partner, self._steps)
         for name, layer in self._layers.items():
             if layer.format.least_snr >= Format.BFLOAT16.least_snr:
@@ -80,10 +80,12 @@ class Walk:
                 old, old_starts = self._old.behind([layer.name], self._old_cuts)
                 span = Span(name, indices, [*starts], layer.name, old, [*old_starts])
                 is_aligned = len(starts) == 1 and old_starts == {self._partner[min(starts)]}
-                if is_aligned and epsilons.larger_if_other((self._old, self._new), span):
-                    yield name, span
+                if is_aligned and (
+                    epsilon := epsilons.larger_if_other((self._old, self._new), span)
+                ):
+                    yield span, epsilon
 
-    def _probe(self, layer: Layer, span: Span) -> None:
+    def _probe(self, layer: Layer, span: Span, epsilon: float) -> None:
         (old,), (new,) = span.old_starts, span.starts
         if (
             old not in self._truth
@@ -92,7 +94,7 @@ class Walk:
         ):
             return
         like = {old: real}, {new: self._steps.value(new)}
-        snr = epsilons.snr_when_faint(self._reference, (self._old, self._new), span, like)
+        snr = epsilons.snr_when_faint(self._reference, (self._old, self._new), span, like, epsilon)
         if snr < epsilons.LEAST_SNR:
             layer.snr, layer.passes = snr, False
             layer.cause, layer.figures = epsilons.WRONG_EPSILON, "that shows on faint inputs"
