@@ -113,20 +113,22 @@ def _shapes(given: Any) -> dict[str, int | tuple[int, ...]]:
         name, _, sizes = text.rpartition(":")
         lengths = re.split("[,x×]", sizes.strip("[]() "))
         if dimension and size.isdecimal():
-            shapes[dimension] = int(size)
+            _set_once(shapes, dimension, int(size), "--shape")
         elif name and all(length.strip().isdecimal() for length in lengths):
-            shapes[name] = tuple(map(int, lengths))
+            _set_once(shapes, name, tuple(map(int, lengths)), "--shape")
         else:
             raise InputError(f"cannot read the shape {text!r}; write NAME:1,3,224,224 or DIM=128")
     return shapes
 
 
 def _ranges(given: Any) -> dict[str, tuple[float, float]]:
-    if not isinstance(given, Mapping):
+    if isinstance(given, Mapping):
+        pairs = list(given.items())
+    else:
         parts = (text.rpartition(":") for text in listed(given))
-        given = {name: ends.strip("[]() ").split(",") for name, _, ends in parts}
-    ranges = {}
-    for name, ends in given.items():
+        pairs = [(name, ends.strip("[]() ").split(",")) for name, _, ends in parts]
+    ranges: dict[str, tuple[float, float]] = {}
+    for name, ends in pairs:
         try:
             low, high = map(float, ends)
         except ValueError:
@@ -135,5 +137,12 @@ def _ranges(given: Any) -> dict[str, tuple[float, float]]:
             raise InputError(
                 f"cannot read the range of {name!r}; write NAME:LOW,HIGH, as in x:0,255"
             )
-        ranges[name] = low, high
+        _set_once(ranges, name, (low, high), "--range")
     return ranges
+
+
+def _set_once(values: dict[str, Any], name: str, value: object, flag: str) -> None:
+    if values.setdefault(name, value) != value:
+        raise InputError(
+            f"{flag} gives '{name}' both {values[name]} and {value}; run the command once for each"
+        )

@@ -56,7 +56,13 @@ def batches(
             for name, value in feeds.items()
         }
     if not found:
-        raise InputError(f"the data holds no batch (a folder's .npy files are not read); {_FORMS}")
+        raise InputError(f"the data holds no batch; {_FORMS}")
+
+
+def _files_in(folder: Path, suffix: str) -> list[Path]:
+    found = (path for path in folder.iterdir() if path.suffix.lower() == suffix)
+    visible = (path for path in found if not path.name.startswith("."))
+    return sorted(visible, key=data_sets.in_counting_order)
 
 
 class _Stream:
@@ -88,7 +94,7 @@ class _Reader:
         self._split, self._notes = split, notes
 
     def read(self, data: Data) -> Iterator[tuple[str, Feeds]]:
-        named: dict[str, Path] = {}
+        named: dict[str, list[Path]] = {}
         items = [data] if isinstance(data, Mapping | str | os.PathLike) else data
         for number, item in enumerate(items):
             if isinstance(item, Mapping):
@@ -102,11 +108,21 @@ class _Reader:
             elif path.suffix.lower() == ".json":
                 yield from (self._batch(str(path), batch) for batch in polygraphy.read(path))
             elif path.suffix.lower() == ".npy":
-                named.update([self._named(str(item))])
+                name, file = self._named(str(item))
+                named.setdefault(name, []).append(file)
             else:
                 yield from self._files(path, {})
-        if named:
-            yield from self._files(next(iter(named.values())), named)
+        yield from self._single_arrays(named)
+
+    def _single_arrays(self, named: dict[str, list[Path]]) -> Iterator[tuple[str, Feeds]]:
+        """The first .npy file of each input makes one batch, the second the next, and so on."""
+        if len(set(map(len, named.values()))) > 1:
+            counts = ", ".join(f"{len(paths)} for '{name}'" for name, paths in named.items())
+            raise InputError(
+                f"the .npy files do not make whole batches: {counts}; give as many for each input"
+            )
+        for paths in zip(*named.values()):
+            yield from self._files(paths[0], dict(zip(named, paths)))
 
     def _named(self, text: str) -> tuple[str, Path]:
         if Path(text).exists() and len(self._inputs) == 1:
@@ -126,9 +142,13 @@ class _Reader:
                 f"The expected outputs in {folder} were not used; to judge by them, "
                 "give that folder to `normfold check` as the reference."
             )
-        for path in sorted(folder.iterdir(), key=data_sets.in_counting_order):
-            if path.suffix.lower() == ".npz" and not path.name.startswith("."):
-                yield from self._files(path, {})
+        archives = _files_in(folder, ".npz")
+        if not sets and not archives:
+            raise InputError(f"{folder} holds no batch (its .npy files are not read); {_FORMS}")
+        if _files_in(folder, ".npy"):
+            self._notes.append(f"The .npy files in {folder} were not used; name each of them.")
+        for path in archives:
+            yield from self._files(path, {})
 
     def _batch(self, label: str, given: Mapping[str, Any]) -> tuple[str, Feeds]:
         values = {name: fitting.as_value(value) for name, value in given.items()}

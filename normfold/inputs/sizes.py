@@ -98,6 +98,11 @@ class Sizer:
             self._declared[info.name] = named if given is None else list(given)
             for axis, dim in enumerate(named):
                 if isinstance(dim, str) and given is not None:
+                    if settings.sizes.get(dim, given[axis]) != given[axis]:
+                        raise InputError(
+                            f"--shape gives '{dim}' both {settings.sizes[dim]} and, in "
+                            f"'{info.name}', {given[axis]}; drop one of them"
+                        )
                     self._fixed.setdefault(dim, given[axis])
                 elif isinstance(dim, str) and known.get(axis) and dim not in self._fixed:
                     self._declared[info.name][axis] = known[axis]

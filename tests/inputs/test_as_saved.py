@@ -11,7 +11,7 @@ import pytest
 import normfold
 from normfold.inputs import files
 from normfold.options import Settings
-from tests.helpers import graph, noise
+from tests.helpers import graph, noise, run
 
 ONE = graph("(float[n,3,4] x) => (float[n,3,4] y) { y = Tanh(x) }")
 FIXED = graph("(float[1,3,4] x) => (float[1,3,4] y) { y = Tanh(x) }")
@@ -103,3 +103,65 @@ def test_range_sets_the_values():
 def test_wrong_range_is_refused(text):
     with pytest.raises(normfold.InputError, match=r"range|no input"):
         normfold.check(TWO, TWO, range=text)
+
+
+def npy_files(folder, *arrays):
+    for index, array in enumerate(arrays):
+        np.save(folder / f"{index}.npy", array)
+    return [str(folder / f"{index}.npy") for index in range(len(arrays))]
+
+
+def test_each_npy_file_is_a_batch(tmp_path):
+    arrays = [noise(2, 3, 4, seed=seed) for seed in range(3)]
+    first, second, third = npy_files(tmp_path, *arrays)
+    found = read(ONE, [first, f"x:{second}", third])
+    np.testing.assert_array_equal([batch["x"] for batch in found], arrays)
+
+
+def test_npy_files_of_several_inputs_pair_up_in_order(tmp_path):
+    arrays = [noise(2, 4, seed=seed) for seed in range(4)]
+    given = [f"{name}:{path}" for name, path in zip("aabb", npy_files(tmp_path, *arrays))]
+    found = [[batch["a"], batch["b"]] for batch in read(TWINS, given)]
+    np.testing.assert_array_equal(found, [arrays[0::2], arrays[1::2]])
+    with pytest.raises(normfold.InputError, match="2 for 'a', 1 for 'b'"):
+        read(TWINS, given[:3])
+
+
+def test_folder_that_gives_nothing_is_refused_beside_one_that_does(tmp_path):
+    (tmp_path / "night").mkdir()
+    npy_files(tmp_path / "night", X)
+    np.savez(tmp_path / "day.npz", x=X)
+    with pytest.raises(normfold.InputError, match="night holds no batch"):
+        read(ONE, [tmp_path / "day.npz", tmp_path / "night"])
+
+
+def test_calibration_uses_every_file_and_names_what_it_does_not(tmp_path):
+    text = "(float[n,4] x) => (float[n,4] y) { y = BatchNormalization(x, g, b, m, v) }"
+    model = graph(text, g=np.ones(4), b=np.zeros(4), m=np.zeros(4), v=np.ones(4))
+    day, night, dusk = (noise(32, 4, seed=seed) + 5 * seed for seed in range(3))
+    (tmp_path / "more").mkdir()
+    np.savez(tmp_path / "more/dusk.npz", x=dusk)
+    npy_files(tmp_path / "more", day)
+    given = [*npy_files(tmp_path, day, night), tmp_path / "more"]
+    result = normfold.optimize(model, calibrate=given)
+    (y,) = run(result.model, x=np.concatenate([day, night, dusk]))
+    np.testing.assert_allclose(y.mean(0), 0, atol=1e-4)
+    assert any(".npy files" in note for note in result.report.notes)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"shape": ["x:1,3,4", "x:2,3,4"]},
+        {"shape": ["n=1", "n=2"]},
+        {"shape": ["x:1,3,4", "n=2"]},
+        {"range": ["x:0,1", "x:0,255"]},
+    ],
+)
+def test_second_value_for_one_name_is_refused(options):
+    with pytest.raises(normfold.InputError, match="both"):
+        normfold.check(ONE, ONE, **options)
+
+
+def test_value_that_is_only_repeated_is_taken():
+    assert normfold.check(ONE, ONE, shape=["x:2,3,4", "x:2x3x4", "n=2"], range=["x:0,1"] * 2)

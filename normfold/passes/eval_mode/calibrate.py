@@ -30,7 +30,8 @@ def calibrate(context: Context) -> Iterator[Job]:
     if (data := context.recipe.calibrate) is None:
         return
     layers, progress = _layers(context), context.runtime.settings.progress
-    batches = files.batches(data, context.model.source.proto, split=True)
+    notes = context.findings.report.notes
+    batches = files.batches(data, context.model.source.proto, split=True, notes=notes)
     if not layers:
         raise InputError(
             "the model has no BatchNorm to calibrate, perhaps because the exporter folded it; "
