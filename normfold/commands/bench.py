@@ -66,9 +66,11 @@ def bench(
             reporting.note_providers(report, runtime)
             runs = list(itertools.product(report.providers, counts))
             for provider, count in track(runs, "Timing", settings.progress):
-                feeds = _feeds(common, runtime, provider)
-                inputs = [_own(feeds, *item) for item in zip(sources, matches)]
-                report.timings += _time(sources, inputs, runtime, provider, count, seconds)
+                batches = [
+                    [_own(feeds, *item) for item in zip(sources, matches)]
+                    for feeds in _batches(common, runtime, provider, report)
+                ]
+                report.timings += _time(sources, batches, runtime, provider, count, seconds)
         except RunError as error:
             report.verdict, report.explanation = Verdict.INCONCLUSIVE, f"Could not time: {error}."
     if min_speedup is not None and report.verdict is Verdict.UNCHECKED:
@@ -119,12 +121,17 @@ def _own(feeds: Feeds, source: StoredModel, matches: Matches) -> Feeds:
     }
 
 
-def _feeds(source: StoredModel, runtime: Runtime, provider: str) -> Feeds:
-    if (given := runtime.settings.inputs) is not None:
-        return next(files.batches(given, source.proto))
-    model = EditableModel(source)
-    runner = ModelRunner(runtime, provider, model.snapshot())
-    return gather(runner, Implied.of(model.facts), count=1).feeds[0]
+def _batches(source: StoredModel, runtime: Runtime, provider: str, report: Report) -> list[Feeds]:
+    if (given := runtime.settings.inputs) is None:
+        model = EditableModel(source)
+        runner = ModelRunner(runtime, provider, model.snapshot())
+        return gather(runner, Implied.of(model.facts), count=1).feeds
+    batches = list(files.batches(given, source.proto))
+    if len(batches) > 1:
+        report.notes.append(
+            f"The runs went through all {len(batches)} batches; the shapes are those of the first."
+        )
+    return batches
 
 
 def _with_bfloat16_as_bits(feeds: Feeds) -> tuple[Feeds, list[str]]:
@@ -136,16 +143,16 @@ def _with_bfloat16_as_bits(feeds: Feeds) -> tuple[Feeds, list[str]]:
 
 def _time(
     sources: list[StoredModel],
-    inputs: list[Feeds],
+    batches: list[list[Feeds]],
     runtime: Runtime,
     provider: str,
     threads: int,
     seconds: float,
 ) -> Iterator[Timing]:
     options = {"optimized": True, "timed": True, "threads": threads}
-    arrays = {name: value for name, value in inputs[0].items() if isinstance(value, np.ndarray)}
-    shapes = {name: list(array.shape) for name, array in arrays.items()}
-    sent = list(map(_with_bfloat16_as_bits, inputs))
+    first = batches[0][0]
+    shapes = {name: list(v.shape) for name, v in first.items() if isinstance(v, np.ndarray)}
+    sent = [list(map(_with_bfloat16_as_bits, batch)) for batch in batches]
     loads, blocks = [], []
     for block in range(_SESSIONS):
         with ExitStack() as stack:

@@ -7,7 +7,7 @@ import pytest
 import normfold
 from normfold.passes import driver, weights
 from tests.cases import REGISTRY
-from tests.helpers import DEMO, case_of, op_types
+from tests.helpers import DEMO, case_of, graph, noise, op_types
 
 
 def test_proto_is_left_untouched():
@@ -77,3 +77,12 @@ def test_bench_reports_each_model_for_each_thread_count(cli, tmp_path):
         assert timing.shapes == {"image": [3, 3, 64, 64]} and timing.load_ms > 0
         assert timing.quartiles_ms[0] <= timing.median_ms <= timing.quartiles_ms[1]
         assert timing.within_noise or not timing.interval[0] < 1 < timing.interval[1]
+
+
+def test_bench_runs_every_batch():
+    model = graph("(float[n,4] x, int64[n] i) => (float[n,n] y) { y = Gather<axis=1>(x, i) }")
+    batches = [{"x": noise(2, 4), "i": np.array([0, last])} for last in (1, 2, 3, 9)]
+    report = normfold.bench(model, inputs=batches[:3], seconds=0.01)
+    assert report.timings[0].runs % 3 == 0 and "all 3 batches" in report.notes[0]
+    with pytest.raises(normfold.ParityError, match="out of data bounds"):
+        normfold.bench(model, inputs=batches, seconds=0.01)

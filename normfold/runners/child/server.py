@@ -93,24 +93,28 @@ class Server:
     def time(
         self,
         keys: Sequence[int],
-        inputs: Sequence[tuple[dict[str, Any], Sequence[str]]],
+        batches: Sequence[Sequence[tuple[dict[str, Any], Sequence[str]]]],
         seconds: float,
     ) -> list[list[float]]:
         """Latencies of each session, from rounds that start with each in turn.
 
-        Each has its inputs, and the names of those that are bfloat16 and come as uint16.
+        The rounds go through the batches in order. A batch has the inputs of each session, with
+        the names of those that are bfloat16 and come as uint16.
         """
-        runs = [self._sessions[key].timed_call(*own) for key, own in zip(keys, inputs)]
-        for run in runs * 2:
-            run()
-        latencies: list[list[float]] = [[] for _ in runs]
-        deadline = time.perf_counter() + seconds
-        while (rounds := len(latencies[0])) < 4 or time.perf_counter() < deadline:
-            for turn in range(len(runs)):
-                index = (rounds + turn) % len(runs)
+        sessions = [self._sessions[key] for key in keys]
+        runs = [[s.timed_call(*own) for s, own in zip(sessions, batch)] for batch in batches]
+        for batch in [runs[0], *runs]:
+            for run in batch:
+                run()
+        latencies: list[list[float]] = [[] for _ in keys]
+        deadline, rounds = time.perf_counter() + seconds, 0
+        while rounds < 4 or rounds % len(runs) or time.perf_counter() < deadline:
+            for turn in range(len(keys)):
+                index = (rounds + turn) % len(keys)
                 start = time.perf_counter()
-                runs[index]()
+                runs[rounds % len(runs)][index]()
                 latencies[index].append(time.perf_counter() - start)
+            rounds += 1
         return latencies
 
 
