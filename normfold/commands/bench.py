@@ -28,6 +28,7 @@ from normfold.verify import interface
 from normfold.verify.adapt import matching
 from normfold.verify.adapt.adapter import Adapter
 from normfold.verify.adapt.matching import Matches
+from normfold.verify.outputs import fallback
 
 # Two sessions of one model differ by a few per cent for as long as they live, by where their
 # weights land in memory. So the uncertainty is taken between fresh sessions, not between runs.
@@ -70,6 +71,8 @@ def bench(
                     [_own(feeds, *item) for item in zip(sources, matches)]
                     for feeds in _batches(common, runtime, provider, report)
                 ]
+                for source, feeds in zip(sources, batches[0]):
+                    _require_device(source, feeds, runtime, provider)
                 report.timings += _time(sources, batches, runtime, provider, count, seconds)
         except RunError as error:
             report.verdict, report.explanation = Verdict.INCONCLUSIVE, f"Could not time: {error}."
@@ -132,6 +135,16 @@ def _batches(source: StoredModel, runtime: Runtime, provider: str, report: Repor
             f"The runs went through all {len(batches)} batches; the shapes are those of the first."
         )
     return batches
+
+
+def _require_device(source: StoredModel, feeds: Feeds, runtime: Runtime, provider: str) -> None:
+    """Or the CPU would be timed under the provider's name."""
+    if provider == "cpu":
+        return
+    with runtime.session(source, provider, optimized=True) as session:
+        session.run(feeds)
+        if cause := fallback(session.placement(), provider):
+            raise RunError(f"for {source.origin.path or 'the model'}, {cause}")
 
 
 def _with_bfloat16_as_bits(feeds: Feeds) -> tuple[Feeds, list[str]]:

@@ -15,7 +15,7 @@ from normfold.options import Feeds
 from normfold.records import Comparison, Verdict
 from normfold.runners.model import ModelRunner
 from normfold.runners.runner import Runner
-from normfold.runners.runtime import HOME
+from normfold.runners.runtime import HOME, Placement
 from normfold.verify import metrics, precision
 from normfold.verify.excuses import Excuses
 from normfold.verify.jitter import Jitter
@@ -44,13 +44,18 @@ def failed_run(
     return outcome.stop(provider, verdict, f"the candidate does not run{level}: {error}")
 
 
-def judge_placement(outcome: Outcome, provider: str) -> None:
-    """What ran on the CPU says nothing about the device."""
-    on_device, on_cpu = outcome.placement
+def fallback(placement: Placement, provider: str) -> str | None:
+    """Why a run says nothing about the provider's device, if it does not."""
+    on_device, on_cpu = placement
     heavy_on_cpu, heavy_on_device = (_HEAVY.intersection(ops) for ops in (on_cpu, on_device))
     if on_cpu and (not on_device or (heavy_on_cpu and not heavy_on_device)):
         listed = ", ".join(sorted(heavy_on_cpu or set(on_cpu))[:5])
-        detail = f"the work ran on the CPU, as {provider} has no kernel here for {listed}"
+        return f"the work ran on the CPU, as {provider} has no kernel here for {listed}"
+    return None
+
+
+def judge_placement(outcome: Outcome, provider: str) -> None:
+    if detail := fallback(outcome.placement, provider):
         outcome.stop(provider, Verdict.INCONCLUSIVE, detail)
 
 

@@ -2,6 +2,7 @@ import json
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 
 import normfold
@@ -86,3 +87,12 @@ def test_bench_runs_every_batch():
     assert report.timings[0].runs % 3 == 0 and "all 3 batches" in report.notes[0]
     with pytest.raises(normfold.ParityError, match="out of data bounds"):
         normfold.bench(model, inputs=batches, seconds=0.01)
+
+
+@pytest.mark.skipif(
+    "AzureExecutionProvider" not in onnxruntime.get_available_providers(),
+    reason="needs a provider that takes no node",
+)
+def test_bench_does_not_time_the_cpu_under_another_name(cli):
+    status, output = cli("bench", DEMO, "--provider", "azure", "--seconds", 0.01)
+    assert status == 3 and "the work ran on the CPU" in output and "median" not in output

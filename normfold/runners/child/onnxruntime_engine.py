@@ -152,7 +152,8 @@ class Session:
         config = {"session.model_external_initializers_file_folder_path": folder} if folder else {}
         if not optimized:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        if not timed:  # Weights stay mapped instead of being copied.
+        # Weights then stay mapped instead of being copied. Other providers' kernels need the step.
+        if not timed and self._name == _CPU:
             config["session.disable_prepacking"] = "1"
         if not timed or threads != 1:  # An idle session must not spin on the other's cores.
             config["session.force_spinning_stop"] = "1"
