@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from normfold.records import Report, Verdict
     from normfold.report.files import read_report, write_report
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "InputError",
     "ParityError",

@@ -126,7 +126,11 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         "model.onnx golden/ --inputs sample.npz",
     )
     record.add_argument("model", metavar="MODEL")
-    record.add_argument("folder", metavar="FOLDER", help="an earlier recording there is replaced")
+    record.add_argument(
+        "folder",
+        metavar="FOLDER",
+        help="an earlier recording there is replaced, but no data set that you added or changed",
+    )
     record.add_argument("--eval", action="store_true", help="switch the model to eval mode first")
     _add_run_flags(record)
 

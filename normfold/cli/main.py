@@ -126,7 +126,7 @@ def _execute(given: argparse.Namespace, progress: Progress) -> Report:
             **options,
         )
     from normfold.commands.optimize import OptimizeOptions, optimize_to
-    from normfold.commands.output import Output
+    from normfold.commands.output import Naming, Output
 
     chosen: OptimizeOptions = {name: flags[name] for name in OptimizeOptions.__annotations__}  # type: ignore[assignment]
     if given.output_dir is not None:
@@ -136,8 +136,13 @@ def _execute(given: argparse.Namespace, progress: Progress) -> Report:
             given.paths, given.output_dir, external_data=given.external_data, **chosen
         )
     model = Path(given.model)
-    path = given.destination or given.output or model.parent / f"{model.stem}.opt.onnx"
-    output = Output(Path(path), given.external_data, by_position=given.destination is not None)
+    if given.output is not None:
+        path, naming = given.output, Naming.BY_FLAG
+    elif given.destination is not None:
+        path, naming = given.destination, Naming.BY_POSITION
+    else:
+        path, naming = model.parent / f"{model.stem}.opt.onnx", Naming.AFTER_THE_MODEL
+    output = Output(Path(path), naming, given.external_data)
     return optimize_to(output, model, chosen).report
 
 

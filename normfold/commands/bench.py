@@ -8,7 +8,8 @@ from typing import Unpack
 
 import numpy as np
 
-from normfold.commands import paths, reporting
+from normfold.commands import reporting
+from normfold.commands.destinations import Destinations
 from normfold.errors import InputError, ParityError, RunError
 from normfold.graph.editable_model import EditableModel
 from normfold.inputs import files, fitting
@@ -57,7 +58,7 @@ def bench(
         raise InputError("--min-speedup needs two models and a positive number")
     settings = Settings.of(options)
     sources = [load(model) for model in models]
-    paths.require_writable_reports(settings, *sources)
+    Destinations().begin(settings, *sources)
     report = reporting.new_report("bench", sources[0], settings)
     common, matches = _shared_inputs(sources, adapt, report)
     with Runtime(require_usable(common, settings)) as runtime:

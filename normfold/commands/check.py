@@ -1,25 +1,21 @@
 """Do two models, whatever made them, compute the same?"""
 
-import io
 import math
 import os
-import zipfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
 
-import numpy as np
-
-from normfold.commands import folders, judging, paths, reporting
+from normfold.commands import folders, judging, reporting, saved_inputs
+from normfold.commands.destinations import Destinations
 from normfold.commands.references import Pair, Pairing
 from normfold.errors import InputError
-from normfold.inputs import recording
+from normfold.inputs import files, recording
 from normfold.inputs.recording import Recording
-from normfold.io import staging
 from normfold.io.load import ModelLike, load
 from normfold.io.stored_model import StoredModel
-from normfold.options import Feeds, PathLike, RunOptions, Settings, listed, provider_name
+from normfold.options import PathLike, RunOptions, Settings, listed, provider_name
 from normfold.records import ModelInfo, Report, Verdict
 from normfold.report import stale
 from normfold.report.files import write_report
@@ -29,7 +25,6 @@ from normfold.verify import interface, submodules
 from normfold.verify.adapt.adapter import Adapter
 from normfold.verify.gate import Rigour
 from normfold.verify.lossy.check import Demands
-from normfold.verify.outcome import Outcome
 
 
 class CheckOptions(RunOptions, total=False):
@@ -84,31 +79,27 @@ class _Check:
     def _require_usable_options(self) -> None:
         settings, saved = self._settings, self._options.get("save_inputs")
         sources = [s for s in (self._reference, self._candidate) if isinstance(s, StoredModel)]
-        paths.require_writable_reports(settings, *sources)
-        for path in _input_files(Path(saved)) if saved is not None else ():
-            paths.require_free(path, *sources)
-            paths.require_not_data(path, settings.inputs, settings.custom_ops)
+        recorded = self._reference if isinstance(self._reference, Path) else None
+        self._input_files = files.paths(recorded or settings.inputs)
+        destinations = Destinations()
+        destinations.spare(self._input_files)
+        destinations.begin(settings, *sources)
+        if saved is not None:
+            saved_inputs.claim(Path(saved), destinations)
         if self._reference_provider and len(sources) < 2:
             raise InputError("--reference-provider needs an ONNX model as the reference; drop it")
-        if isinstance(self._reference, Path):
-            if settings.inputs is not None or settings.shapes or settings.sizes or settings.ranges:
-                raise InputError(
-                    f"{self._reference} has its own inputs; drop --inputs, --shape and --range"
-                )
-            if (self._reference / recording.MANIFEST).resolve() in map(
-                Path.resolve, settings.reports
-            ):
-                raise InputError(
-                    f"cannot write {recording.MANIFEST}: this command reads it; choose another name"
-                )
+        shapes_inputs = settings.shapes or settings.sizes or settings.ranges
+        if recorded and (settings.inputs is not None or shapes_inputs):
+            raise InputError(
+                f"{self._reference} has its own inputs; drop --inputs, --shape and --range"
+            )
 
     def run(self) -> Report:
         reference, settings = self._reference, self._settings
         if isinstance(reference, Path):
             reference = recording.read(reference, self._candidate.proto)
-            settings = (
-                settings if reference.seed is None else replace(settings, seed=reference.seed)
-            )
+            if reference.about.seed is not None:
+                settings = replace(settings, seed=reference.about.seed)
         report = self._new_report(reference, settings)
         with Runtime(settings) as runtime:
             if judging.has_providers(report, runtime, self._reference_provider):
@@ -124,11 +115,12 @@ class _Check:
         for info, model in ((report.reference, source), (report.candidate, candidate)):
             reporting.add_hashes(info, model.origin.stamps if settings.reports else ())
         if isinstance(reference, Recording):
-            report.reference = ModelInfo(str(self._reference), 0, 0, 0, 0, "", reference.model)
-            report.versions |= {f"recorded {k}": v for k, v in reference.versions.items()}
-            if reference.provider:
-                runtime = runtime_of(reference.provider)
-                made = f"{runtime} {reference.versions.get(runtime, '')} on {reference.provider}"
+            about = reference.about
+            report.reference = ModelInfo(str(self._reference), 0, 0, 0, 0, "", about.model)
+            report.versions |= {f"recorded {k}": v for k, v in about.versions.items()}
+            if about.provider:
+                runtime = runtime_of(about.provider)
+                made = f"{runtime} {about.versions.get(runtime, '')} on {about.provider}"
                 report.notes.append(f"The outputs were recorded with {made}.")
         return report
 
@@ -172,7 +164,7 @@ class _Check:
         if not report:
             report.notes += self._hints(pair, report)
         if failure is not None and (saved := self._options.get("save_inputs")) is not None:
-            _save_inputs(failure, Path(saved), report)
+            report.notes += saved_inputs.write(failure, Path(saved), self._input_files)
 
     def _hints(self, pair: Pair, report: Report) -> Iterator[str]:
         """Differences that may be meant."""
@@ -209,20 +201,3 @@ def _demands(options: CheckOptions) -> Demands | None:
     ):
         raise InputError("--min-snr must be finite, and --min-cosine and --min-top1 from 0 to 1")
     return demands if options.get("lossy") or demands != Demands() else None
-
-
-def _input_files(path: Path) -> tuple[Path, Path]:
-    return path, path.parent / f"{path.stem}.layer{path.suffix}"
-
-
-def _save_inputs(failure: Outcome, path: Path, report: Report) -> None:
-    both: tuple[Feeds, Feeds] = failure.feeds or {}, failure.layer_feeds or {}
-    for feeds, file, what in zip(both, _input_files(path), ("model's", "faulty layer's")):
-        if arrays := {k: v for k, v in feeds.items() if isinstance(v, np.ndarray)}:
-            content = io.BytesIO()
-            with zipfile.ZipFile(content, "w") as archive:  # np.savez reserves some names.
-                for name, array in arrays.items():
-                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                        np.save(member, array.astype(str) if array.dtype.kind == "O" else array)
-            staging.write_atomically(file, content.getvalue())
-            report.notes.append(f"The {what} inputs are saved in {file}.")

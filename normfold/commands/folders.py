@@ -1,20 +1,22 @@
 """`optimize` and `check` for an export of several files. One bad file does not stop the rest."""
 
-import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any, Unpack, cast
 
+from normfold.commands.companions import Companions
+from normfold.commands.destinations import Destinations
 from normfold.commands.optimize import OptimizeOptions, optimize_to
-from normfold.commands.output import Output
+from normfold.commands.output import Naming, Output
 from normfold.errors import InputError, ParityError
 from normfold.io import staging
+from normfold.io.tree import Tree
 from normfold.options import PathLike, listed
 from normfold.records import ModelInfo, Part, Report, Verdict
 from normfold.report import stale
-from normfold.report.files import renderer, write_report
+from normfold.report.files import write_report
 
 _BY_SEVERITY = (Verdict.DIFFER, Verdict.INCONCLUSIVE, Verdict.UNCHECKED, Verdict.AGREE)
 
@@ -28,39 +30,52 @@ def optimize_files(
 ) -> Report:
     """Optimize files, and the models in folders, into the same tree under `output_dir`.
 
-    The report has one of `parts` for each model, and raises for none of them.
+    A folder's small files, such as its configuration, are copied along. The report has one of
+    `parts` for each model, and raises for none of them.
     """
     given, folder = list(map(Path, listed(sources))), Path(output_dir)
-    reports = listed(options.pop("report", None))
+    reports, destinations = listed(options.pop("report", None)), Destinations()
+    options = cast(OptimizeOptions, _reusable(dict(options)))
 
     def optimized(source: Path, name: Path) -> Report:
-        with staging.staging(folder / name):
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        output = Output(folder / name, external_data, by_position=True)
+        staging.make_folder((folder / name).parent)
+        output = Output(folder / name, Naming.AFTER_THE_MODEL, external_data, destinations)
         return optimize_to(output, source, options).report
 
     with stale.removed(reports, *given):
-        models = _mirrored(given, folder)
-        with staging.staging(folder):
-            folder.mkdir(parents=True, exist_ok=True)
-        _require_writable(reports, list(models.values()))
+        # Of several folders, each keeps its own name.
+        tops = {path: Path(path.resolve().name if given[1:] else "") for path in given}
+        trees = {path: Tree.of(path, without=folder) for path in given if path.is_dir()}
+        models = _mirrored(tops, trees, folder)
+        companions = [Companions(tree, folder / tops[path]) for path, tree in trees.items()]
+        staging.make_folder(folder)
+        destinations.spare([*models.values(), *(p for own in companions for p in own.sources)])
+        destinations.spare_data(options.get("inputs"), options.get("calibrate"))
+        destinations.claim_reports(map(Path, reports))
         parts = [_part(name, partial(optimized, source, name)) for name, source in models.items()]
-        return _written("optimize", ", ".join(map(str, given)), folder, parts, reports)
+        notes = [note for tree in trees.values() for note in tree.notes]
+        for own in companions:
+            parts += own.copy(destinations)
+            notes += own.notes()
+        return _written("optimize", ", ".join(map(str, given)), folder, parts, reports, notes)
 
 
 def check_folders(
     reference: Path, candidate: Path, check: Callable[..., Report], options: dict[str, Any]
 ) -> Report:
     """Each model against its namesake in the other folder."""
-    reports = listed(options.pop("report", None))
+    reports, options = listed(options.pop("report", None)), _reusable(options)
     if options.get("save_inputs") is not None:
         raise InputError("--save-inputs is for one pair of models; check that pair alone")
-    old, new = set(_models_in(reference, candidate)), set(_models_in(candidate, reference))
+    trees = Tree.of(reference, without=candidate), Tree.of(candidate, without=reference)
+    old, new = (set(tree.models) for tree in trees)
     if not old:
         raise InputError(
             f"{reference} holds no .onnx file; give two folders of models, or two models"
         )
-    _require_writable(reports, [*(reference / n for n in old), *(candidate / n for n in new)])
+    destinations = Destinations()
+    destinations.spare_data(options.get("inputs"))
+    destinations.claim_reports(map(Path, reports))
 
     def checked(name: Path) -> Report:
         if name in new:
@@ -70,35 +85,29 @@ def check_folders(
         return missing
 
     parts = [_part(name, partial(checked, name)) for name in sorted(old)]
-    notes = [
+    notes = [note for tree in trees for note in tree.notes]
+    notes += (
         f"{reference} has no {name.as_posix()}, which was not checked."
         for name in sorted(new - old)
-    ]
+    )
     return _written("check", reference, candidate, parts, reports, notes)
 
 
-def _models_in(folder: Path, other: Path) -> Iterator[Path]:
-    """Relative to the folder. Hidden ones are left out, as is the `other` folder."""
-    is_inside = folder.resolve() in other.resolve().parents
-    for place, inner, files in os.walk(folder):
-        skipped = {n for n in inner if is_inside and Path(place, n).resolve() == other.resolve()}
-        inner[:] = sorted(
-            name for name in inner if not name.startswith(".") and name not in skipped
-        )
-        for name in sorted(files):
-            if name.lower().endswith(".onnx") and not name.startswith("."):
-                yield Path(place, name).relative_to(folder)
+def _reusable(options: dict[str, Any]) -> dict[str, Any]:
+    """The first model would use an iterator up."""
+    return {k: list(v) if isinstance(v, Iterator) else v for k, v in options.items()}
 
 
-def _mirrored(given: list[Path], folder: Path) -> dict[Path, Path]:
-    """The source of each result. Of several folders, each keeps its own name."""
+def _mirrored(tops: dict[Path, Path], trees: dict[Path, Tree], folder: Path) -> dict[Path, Path]:
+    """The source of each result, by its path below the output `folder`."""
     found: dict[Path, Path] = {}
-    for path in given:
-        top = Path(path.resolve().name if given[1:] else "")
-        inside = {top / n: path / n for n in _models_in(path, folder)} if path.is_dir() else None
-        if inside == {}:
+    for path, top in tops.items():
+        own = {Path(path.name): path}
+        if path in trees:
+            own = {top / name: path / name for name in trees[path].models}
+        if not own:
             raise InputError(f"{path} holds no .onnx file; check the path")
-        for name, source in (inside or {Path(path.name): path}).items():
+        for name, source in own.items():
             if found.setdefault(name, source).resolve() != source.resolve():
                 raise InputError(
                     f"{found[name]} and {source} would both become {folder / name}; "
@@ -110,14 +119,6 @@ def _mirrored(given: list[Path], folder: Path) -> dict[Path, Path]:
     if clash := next((name for name in found if (folder / name).resolve() in sources), None):
         raise InputError(f"{folder / clash} is one of the models; name another --output-dir")
     return found
-
-
-def _require_writable(reports: list[PathLike], models: list[Path]) -> None:
-    for path in map(Path, reports):
-        renderer(path)
-        staging.require_writable(path)
-        if path.resolve() in map(Path.resolve, models):
-            raise InputError(f"cannot write {path}: this command reads it; choose another name")
 
 
 def _part(name: Path, work: Callable[[], Report]) -> Part:

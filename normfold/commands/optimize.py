@@ -7,7 +7,8 @@ from typing import Literal, NamedTuple, TypeVar, Unpack, overload
 import onnx
 import onnx_ir as ir
 
-from normfold.commands import float16, judging, paths, reporting
+from normfold.commands import float16, judging, reporting
+from normfold.commands.destinations import Destinations
 from normfold.commands.output import Output
 from normfold.commands.result import Result
 from normfold.commands.simplifying import simplified
@@ -94,9 +95,11 @@ def optimize_to(
                 "--calibrate changes what --skip batchnorm keeps; give only one of them"
             )
         source = load(model).frozen() if freeze_weights else load(model)
-        paths.require_writable_reports(settings, source)
+        destinations = output.destinations if output else Destinations()
+        destinations.spare_data(calibrate)
+        destinations.begin(settings, source)
         if output is not None:
-            output.require_usable(source, settings, calibrate)
+            output.claim(source)
         report = reporting.new_report("optimize", source, settings)
         reporting.add_hashes(report.reference, source.origin.stamps if settings.reports else ())
         try:
@@ -106,11 +109,14 @@ def optimize_to(
         except ParityError:
             write_report(report, *settings.reports)
             raise
-    result: Result[ModelLike] = Result(model, candidate, report, hashes=bool(settings.reports))
+    result = Result[ModelLike](
+        model, candidate, report, destinations, hashes=bool(settings.reports)
+    )
     if output is not None:
-        output.require_replaceable(source, candidate)
+        output.confirm(source, candidate)
         settings.progress("Writing", 0, 1)
-        result.save(output.path, external_data=output.external_data)
+        folder = destinations.folder(output.path.parent)
+        result.save_in(folder, output.path, external_data=output.external_data)
     write_report(report, *settings.reports)
     return result
 

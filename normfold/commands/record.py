@@ -3,11 +3,14 @@
 from pathlib import Path
 from typing import Unpack
 
-from normfold.commands import judging, paths, reporting
+from normfold.commands import judging, reporting
+from normfold.commands.destinations import Destinations
 from normfold.commands.prepared import Prepared, prepared
+from normfold.commands.recording_folder import RecordingFolder
 from normfold.errors import InputError, ParityError, RunError
-from normfold.inputs import recording
+from normfold.inputs import files
 from normfold.inputs.generate import Sample, require_usable
+from normfold.inputs.manifest import About
 from normfold.inputs.recording import Recording
 from normfold.inputs.samples import Samples, gather
 from normfold.io.load import ModelLike, load
@@ -36,21 +39,26 @@ def record(
         settings, source = Settings.of(options), load(model)
         if len(settings.providers) > 1 or settings.tolerance:
             raise InputError("record takes one --provider, and no tolerance; give that to check")
-        paths.require_writable_reports(settings, source)
-        recording.require_writable(Path(folder))
+        destinations = Destinations()
+        destinations.begin(settings, source)
+        place = RecordingFolder(Path(folder), destinations)
         report = reporting.new_report("record", source, settings)
         reporting.add_hashes(report.reference, source.origin.stamps)
         with Runtime(require_usable(source, settings)) as runtime:
             if judging.has_providers(report, runtime):
                 reporting.note_providers(report, runtime)
-                _record(prepared(source, runtime, report, eval), runtime, Path(folder), report)
+                side = prepared(source, runtime, report, eval)
+                if made := _recording(side, runtime, report):
+                    kept = place.write(made, side.model.proto, files.paths(settings.inputs))
+                    _describe(made, place.path, kept, report)
         write_report(report, *settings.reports)
         if report.verdict is not Verdict.UNCHECKED:
             raise ParityError(report)
         return report
 
 
-def _record(side: Prepared, runtime: Runtime, folder: Path, report: Report) -> None:
+def _recording(side: Prepared, runtime: Runtime, report: Report) -> Recording | None:
+    """None, and a verdict in the report, if the outputs could never show a fault."""
     runner = ModelRunner(runtime, runtime.settings.providers[0], side.model)
     try:
         found = gather(runner, side.implied)
@@ -65,17 +73,25 @@ def _record(side: Prepared, runtime: Runtime, folder: Path, report: Report) -> N
     if doubt := next((c for c in outcome.comparisons if c.verdict is not Verdict.AGREE), None):
         report.verdict = Verdict.INCONCLUSIVE
         report.explanation = f"Could not record {doubt.describe()}."
-        return
-    stored = Recording(
-        [(sample.feeds, sample.outputs) for sample in samples.usual],
+        return None
+    about = About(
         {n: Limits(limit, max(limit, _ROOM * check.drift(n))) for n, limit in limits.items()},
         report.seed,
         runner.provider,
         report.versions,
         report.reference.sha256,
     )
-    recording.write(folder, stored, side.model.proto)
+    return Recording([(sample.feeds, sample.outputs) for sample in samples.usual], about)
+
+
+def _describe(made: Recording, folder: Path, kept: list[Path], report: Report) -> None:
+    widest = max(limits.plain for limits in made.about.limits.values())
     report.explanation = (
-        f"Recorded {counted(len(feeds), 'input')} with their outputs in {folder}; "
-        f"the widest limit is {max(limits.values()):.2g}."
+        f"Recorded {counted(len(made.sets), 'input')} with their outputs in {folder}; "
+        f"the widest limit is {widest:.2g}."
     )
+    if kept:
+        report.notes.append(
+            "These data sets were added or changed by someone else, and stay as they are: "
+            f"{', '.join(path.name for path in kept)}. `check` judges by them too."
+        )

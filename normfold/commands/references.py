@@ -105,11 +105,10 @@ class Pairing:
         sets = [
             (_typed(a, graph.input), widened(_typed(b, graph.output))) for a, b in recording.sets
         ]
-        made_on, provider = recording.provider, self._runtime.settings.providers[0]
-        is_same = made_on == provider and recording.versions.get(
-            runtime_of(provider)
-        ) == self._runtime.version(provider)
-        runner = RecordedRunner(sets, recording.limits, provider if is_same else "")
+        about, provider = recording.about, self._runtime.settings.providers[0]
+        made_with = about.provider, about.versions.get(runtime_of(provider))
+        is_same = made_with == (provider, self._runtime.version(provider))
+        runner = RecordedRunner(sets, about.limits, provider if is_same else "")
         return Pair(runner, new._replace(model=model), others or retyped, is_comparable=not others)
 
     def of_module(self, module: object, candidate: StoredModel) -> Pair:

@@ -10,7 +10,9 @@ import onnx
 import onnx_ir as ir
 
 from normfold.commands import reporting
+from normfold.commands.destinations import Destinations
 from normfold.io import load, save
+from normfold.io.neighbours import Folder
 from normfold.io.stored_model import StoredModel
 from normfold.options import PathLike
 from normfold.records import Report
@@ -22,10 +24,17 @@ class Result(Generic[Model]):
     """An optimized model, whose unchanged weights are still in the input's files."""
 
     def __init__(
-        self, given: load.ModelLike, stored: StoredModel, report: Report, *, hashes: bool
+        self,
+        given: load.ModelLike,
+        stored: StoredModel,
+        report: Report,
+        destinations: Destinations,
+        *,
+        hashes: bool,
     ) -> None:
         self.report = report
         self._given, self._snapshot, self._hashes = given, stored, hashes
+        self._destinations = destinations
 
     @cached_property
     def model(self) -> Model:
@@ -43,9 +52,14 @@ class Result(Generic[Model]):
 
     def save(self, path: PathLike, *, external_data: bool = False) -> None:
         """Write the model atomically. Weights go into a data file if they came from one."""
-        path, origin = Path(path), self._snapshot.origin
-        in_place = save.is_origin(path, origin)
-        written = save.save(self._snapshot, path, external_data=external_data)
+        self.save_in(Folder(Path(path).parent), Path(path), external_data=external_data)
+
+    def save_in(self, folder: Folder, path: Path, *, external_data: bool) -> None:
+        """For a command that has searched the folder already."""
+        in_place = save.is_origin(path, self._snapshot.origin)
+        if not in_place:
+            self._destinations.require_unread(path)
+        written = save.save(self._snapshot, path, folder, external_data=external_data)
         if in_place:
             self._snapshot = load.load(path)
         info = self.report.candidate

@@ -24,7 +24,8 @@ def sets_in(folder: Path) -> list[Path]:
     """The folder's data sets; itself, if it is one."""
     if any(folder.glob("input_*.pb")):
         return [folder]
-    return sorted((p for p in folder.glob(f"{PREFIX}*") if p.is_dir()), key=in_counting_order)
+    filled = (path for path in folder.glob(f"{PREFIX}*") if any(path.glob("*.pb")))
+    return sorted(filled, key=in_counting_order)
 
 
 def read(

@@ -29,16 +29,19 @@ def described(feeds: Feeds) -> str:
     return ", ".join([*shapes[:3], *["…"] * (len(shapes) > 3)]) or "no tensors"
 
 
-def holds(data: Data | None, path: Path) -> bool:
-    """Whether the file is one that the data is read from."""
-    items = data if isinstance(data, list | tuple) else [data]
+def paths(data: Data | None) -> list[Path]:
+    """The files that the data may be read from. An iterator is not looked into."""
+    items = data if isinstance(data, list | tuple | set) else [data]
+    found = []
     for text in (os.fspath(item) for item in items if isinstance(item, str | os.PathLike)):
         tails = [text, *(text[at + 1 :] for at, letter in enumerate(text) if letter == ":")]
-        is_inside = path.suffix.lower() in (".npz", ".pb") and path.is_file()
-        places = [path.resolve(), *(path.absolute().parents[:2] if is_inside else ())]
-        if {Path(tail).resolve() for tail in tails} & {place.resolve() for place in places}:
-            return True
-    return False
+        for path in map(Path, tails):
+            if path.is_dir():
+                found += _files_in(path, ".npz")
+                found += (file for one in data_sets.sets_in(path) for file in one.glob("*.pb"))
+            elif path.is_file():
+                found.append(path)
+    return found
 
 
 def batches(

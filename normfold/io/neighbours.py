@@ -1,12 +1,14 @@
 """What is at and beside an output's path already, and must not be lost by writing there."""
 
 import os
+from collections import defaultdict
+from functools import cached_property
 from pathlib import Path
 
 import onnx
 
 from normfold.errors import InputError
-from normfold.io import load, protos
+from normfold.io import litter, load, protos
 
 
 def model_at(path: Path) -> onnx.ModelProto | None:
@@ -26,15 +28,32 @@ def data_files(path: Path) -> set[Path]:
     return {real(path.parent / name) for name in locations if "\0" not in name}
 
 
-def other_reader(data: Path, model: Path) -> Path | None:
-    """A model beside `model`, whatever its suffix, whose weights are in the file `data`."""
-    for other in sorted(model.parent.iterdir()):
-        # A link to the model follows it when it is replaced.
-        is_other = other.name != model.name and real(other) != real(model.parent) / model.name
-        if is_other and not other.name.startswith(".normfold") and real(data) in data_files(other):
-            return other
-    return None
-
-
 def real(path: Path) -> Path:
     return Path(os.path.realpath(path))  # `Path.resolve` raises on a loop of links.
+
+
+class Folder:
+    """A folder that a command writes to. It is searched once, however many models go there."""
+
+    def __init__(self, path: Path) -> None:
+        """Removes what killed runs have left there."""
+        self._path = real(path)
+        litter.remove_abandoned(path, is_needed=lambda file: bool(self._readers[real(file)]))
+
+    def other_reader(self, data: Path, model: Path) -> Path | None:
+        """Another model here than `model`, whatever its suffix, whose weights are in `data`."""
+        for other in self._readers[real(data)]:
+            # A link to the model follows it when it is replaced.
+            is_other = other.name != model.name and real(other) != self._path / model.name
+            if is_other and real(data) in data_files(other):  # It may have been replaced since.
+                return other
+        return None
+
+    @cached_property
+    def _readers(self) -> dict[Path, list[Path]]:
+        readers = defaultdict(list)
+        for path in sorted(self._path.iterdir()):
+            if not litter.is_temporary(path):
+                for data in data_files(path):
+                    readers[data].append(path)
+        return readers

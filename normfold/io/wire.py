@@ -13,7 +13,6 @@ _GRAPH = onnx.ModelProto.GRAPH_FIELD_NUMBER
 _INITIALIZER = onnx.GraphProto.INITIALIZER_FIELD_NUMBER
 _RAW_DATA = onnx.TensorProto.RAW_DATA_FIELD_NUMBER
 _VARINT, _FIXED64, _BYTES, _FIXED32 = 0, 1, 2, 5  # Protobuf's wire types.
-_SIGNATURE = int.from_bytes(b"normfold")
 
 
 class Field(NamedTuple):
@@ -68,19 +67,21 @@ def write_with_weights(file: IO[bytes], model: onnx.ModelProto, weights: dict[in
     file.write(model.SerializeToString())
 
 
-def signature(ir_version: int) -> bytes:
+def seal(ir_version: int, checksum: int) -> bytes:
     """The last bytes of a result whose source is in another file, so that it can be made again.
 
-    They set the IR version to a magic number and back. Protobuf keeps a field's last value, so no
-    reader sees a change, and a file that another tool has saved again no longer has them.
+    They set the IR version to a number that holds the checksum, and back. Protobuf keeps a field's
+    last value, so no reader sees a change, and a file that another tool has saved again no longer
+    has them.
     """
-    versions = (onnx.ModelProto(ir_version=number) for number in (_SIGNATURE, ir_version))
+    number = int.from_bytes(b"norm" + checksum.to_bytes(4))
+    versions = (onnx.ModelProto(ir_version=version) for version in (number, ir_version))
     return b"".join(model.SerializeToString() for model in versions)
 
 
-def is_signed(file: IO[bytes], ir_version: int) -> bool:
-    wanted, size = signature(ir_version), file.seek(0, os.SEEK_END)
-    return _read(file, max(0, size - len(wanted)), size) == wanted
+def tail(file: IO[bytes], length: int) -> bytes:
+    size = file.seek(0, os.SEEK_END)
+    return _read(file, max(0, size - length), size)
 
 
 def _split(file: IO[bytes], message: Field, number: int) -> tuple[list[Field], bytes]:

@@ -26,7 +26,8 @@ def renderer(path: Path) -> Callable[[Report], str]:
 def write_report(report: Report, *paths: PathLike) -> None:
     """Write a report as .json, .xml (JUnit), .md or .html."""
     for path in map(Path, paths):
-        write_atomically(path, renderer(path)(report).encode(), stale.removed_from(path))
+        content = stale.sealed(renderer(path)(report).encode(), path)
+        write_atomically(path, content, removed=stale.removed_from(path))
 
 
 def read_report(path: PathLike) -> Report:

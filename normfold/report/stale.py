@@ -8,18 +8,21 @@ from contextvars import ContextVar
 from pathlib import Path
 
 from normfold.errors import ParityError
+from normfold.io import seals
 from normfold.options import PathLike
 
 _TITLE = "normfold (optimize|check|record|inspect|bench): "
-# How each format has begun in every release.
-_OPENINGS = {
-    ".json": r'\{\s*"format_version": \d+,\s*"command": "\w+",\s*"reference": \{',
-    ".xml": rf'<\?xml [^>]*>\s*<testsuites>\s*<testsuite name="{_TITLE}',
-    ".md": rf"## {_TITLE}.*\n\n(\*\*|> \[!WARNING\]|\| )",
-    ".html": rf'<!doctype html><html lang="en"><head>(<meta [^>]*>\n){{3}}<title>{_TITLE}',
+# Up to release 0.2.0 reports had no seal, and are known by their layout.
+_UNSEALED = {
+    ".json": r'\{\s*"format_version": \d+,\s*"command": "\w+",\s*"reference": \{'
+    r'(?s:.*)"normfold": "0\.[12]\.0"(?s:.*)\}\n',
+    ".xml": rf'<\?xml [^>]*>\s*<testsuites>\s*<testsuite name="{_TITLE}(?s:.*)</testsuites>\n',
+    ".md": rf"## {_TITLE}.*\n\n(?=\*\*|> \[!WARNING\]|\| )"
+    r"((\*\*.*\*\*|> .*|\| .* \||- .*|</?details>.*)?\n)*+",
+    ".html": r'<!doctype html><html lang="en"><head>(<meta [^>]*>\n){3}'
+    rf"<title>{_TITLE}(?s:.*)</html>\n",
 }
-_MARKDOWN_LINE = re.compile(r"(\*\*.*\*\*|> .*|\| .* \||- .*|</?details>.*)?\n?")
-_HEAD_LENGTH = 2**16  # Room for a title with two of the longest paths, escaped.
+_MAX_BYTES = 1 << 30  # No report is so large, so such a file is not read.
 
 _Removal = tuple[Path, os.stat_result]
 _REMOVALS: ContextVar[tuple[_Removal, ...]] = ContextVar("removals", default=())
@@ -30,10 +33,10 @@ def remove(reports: Iterable[PathLike], models: Iterable[object]) -> list[_Remov
     spared = {os.path.realpath(item) for item in models if isinstance(item, str | os.PathLike)}
     removals = []
     for path in map(Path, reports):
-        if path.suffix.lower() not in _OPENINGS or os.path.realpath(path) in spared:
+        if path.suffix.lower() not in _UNSEALED or os.path.realpath(path) in spared:
             continue
         with suppress(OSError):  # There is none, or writing there will fail with a message.
-            if path.is_file() and _is_report(path):
+            if path.is_file() and is_own(path):
                 removals.append((path.absolute(), path.stat()))
                 path.unlink()
     return removals
@@ -44,15 +47,22 @@ def removed_from(path: Path) -> list[os.stat_result]:
     return [status for place, status in _REMOVALS.get() if place == path.absolute()]
 
 
-def _is_report(path: Path) -> bool:
-    suffix = path.suffix.lower()
-    with path.open(encoding="utf-8", errors="replace") as file:
-        if not re.match(_OPENINGS[suffix], file.read(_HEAD_LENGTH)):
-            return False
-        file.seek(0)
-        file.readline()
-        # Notes can have the same heading, or go on below a pasted report.
-        return suffix != ".md" or all(map(_MARKDOWN_LINE.fullmatch, file))
+def sealed(content: bytes, path: Path) -> bytes:
+    return seals.sealed(content, _spelling(path))
+
+
+def is_own(path: Path) -> bool:
+    """Whether the file is a report that nobody has changed, but for git its line ends."""
+    if path.stat().st_size > _MAX_BYTES:
+        return False
+    content = path.read_bytes().replace(b"\r\n", b"\n")
+    if seals.is_intact(content, _spelling(path)):
+        return True
+    return bool(re.fullmatch(_UNSEALED[path.suffix.lower()], content.decode(errors="replace")))
+
+
+def _spelling(path: Path) -> seals.Spelling:
+    return seals.as_blanks if path.suffix.lower() == ".json" else seals.as_comment
 
 
 @contextmanager

@@ -16,8 +16,9 @@ import pytest
 
 import normfold
 from normfold.io import save
+from normfold.io.staging import staging
 from tests.cases import REGISTRY, judge
-from tests.helpers import DEMO, case_of, command, graph, op_types, run
+from tests.helpers import DEMO, ROOT, case_of, command, graph, op_types, run
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and limits")
 
@@ -153,18 +154,53 @@ import os, signal, sys, pytest
 from normfold.cli.main import main
 from tests.io.test_save import interrupted
 interrupted(pytest.MonkeyPatch(), int(sys.argv[1]), lambda: os.kill(os.getpid(), signal.SIGKILL))
-main(["optimize", sys.argv[2], sys.argv[2], "--no-check"])
+main(["optimize", sys.argv[2], sys.argv[3], "--no-check"])
 """
+
+
+def kill(step, source, output):
+    line = [sys.executable, "-c", KILLED, str(step), source, output]
+    assert subprocess.run(line, cwd=ROOT).returncode == -signal.SIGKILL
 
 
 @posix
 @pytest.mark.parametrize("step", [1, 5, 6, 7])
-def test_kill_during_the_write_leaves_a_whole_model(step, earlier, wide, pytestconfig):
-    process = subprocess.run(
-        [sys.executable, "-c", KILLED, str(step), earlier], cwd=pytestconfig.rootpath
-    )
-    assert process.returncode == -signal.SIGKILL
+def test_kill_during_the_write_leaves_a_whole_model_and_the_next_run_no_litter(
+    step, earlier, wide, cli
+):
+    kill(step, earlier, earlier)
+    assert cli("optimize", DEMO, earlier.with_name("other.onnx"), "--no-check")[0] == 0
     assert judge.parity_errors(wide, onnx.load(earlier)) == []
+    assert cli("optimize", earlier, earlier, "--no-check")[0] == 0
+    assert sorted(contents(earlier.parent)) == ["model.onnx", "model.onnx.data", "other.onnx"]
+
+
+@posix
+@pytest.mark.parametrize("is_taken", [False, True])
+def test_data_file_of_a_killed_run_goes_unless_someone_took_its_name(
+    is_taken, external, tmp_path, cli
+):
+    kill(4, external, tmp_path / "out.onnx")
+    assert (tmp_path / "out.onnx.data").exists() and not (tmp_path / "out.onnx").exists()
+    if is_taken:
+        (tmp_path / "out.onnx.data").write_text("mine")
+    assert cli("optimize", DEMO, tmp_path / "out.onnx", "--no-check")[0] == 0
+    assert contents(tmp_path).keys() - {"out.onnx"} == ({"out.onnx.data"} if is_taken else set())
+
+
+def test_temporary_file_of_a_living_run_stays(tmp_path, cli):
+    (tmp_path / ".normfold-0123456789ab.tmp").write_text("of a run that is dead")
+    (tmp_path / ".normfold-settings").write_text("the user's")
+    with staging(tmp_path / "slow.onnx") as stage, stage.writing() as (_, written):
+        assert cli("optimize", DEMO, tmp_path / "out.onnx", "--no-check")[0] == 0
+        assert written.exists()
+    assert sorted(contents(tmp_path)) == [".normfold-settings", "out.onnx"]
+
+
+def test_data_file_goes_with_the_result_that_it_belonged_to(tmp_path, cli):
+    for flags in (["--external-data"], []):
+        assert cli("optimize", DEMO, tmp_path / "out.onnx", "--no-check", *flags)[0] == 0
+    assert list(contents(tmp_path)) == ["out.onnx"]
 
 
 @posix
