@@ -118,7 +118,7 @@ def test_limits_file_saved_by_an_editor(encoding, tmp_path):
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        (lambda folder: shutil.rmtree(folder / "test_data_set_1"), "of its . data sets"),
+        (lambda folder: shutil.rmtree(folder / "test_data_set_1"), "lacks its test_data_set_1"),
         (lambda folder: (folder / "test_data_set_1/output_0.pb").unlink(), "lacks some"),
         (lambda folder: (folder / "normfold.json").write_text("{}"), "lacks 'format_version'"),
         (
@@ -132,3 +132,63 @@ def test_damaged_recording_is_refused(damage, cause, tmp_path):
     damage(tmp_path)
     with pytest.raises(normfold.InputError, match=cause):
         normfold.check(tmp_path, model())
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def add_set(folder, x, y):
+    folder.mkdir(exist_ok=True)
+    for name, array in (("input_0.pb", x), ("output_0.pb", y)):
+        onnx.save_tensor(onnx.numpy_helper.from_array(array), folder / name)
+    return contents(folder)
+
+
+@pytest.mark.parametrize("name", ["customer_bug", "0", "1", "2"])
+def test_set_that_the_user_added_or_changed_is_judged_and_stays(name, tmp_path):
+    x = noise(2, 8)
+    normfold.record(model(), tmp_path, inputs=[{"x": x + 1}, {"x": x + 2}])
+    own = add_set(tmp_path / f"test_data_set_{name}", x, *run(model(), x=x))
+    assert normfold.check(tmp_path, model())
+    report = normfold.record(model(), tmp_path, inputs=[{"x": x + n} for n in range(3)])
+    assert f"test_data_set_{name}" in report.notes[-1]
+    assert own.items() <= contents(tmp_path).items() and len(list(tmp_path.iterdir())) == 5
+    assert normfold.check(tmp_path, model())
+    add_set(tmp_path / f"test_data_set_{name}", x, x)
+    assert normfold.check(tmp_path, model()).verdict == "differ"
+
+
+def test_released_recording_is_replaced_around_the_users_set(tmp_path):
+    folder, x = shutil.copytree(RELEASED / "1", tmp_path / "golden"), noise(2, 8)
+    own = add_set(folder / "test_data_set_1", x, *run(model(), x=x))
+    normfold.record(model(), folder)
+    assert own.items() <= contents(folder).items() and normfold.check(folder, model())
+
+
+def test_notes_inside_a_set_stay(tmp_path):
+    normfold.record(model(), tmp_path)
+    (tmp_path / "test_data_set_1/notes.txt").write_text("mine")
+    normfold.record(model(2), tmp_path, inputs={"x": noise(2, 8)})
+    assert (tmp_path / "test_data_set_1/notes.txt").exists() and normfold.check(tmp_path, model(2))
+
+
+def test_limits_that_the_user_set_are_not_replaced_but_another_layout_is(tmp_path):
+    normfold.record(model(), tmp_path)
+    path = tmp_path / "normfold.json"
+    fields = json.loads(path.read_bytes())
+    path.write_text(json.dumps(fields, indent=4, sort_keys=True))
+    normfold.record(model(), tmp_path)
+    fields["outputs"]["y"] = {"limit": 0.01, "limit_as_shipped": 0.01}
+    path.write_text(json.dumps(fields))
+    with pytest.raises(normfold.InputError, match="has changed"):
+        normfold.record(model(), tmp_path)
+    assert normfold.check(tmp_path, model(1.001))
+
+
+def test_recording_is_not_replaced_while_it_gives_the_inputs(tmp_path):
+    normfold.record(model(), tmp_path)
+    before = contents(tmp_path)
+    with pytest.raises(normfold.InputError, match="this command reads it"):
+        normfold.record(model(2), tmp_path, inputs=tmp_path)
+    assert contents(tmp_path) == before
