@@ -4,11 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-import onnx
-
 from normfold.errors import InputError, RunError
 from normfold.graph import ifs
-from normfold.graph.halves import half_types, has_halves
 from normfold.io import protos
 from normfold.io.stored_model import StoredModel
 from normfold.io.tensors import LARGEST_HALF, SMALLEST_HALF
@@ -31,26 +28,20 @@ class Lowered(NamedTuple):
 
 
 def lower(fused: StoredModel, recipe: Recipe, runtime: Runtime, report: Report) -> Lowered:
-    """Without --precision, only a model that overflows in its own float16 is changed."""
-    is_asked = recipe.precision is not None
-    if not is_asked and not _has_float16(fused):
+    if recipe.precision is None:
         return Lowered(fused)
     try:
-        safety, clamped = _safety(fused, runtime, only_overflowing=not is_asked)
+        safety, clamped = _safety(fused, runtime)
         safe, exponents = safety.rescaled
-        if not is_asked and not exponents:
-            return Lowered(fused)
         scaled = {name: (scaled_name(name, e), 2.0**e) for name, e in exponents.items()}
         ways = zip(ifs.ways(safety.unscaled), ifs.ways(safe), safety.ranges.feeds)
         checks = [
             scaling.check(runtime, (old, new), feeds, scaled)
             for old, new, feeds in (ways if scaled and recipe.check else ())
         ]
-        risks = [risk for risk in safety.risks() if is_asked or risk.kind not in ("mask fill", "ε")]
+        risks = list(safety.risks())
         converted, kept = safety.converted() if recipe.precision == "float16" else (None, [])
     except RunError as error:
-        if not is_asked:  # The gate says why.
-            return Lowered(fused)
         raise InputError(
             f"--precision must run the model to see its ranges, and {error}; "
             "try --inputs or --shape"
@@ -87,27 +78,20 @@ def _notes(safety: Safety, clamped: list[str], unconverted: list[Risk]) -> Itera
         )
 
 
-def _safety(
-    fused: StoredModel, runtime: Runtime, *, only_overflowing: bool
-) -> tuple[Safety, list[str]]:
+def _safety(fused: StoredModel, runtime: Runtime) -> tuple[Safety, list[str]]:
     """Without the model's own clamps against overflow, if scaling takes the place of each."""
     free, clamped = clamps.removed(fused)
     if clamped:
-        safety = Safety(free, runtime, only_overflowing=only_overflowing)
+        safety = Safety(free, runtime)
         if all(map(safety.fits_for_sure, clamped)):
             return safety, clamped
-    return Safety(fused, runtime, only_overflowing=only_overflowing), []
-
-
-def _has_float16(model: StoredModel) -> bool:
-    types = half_types(model.proto.graph, model.opset) if has_halves(model.proto) else {}
-    return onnx.TensorProto.FLOAT16 in types.values()
+    return Safety(fused, runtime), []
 
 
 def describe(given: StoredModel, fused: StoredModel, runtime: Runtime, report: Report) -> None:
     """For `inspect`: whether the model is safe as it is, and what --precision would do."""
     try:
-        after, _ = _safety(fused, runtime, only_overflowing=False)
+        after, _ = _safety(fused, runtime)
         before = after if fused is given else Safety(given, runtime)
     except RunError as error:
         report.notes.append(f"Whether it is safe in float16 is not known: {error}; try --inputs.")

@@ -29,7 +29,8 @@ def test_clamp_against_overflow_gives_way_to_scaling(bound, size, stays):
         s = MatMul(x, A) low = Neg(high) c = Clip(s, low, high) y = LayerNormalization(c, G) }"""
     weights = {"A": noise(32, 32) * size / 4, "G": np.ones(32), "high": np.array(bound)}
     model = graph(text, **{name: value.astype(np.float16) for name, value in weights.items()})
-    result = normfold.optimize(model, strict=True)
+    assert normfold.optimize(model).model == model
+    result = normfold.optimize(model, precision="float16-safe", strict=True)
     assert ("Clip" in op_types(result.model)) == stays
     assert any("clamps" in note for note in result.report.notes) != stays
 
@@ -104,7 +105,7 @@ def test_clamp_that_scaling_cannot_replace_stays(before, behind):
         {before} low = Neg(high) c = Clip(s, low, high) y = {behind} }}"""
     weights = {"A": noise(32, 32) * 7e3, "G": np.ones(32), "high": np.array(65504)}
     model = graph(text, **{name: value.astype(np.float16) for name, value in weights.items()})
-    assert "Clip" in op_types(normfold.optimize(model, check=False).model)
+    assert "Clip" in op_types(normfold.optimize(model, precision="float16-safe", check=False).model)
 
 
 def test_rows_are_evened_where_the_axes_are_made_late():

@@ -40,11 +40,9 @@ class Region:
 
 
 class Regions:
-    """With `only_overflowing`, no region is scaled for headroom alone."""
+    """All regions of a model, each with the power of two that it needs."""
 
-    def __init__(
-        self, roles: Roles, ranges: Ranges, ignored: set[str], *, only_overflowing: bool
-    ) -> None:
+    def __init__(self, roles: Roles, ranges: Ranges, ignored: set[str]) -> None:
         self._roles, self._ranges, self._flow = roles, ranges, roles.flow
         self.of: dict[str, Region] = {}
         self.pinned = set(self._flow.outputs) | self._flow.inputs | ignored
@@ -53,7 +51,7 @@ class Regions:
         self.bounds = bounds.of(roles, ranges)
         self.all = list(dict.fromkeys(self.of.values()))
         for region in self.all:
-            self._choose(region, only_overflowing)
+            self._choose(region)
         self._align_twins()
         for region in self.all:
             if not ignored.isdisjoint(region.members):  # A Softmax needs its true scores.
@@ -124,7 +122,7 @@ class Regions:
                     if power and name in self.of:
                         self.of[name].weights.append((node.input[index], power))
 
-    def _choose(self, region: Region, only_overflowing: bool) -> None:
+    def _choose(self, region: Region) -> None:
         sizes = self._ranges.sizes
         free = [
             name for name in region.members if name not in self.pinned or name in region.normalized
@@ -132,8 +130,6 @@ class Regions:
         region.largest = max(free or region.members, key=lambda name: sizes[name].peak)
         region.peak = peak = sizes[region.largest].peak
         if not free or not peak or region.is_statistic:
-            return
-        if only_overflowing and not self._overflows(region):
             return
         if region.square_power and self._has_root(region):
             squares = region.squared(peak)
@@ -169,11 +165,6 @@ class Regions:
             least = min(region.exponent for region in regions)
             for region in regions:
                 region.exponent = least
-
-    def _overflows(self, region: Region) -> bool:
-        free = (name for name in region.members if name not in self.pinned)
-        peaks = (self._ranges.sizes[name].peak for name in free if name in self._flow.halves)
-        return region.squared(max(peaks, default=0)) * _LEAST_HEADROOM > LARGEST_HALF
 
     def _has_root(self, region: Region) -> bool:
         readers = (i for name in region.members for i in self._flow.readers.get(name, ()))

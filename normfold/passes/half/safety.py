@@ -28,25 +28,19 @@ _VANISHING = 2.0**-25  # What float16 rounds to zero.
 
 
 class Safety:
-    """Raises `RunError` if the model does not run. With `only_overflowing`, fills stay too."""
+    """What float16 would spoil in a model, and its cure. Raises `RunError` if it does not run."""
 
-    def __init__(
-        self, model: StoredModel, runtime: Runtime, *, only_overflowing: bool = False
-    ) -> None:
+    def __init__(self, model: StoredModel, runtime: Runtime) -> None:
         editable = EditableModel(model)
         self._runtime, self._implied = runtime, Implied.of(editable.facts)
         self.ranges = self._measured(_plain(editable.snapshot()))
         self._evened: list[Risk] = []
-        if not only_overflowing:
-            self._even_out_rows()
+        self._even_out_rows()
         self._fills = fills.found(self.ranges)
         self._filled = {name for fill in self._fills.values() for name in fill.reach}
-        too_large = {name for name, fill in self._fills.items() if fill.value < -LARGEST_HALF}
-        self._lowered = set() if only_overflowing else too_large
+        self._lowered = {name for name, fill in self._fills.items() if fill.value < -LARGEST_HALF}
         self._roles = Roles(self.ranges)
-        self._regions = Regions(
-            self._roles, self.ranges, self._filled, only_overflowing=only_overflowing
-        )
+        self._regions = Regions(self._roles, self.ranges, self._filled)
 
     def _measured(self, model: StoredModel) -> Ranges:
         if (opened := ifs.opened(model)) is not model:
