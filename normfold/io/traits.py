@@ -12,6 +12,7 @@ def traits_of(model: onnx.ModelProto) -> Traits:
     functions = {(function.domain, function.name) for function in model.functions}
     standard, foreign, layer_norms = set(), set(), []
     modes: set[str] = set()
+    with_axes = set()
     for node in protos.all_nodes(model):
         # onnxruntime has put this op of its own into the standard's domain.
         if node.domain in _STANDARD_DOMAINS and node.op_type != "SimplifiedLayerNormalization":
@@ -22,6 +23,10 @@ def traits_of(model: onnx.ModelProto) -> Traits:
             layer_norms.append(node)
         elif node.op_type == "GridSample":
             modes.update(a.s.decode(errors="replace") for a in node.attribute if a.name == "mode")
+        elif (node.op_type == "Pad" and any(node.input[3:])) or (
+            node.op_type == "Resize" and any(a.name == "axes" for a in node.attribute)
+        ):
+            with_axes.add(node.op_type)
     return Traits(
         protos.standard_opset(model),
         model.ir_version,
@@ -31,4 +36,5 @@ def traits_of(model: onnx.ModelProto) -> Traits:
         has_layer_norm_statistics=any(any(node.output[1:]) for node in layer_norms),
         has_functions=bool(functions),
         grid_sample_modes=frozenset(modes),
+        ops_with_axes=frozenset(with_axes),
     )

@@ -19,11 +19,16 @@ _2026_2 = replace(
     gives_layer_norm_statistics=False,
 )
 _2026_1 = replace(_2026_2, refused_ops=_2026_2.refused_ops | {GROUP_NORM})
+_2023_3 = replace(
+    _2026_1,
+    refused_ops=_2026_1.refused_ops | {"Attention"},
+    needs_all_axes=frozenset({"Pad", "Resize"}),
+)
 
 OPENVINO = Family(
     "OpenVINO",
     {
-        "2023.3": replace(_2026_1, refused_ops=_2026_1.refused_ops | {"Attention"}),
+        "2023.3": _2023_3,
         "2026.1": _2026_1,
         "2026.2": _2026_2,
         "2026.3": _NEWEST,

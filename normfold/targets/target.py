@@ -32,6 +32,7 @@ class Traits:
     has_layer_norm_statistics: bool = False  # Its second or third output.
     has_functions: bool = False
     grid_sample_modes: frozenset[str] = frozenset()  # As they are spelled out.
+    ops_with_axes: frozenset[str] = frozenset()  # Of Pad and Resize, those that name their axes.
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,8 @@ class Target:
     gives_layer_norm_statistics: bool = True
     knows_new_grid_sample_modes: bool = True
     """From opset 20 on, `bilinear` and `bicubic` are spelled `linear` and `cubic`."""
+    needs_all_axes: frozenset[str] = frozenset()
+    """Of Pad and Resize, those that it cannot read with the `axes` of opset 18."""
 
     # What it runs well.
     slow_ops: frozenset[str] = frozenset()
@@ -124,6 +127,8 @@ class Target:
         if model.ir_version > (self.max_ir_version or model.ir_version):
             yield f"it has IR version {model.ir_version}, which is above {self.max_ir_version}"
         yield from (f"it has {op}" for op in sorted(self.refused_ops & model.op_types))
+        for op in sorted(self.needs_all_axes & model.ops_with_axes):
+            yield f"it has a {op} with `axes`"
         if model.has_functions and not self.takes_functions:
             yield "it has local functions"
         if self.needs_layer_norm_bias and model.has_layer_norm_without_bias:

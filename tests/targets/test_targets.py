@@ -270,3 +270,31 @@ def test_hard_sigmoid_times_its_input_is_a_hard_swish(target, alpha, other, is_f
 def test_norm_that_would_need_transposes_stays_for_openvino(target, axis, is_left):
     result = rewritten(lambda g: standardize(g, g.input(2, 16, 5, 7), (axis,)), target=target)
     assert ("Sqrt" in op_types(result.model)) == ("no-faster-form" in reasons(result)) == is_left
+
+
+WITH_AXES = [
+    '<int64[4] p = {1, 2, 3, 0}, int64[2] a = {3, -2}> { y = Pad(x, p, "", a) }',
+    """<int64[1] a = {-1}, float v = {2}> { s = Shape<start=2>(x) y = Pad(x, s, v, a) }""",
+    '<float[2] s = {2, 3}> { y = Resize<axes=[2, 3], mode="linear">(x, "", s) }',
+    '<int64[2] s = {7, 9}> { y = Resize<axes=[3, 2], mode="linear">(x, "", "", s) }',
+    """<int64[2] s = {7, 9}, float[4] r = {0.1, 0.2, 0.9, 0.6}> { y = Resize<axes=[2, 3],
+    coordinate_transformation_mode="tf_crop_and_resize">(x, r, "", s) }""",
+]
+
+
+@pytest.mark.parametrize("target", ["openvino:2024.6", "tensorrt:8.6"])
+@pytest.mark.parametrize("shape", ["1,3,4,5", "n,3,h,w"])
+@pytest.mark.parametrize("body", WITH_AXES)
+def test_pad_and_resize_lose_their_axes_where_they_must(body, shape, target):
+    model = parse(f"g (float[{shape}] x) => (float[a,b,c,d] y) {body}", opset=18)
+    assert normfold.optimize(model, target="openvino:2026.1").model == model
+    result = normfold.optimize(model, target=target, strict=True).model
+    assert traits_of(model).ops_with_axes and not traits_of(result).ops_with_axes
+    x = np.random.default_rng(0).standard_normal((1, 3, 4, 5), np.float32)
+    np.testing.assert_array_equal(run(result, x=x), run(model, x=x))
+
+
+def test_pad_whose_axes_are_an_input_is_refused():
+    text = 'g (float[2,2] x, int64[2] p, int64[1] a) => (float[h,w] y) { y = Pad(x, p, "", a) }'
+    with pytest.raises(normfold.InputError, match="Pad with `axes`"):
+        normfold.optimize(parse(text, opset=18), target="openvino:2024.6", check=False)

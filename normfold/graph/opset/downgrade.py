@@ -13,6 +13,7 @@ import onnx_ir as ir
 from normfold.graph import nodes
 from normfold.graph.facts.facts import Facts
 from normfold.graph.opset.adapters import Results, obstacle
+from normfold.graph.opset.all_axes import for_all_axes, names_axes
 from normfold.graph.patch import Operand, Patch, Step, constant, copy_of, make, outputs_of
 
 # Values of an old attribute that came with a later opset.
@@ -69,6 +70,8 @@ def _respelled(node: ir.Node, facts: Facts, opset: int) -> Step:
         if axes is None or (not axes and nodes.attribute(node, "noop_with_empty_axes")):
             raise obstacle(node, "gets its axes at run time")
         return copy_of(node, {1: None}, axes=list(axes) or None, noop_with_empty_axes=None)
+    if names_axes(node) and 18 in left:
+        return for_all_axes(node, facts)
     if kind == "Split" and 18 in left and "num_outputs" in node.attributes:
         shape = facts.shape(nodes.operand(node))
         length = shape[nodes.attribute(node, "axis", 0)] if shape else None

@@ -1,4 +1,4 @@
-"""Bring the opset, the IR version and GridSample's modes within what the target reads."""
+"""Bring the opset, the IR version and the spelling of ops within what the target reads."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -7,7 +7,9 @@ import onnx_ir as ir
 
 from normfold.errors import InputError
 from normfold.graph import nodes
+from normfold.graph.facts.facts import Facts
 from normfold.graph.opset import downgrade
+from normfold.graph.opset.all_axes import for_all_axes, names_axes
 from normfold.graph.patch import Patch, copy_of, outputs_of
 from normfold.passes.jobs import Context, Job, Proposal
 
@@ -32,6 +34,9 @@ def fit_limits(context: Context) -> Iterator[Job]:
     for node in samplers:
         if node.graph is not None and nodes.attribute(node, "mode") == "linear":
             yield Job(partial(_without_mode, node))
+    for node in context.nodes():
+        if node.op_type in target.needs_all_axes and names_axes(node):
+            yield Job(partial(_with_all_axes, node, facts))
     if facts.model.ir_version > (target.max_ir_version or facts.model.ir_version):
         yield Job(partial(Proposal, [], ir_version=target.max_ir_version))
 
@@ -57,3 +62,7 @@ def _lower(context: Context, version: int) -> Iterator[Job]:
 def _without_mode(sampler: ir.Node) -> Proposal:
     """Linear is the default."""
     return Proposal([Patch(outputs_of(copy_of(sampler, mode=None)))], is_required=True)
+
+
+def _with_all_axes(node: ir.Node, facts: Facts) -> Proposal:
+    return Proposal([Patch(outputs_of(for_all_axes(node, facts)))], is_required=True)
