@@ -118,12 +118,17 @@ def _nbytes(flow: Dataflow, proto: onnx.TensorProto) -> int:
 
 
 def trace(
-    runtime: Runtime, provider: str, flow: Dataflow, feeds: Feeds, whole: Collection[str] | None
+    runtime: Runtime,
+    provider: str,
+    flow: Dataflow,
+    feeds: Feeds,
+    whole: Collection[str] | None,
+    budget: int = 0,
 ) -> Iterator[Feeds]:
     """The tensors in `whole`, some at a time; or, for None, a few elements of every activation."""
 
     def load(stretch: _Stretch, wanted: list[str], like: Feeds) -> AbstractContextManager[Session]:
-        return runtime.session(flow.piece(stretch.nodes, like, wanted), provider)
+        return runtime.session(flow.piece(stretch.nodes, like, wanted), provider, budget=budget)
 
     steps = Stepwise()
     steps.add_batch(feeds)

@@ -63,5 +63,6 @@ def for_checks(providers: Sequence[str], version: str | None) -> Target:
         "onnxruntime",
         max_opset=release.max_opset,
         lost_kernels=lost,
+        unstable_ops=release.unstable_ops,
         last_opset_with_signed_activations=release.last_opset_with_signed_activations,
     )

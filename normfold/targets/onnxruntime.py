@@ -2,7 +2,15 @@
 
 from dataclasses import replace
 
-from normfold.targets.target import GROUP_NORM, RMS_NORM, ByOpset, Family, Target, merge_by_opset
+from normfold.targets.target import (
+    GROUP_NORM,
+    LAYER_NORM,
+    RMS_NORM,
+    ByOpset,
+    Family,
+    Target,
+    merge_by_opset,
+)
 
 
 def _ops(names: str) -> frozenset[str]:
@@ -58,7 +66,8 @@ NEWEST = Target(
     fuses_torch_group_norm=True,
     cancels_transposes_across_splits=True,
     last_opset_with_attention_fusion=12,
-    needs_safeguards=True,
+    unstable_ops=frozenset({GROUP_NORM}),
+    shortest_transposed_set=16,  # A block runs at 0.4× with 3, 0.9× with 12 and 1.1× with 16.
     last_opset_with_signed_activations=20,
 )
 
@@ -70,7 +79,9 @@ def _release(opset: int, ir_version: int, cuda: ByOpset, cpu: Target = NEWEST) -
 
 _CPU_1_27 = replace(NEWEST, cancels_transposes_across_splits=False)
 _CPU_1_26 = replace(
-    _CPU_1_27, has_unstable_layer_norm=True, last_opset_with_signed_activations=None
+    _CPU_1_27,
+    unstable_ops=frozenset({GROUP_NORM, LAYER_NORM}),
+    last_opset_with_signed_activations=None,
 )
 _CPU_1_24 = replace(
     _CPU_1_26, lost_kernels={"CPU": _NO_CPU_KERNEL_1_24, "blocked CPU": _NO_BLOCKED_KERNEL}
@@ -105,7 +116,7 @@ BEFORE_TARGETS = {
 }
 
 # What these providers lack runs on the CPU, with copies both ways.
-_PROVIDER = Target("", lost_kernels={"CPU": _NO_CPU_KERNEL}, needs_safeguards=True)
+_PROVIDER = Target("", lost_kernels={"CPU": _NO_CPU_KERNEL})
 DIRECTML = Family(
     "DirectML",
     {

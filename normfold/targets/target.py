@@ -77,6 +77,8 @@ class Target:
     """With its Mul, that is slower than a HardSwish."""
     keeps_channels_last: bool = False
     """Its Convs do, and a copy into the layout of a fused norm costs more than that saves."""
+    shortest_transposed_set: int = 0
+    """With fewer elements to a set, primitives are faster than a norm between Transposes."""
     needs_stored_parameters: bool = False
     """A parameter behind a CastLike keeps its layer from the fastest kernels."""
 
@@ -90,12 +92,10 @@ class Target:
     last_opset_with_attention_fusion: int | None = None
 
     # Its traps.
-    needs_safeguards: bool = False
-    """Its norm kernels fail on empty axes, and its InstanceNormalization is off on flat images."""
     last_opset_with_signed_activations: int | None = None
     """After it, its optimizer breaks a model that quantizes them to int8."""
-    has_unstable_layer_norm: bool = False
-    """Its LayerNormalization is off where the mean dwarfs the deviation."""
+    unstable_ops: frozenset[str] = frozenset()
+    """The norms that take the variance as E[x²] − E[x]², which is off far from zero."""
 
     @property
     def any_name(self) -> str:
@@ -155,6 +155,8 @@ def intersect(targets: Sequence[Target]) -> Target:
             merged[item.name] = all(values) if item.name in _FOR_ALL else any(values)
         elif isinstance(values[0], frozenset):
             merged[item.name] = frozenset().union(*values)
+        elif item.name == "shortest_transposed_set":
+            merged[item.name] = max(values)
         elif item.name == "costs":
             merged[item.name] = {
                 op: max(own.get(op, 1) for own in values) for own in values for op in own

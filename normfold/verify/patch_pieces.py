@@ -52,7 +52,7 @@ class PatchPieces:
             if not (facts.is_constant(value) or self._is_size(value))
         ]
         made = (step.op_type for step in patch.steps() if step.twin is None)
-        self.writes_a_norm = not nodes.FUSED_NORMS.isdisjoint(made)
+        self.new_norms = nodes.FUSED_NORMS.intersection(made)
 
     def values(self) -> list[ir.Value]:
         """All of which the rule or this check may have relied on some fact."""

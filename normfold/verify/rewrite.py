@@ -15,6 +15,7 @@ from normfold.options import Feeds
 from normfold.records import Comparison, Verdict
 from normfold.runners.model import ModelRunner
 from normfold.runners.runtime import Runtime
+from normfold.targets import catalog
 from normfold.targets.target import Target
 from normfold.verify import metrics, patch_pieces, precision, probes
 from normfold.verify.observed import Observed
@@ -53,6 +54,13 @@ class RewriteCheck:
     def _observed(self) -> Observed:
         return Observed(self._workspace, self._runtime)
 
+    @cached_property
+    def _unstable_ops(self) -> frozenset[str]:
+        """These are known to fail on extreme inputs, and are written where none can come."""
+        runtime = self._runtime
+        checker = catalog.for_checks(runtime.settings.providers, runtime.installed("onnxruntime"))
+        return self._target.unstable_ops | checker.unstable_ops
+
     def run(
         self, patches: list[Patch], provider: str, opset: int | None = None
     ) -> Iterator[Comparison]:
@@ -70,9 +78,7 @@ class RewriteCheck:
         self, cuts: list[PatchPieces], provider: str, opset: int | None
     ) -> dict[PatchPieces, Comparison]:
         """Those that pass in one session for all. The others then get a closer look alone."""
-        trials = {
-            cut: next(self._trials(cut, opset), None) for cut in cuts if not cut.writes_a_norm
-        }
+        trials = {cut: next(self._trials(cut, opset), None) for cut in cuts if not cut.new_norms}
         ready = {cut: trial for cut, trial in trials.items() if trial is not None}
         if not ready or sum(trial.elements for trial in ready.values()) > _MAX_TOGETHER:
             return {}
@@ -122,11 +128,7 @@ class RewriteCheck:
     def _compare(self, cut: PatchPieces, trial: _Trial, subject: Comparison) -> Comparison:
         old, new = (ModelRunner(self._runtime, subject.provider, piece) for piece in trial.pieces)
         hard = []
-        # A site that is too far from zero for an unstable LayerNormalization is never fused.
-        is_held_to_extremes = (
-            self._target.needs_safeguards and not self._target.has_unstable_layer_norm
-        )
-        if cut.writes_a_norm and is_held_to_extremes:
+        if cut.new_norms and cut.new_norms.isdisjoint(self._unstable_ops):
             base = metrics.PIECE_LIMITS[precision.of(old.model)]
             may_be_flat = all(map(self._exactness.may_be_exact, cut.inputs))
             hard = extremes(trial.samples[0], base, may_be_flat=may_be_flat)

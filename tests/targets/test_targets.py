@@ -69,12 +69,6 @@ def test_layer_norm_gets_a_bias_only_where_it_needs_one(target, operands):
     assert [len(node.input) for node in result.model.graph.node] == [operands]
 
 
-@pytest.mark.parametrize(("offset", "left"), [(300.0, ["unstable-kernel"]), (1.0, [])])
-def test_old_onnxruntime_gets_no_layer_norm_far_from_zero(offset, left):
-    case = case_of(lambda g: standardize(g, g.Add(g.Tanh(g.input("N", 64)), offset)))
-    assert reasons(normfold.optimize(case.model, target="onnxruntime:1.26")) == left
-
-
 OWN_NORMS = {
     "SimplifiedLayerNormalization<axis=-1, epsilon=1e-5>(x, p)": "[2, 3, 4]",
     "com.microsoft.SkipLayerNormalization<epsilon=1e-5>(x, x, p, p, p)": "[2, 3, 4]",
@@ -207,7 +201,7 @@ def test_broadcast_scale_leaves_the_layer_norm_where_it_must(target, scale, is_a
     model = parse(f"""g (float[n,5,8] x, float[{scale}] s) => (float[n,5,8] y) {{
         y = LayerNormalization(x, s) }}""")
     result = normfold.optimize(model, target=target, strict=True)
-    assert op_types(result.model) == ["LayerNormalization", *["Mul"] * is_apart]
+    assert op_types(result.model)[-1] == ("Mul" if is_apart else "LayerNormalization")
 
 
 @pytest.mark.parametrize(
@@ -298,3 +292,22 @@ def test_pad_whose_axes_are_an_input_is_refused():
     text = 'g (float[2,2] x, int64[2] p, int64[1] a) => (float[h,w] y) { y = Pad(x, p, "", a) }'
     with pytest.raises(normfold.InputError, match="Pad with `axes`"):
         normfold.optimize(parse(text, opset=18), target="openvino:2024.6", check=False)
+
+
+@pytest.mark.parametrize(
+    ("channels", "size", "dtype", "target", "is_left"),
+    [
+        (8, "H", np.float32, "onnxruntime", True),
+        (8, 32, np.float32, "onnxruntime", True),
+        (16, 32, np.float32, "onnxruntime", False),
+        (8, 8, np.float32, "onnxruntime", False),
+        (8, 32, np.float16, "onnxruntime", False),
+        (8, 32, np.float32, "generic", False),
+    ],
+)
+def test_norm_of_few_channels_stays_on_an_image(channels, size, dtype, target, is_left):
+    def build(g):
+        return standardize(g, g.conv(g.input(1, 3, size, size), 3, channels), (1,))
+
+    result = rewritten(build, dtype=dtype, target=target)
+    assert ("Sqrt" in op_types(result.model)) == ("no-faster-form" in reasons(result)) == is_left

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from normfold.analysis import layout as layouts
 from normfold.analysis.norms.find import Head, Norm, View
 from normfold.analysis.norms.polynomial import number
+from normfold.graph import nodes
 from normfold.graph.patch import Operand, Patch, constant, ints, make
 from normfold.io import tensors
 from normfold.passes import weights
@@ -27,6 +28,7 @@ class Emitter:
         self.norm, self._facts = norm, context.facts
         self._target, self._exactness = context.target, context.exactness
         self._coefficients: dict[ir.Value, tuple[Coefficient, Coefficient]] = {}
+        self.may_be_far_from_zero = False  # Then an unstable op gets its input centred.
         self._order = layouts.flat(norm.views[0].layout)
 
     def fused(self, view: View, head: Head, form: Form, *, allow_bfloat16: bool) -> Operand:
@@ -34,7 +36,7 @@ class Emitter:
         source, result = self.type_of(view.value), self.type_of(head.value)
         dtype = self._working_type(form, wider(source, result), allow_bfloat16)
         # Where the graph has this very op already, it can take no less than before.
-        is_careful = self._target.needs_safeguards and self.norm.anchor.op_type != form.op_type
+        is_careful = self.norm.anchor.op_type != form.op_type
         lay_out = partial(relayout, known=[(view.value, view.layout)], may_be_empty=is_careful)
         via = form.via or view.layout
         x = cast(lay_out(lay_out(view.value, view.layout, via), via, form.layout), source, dtype)
@@ -61,12 +63,23 @@ class Emitter:
     def _working_type(self, form: Form, dtype: ir.DataType, allow_bfloat16: bool) -> ir.DataType:
         if dtype == ir.DataType.BFLOAT16 and not allow_bfloat16:
             dtype = ir.DataType.FLOAT
+        if self._needs_centring(form):  # In float16 the difference could overflow.
+            return wider(dtype, ir.DataType.FLOAT)
         if form.op_type != "InstanceNormalization":
             return dtype
         if self.norm.anchor.op_type == form.op_type:
             return wider(dtype, self.type_of(self.norm.anchor.outputs[0]))
         # It has no stash_type, so the statistics need Casts to stay in float32.
         return wider(dtype, ir.DataType.FLOAT)
+
+    @property
+    def must_take_empty_sets(self) -> bool:
+        """Primitives do, and a norm that is one op already does not."""
+        may_be_empty = self._facts.may_be_zero(layouts.size(self.norm.reduced))
+        return may_be_empty and self.norm.anchor.op_type not in nodes.FUSED_NORMS
+
+    def _needs_centring(self, form: Form) -> bool:
+        return self.may_be_far_from_zero and form.op_type in self._target.unstable_ops
 
     def _op(
         self,
@@ -78,13 +91,18 @@ class Emitter:
         is_careful: bool,
     ) -> Operand:
         attributes, whole = dict(form.attributes), x
-        is_guarded = is_careful and self._facts.may_be_zero(layouts.size(self.norm.reduced))
+        if self._needs_centring(form):
+            x = make("Sub", x, mean_over(x, range(attributes["axis"], 0), self._facts.opset))
+        is_guarded = self.must_take_empty_sets
         if is_guarded:
             x = safeguards.without_empty_sets(x, attributes.get("axis", 1))
         if form.op_type != "InstanceNormalization":
             attributes["stash_type"] = int(wider(dtype, ir.DataType.FLOAT))
-        elif is_careful and self._exactness.may_be_exact(self._facts.current(view.value)):
-            x = safeguards.less_first_element(x, len(form.layout))
+        if is_careful and "axis" not in attributes and self._may_be_flat(view):
+            channels = layouts.size(form.layout[1])
+            assert isinstance(channels, int)
+            groups = attributes.get("num_groups", channels)
+            x = safeguards.less_first_element(x, len(form.layout), channels, groups)
         needs_bias = self._target.needs_layer_norm_bias and self.norm.centred
         if "axis" in attributes and affine[1].is_always(0) and not needs_bias:
             affine = affine[:1]
@@ -92,6 +110,9 @@ class Emitter:
         given = [item.as_parameter(form.parameters, dtype, shape) for item in affine]
         y = make(form.op_type, x, *given, epsilon=self.norm.epsilon, **attributes)
         return safeguards.shaped_like(y, whole) if is_guarded else y
+
+    def _may_be_flat(self, view: View) -> bool:
+        return self._exactness.may_be_exact(self._facts.current(view.value))
 
     def frozen(self, axis: int, mean: tensors.Array, variance: tensors.Array) -> Patch:
         """Batch statistics, replaced by these along one axis of the nearest view."""

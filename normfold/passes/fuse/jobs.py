@@ -27,7 +27,9 @@ def _propose(context: Context, planned: Planned) -> Proposal:
     facts, wanted, planner = context.facts, planned.plan, planned.planner
     if "fuse" in context.recipe.skip:  # So the opset was not raised for it either.
         return Proposal([wanted.patch])
-    plan = wanted if _still_holds(context, wanted) else planner.best(facts.opset)
+    # The mean that centres such a norm's input is spelled for the opset of its time.
+    is_current = _still_holds(context, wanted) and not planner.may_be_far_from_zero
+    plan = wanted if is_current else planner.best(facts.opset)
     is_native = planner.norm.anchor.op_type in nodes.FUSED_NORMS
     refusal = _why_not(context, wanted) if wanted.opset > facts.opset else None
     # Another op may stand in for a GroupNorm, but a LayerNorm is better left for the runtime.
@@ -38,7 +40,9 @@ def _propose(context: Context, planned: Planned) -> Proposal:
     if plan is None or (is_native and plan.saving < cost.NOTICEABLE):
         raise refusal or Refusal(Reason.NO_FASTER_FORM, "no other form would be faster")
     planned.site.place = facts.current(plan.patch.anchor).name or ""
-    patch = _with_statistics(plan, planner.norm, context)
+    # Behind a centring, the op's mean is no longer the input's.
+    is_centred = planner.may_be_far_from_zero
+    patch = plan.patch if is_centred else _with_statistics(plan, planner.norm, context)
     return Proposal([patch], "fused", plan.form.op_type, refusal)
 
 

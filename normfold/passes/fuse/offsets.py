@@ -1,9 +1,11 @@
-"""Find the norms whose mean dwarfs their deviation, by running the model.
+"""Find the norms whose mean stays near zero, whatever the units of the model's inputs.
 
-Up to 1.26, onnxruntime's LayerNormalization takes the variance as E[x²] − E[x]².
+Up to 1.26, onnxruntime's LayerNormalization takes the variance as E[x²] − E[x]², which holds only
+for those.
 """
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -12,55 +14,75 @@ from normfold.errors import RunError
 from normfold.graph.dataflow import Dataflow
 from normfold.inputs.samples import gather
 from normfold.inputs.sizes import Implied
+from normfold.io import tensors
 from normfold.io.tensors import Array
+from normfold.options import Feeds
 from normfold.passes.jobs import Context
-from normfold.remarks import Reason, Refusal
 from normfold.runners import stepwise
 from normfold.runners.model import ModelRunner
 from normfold.runners.runtime import HOME
 
 _MAX_RATIO = 10  # The kernel's error is 0.02 at 100 and goes with the square, so 2e-4 here.
 _SAMPLES = 2  # The second made-up one has no padding.
+_FAR = 1000  # In deviations. A norm that this offset does not reach, no larger one does.
+_MAX_SETTINGS = 4  # An input with so few elements holds settings, such as a speed, and no data.
+_BUDGET = 2 << 30  # Bytes for a few layers, as an offset may reach the sizes of tensors.
 
 
-def refusals(norms: list[Norm], context: Context) -> list[Refusal | None]:
-    """For each norm, why it must not become a LayerNormalization, if anything speaks against it."""
-    if not norms:
-        return []
-    lead = f"the LayerNormalization of {context.target.any_name} is inaccurate far from zero, and"
-    try:
-        ratios = _ratios(norms, context)
-    except RunError as error:
-        because = f"{lead} the model could not be run to rule that out: {error}"
-        return [Refusal(Reason.UNSTABLE_KERNEL, because, "give --inputs")] * len(norms)
-    found: list[Refusal | None] = []
-    for ratio in ratios:
-        seen = (
-            "a tensor inside If, Loop or Scan cannot be measured"
-            if ratio is None
-            else f"its mean is up to {ratio:.0f} times its deviation"
-        )
-        is_safe = ratio is not None and ratio <= _MAX_RATIO
-        remedy = "onnxruntime 1.27 mends that"
-        found.append(None if is_safe else Refusal(Reason.UNSTABLE_KERNEL, f"{lead} {seen}", remedy))
-    return found
+def are_bounded(norms: list[Norm], context: Context) -> list[bool]:
+    """For each norm, whether its mean is shown to stay within a few deviations of zero.
 
-
-def _ratios(norms: list[Norm], context: Context) -> list[float | None]:
-    model, main = context.model.snapshot(as_declared=True), context.facts.model.graph
-    readers: dict[str, list[int]] = {}
+    Trained weights must lie between it and the inputs, and a run must show that they turn the
+    inputs' offsets into differences between its elements.
+    """
+    facts, readers = context.facts, dict[str, list[int]]()
     for index, norm in enumerate(norms):
-        if (value := context.facts.current(norm.views[-1].value)).graph is main:
+        value = facts.current(norm.views[-1].value)
+        if value.graph is facts.model.graph and not context.exactness.may_be_exact(value):
             readers.setdefault(value.name or "", []).append(index)
-    ratios: list[float | None] = [None] * len(norms)
-    runner = ModelRunner(context.runtime, HOME, model)
-    count = _SAMPLES if context.runtime.settings.inputs is None else None
-    for feeds in gather(runner, Implied.of(context.facts), count).feeds:
-        for found in stepwise.trace(context.runtime, HOME, Dataflow(model, feeds), feeds, readers):
-            for name, array in found.items():
-                for index in readers[name]:
-                    ratios[index] = max(ratios[index] or 0, _ratio(array, norms[index]))
-    return ratios
+    ratios: dict[int, float] = {}
+    try:
+        for name, array in _activations(list(readers), context) if readers else ():
+            for index in readers[name]:
+                ratios[index] = max(ratios.get(index, 0), _ratio(array, norms[index]))
+    except RunError:
+        ratios.clear()
+    return [ratios.get(index, math.inf) <= _MAX_RATIO for index in range(len(norms))]
+
+
+def _activations(names: list[str], context: Context) -> Iterator[tuple[str, Array]]:
+    model, runtime = context.model.snapshot(as_declared=True), context.runtime
+    count = _SAMPLES if runtime.settings.inputs is None else None
+    usual = gather(ModelRunner(runtime, HOME, model), Implied.of(context.facts), count).feeds
+    trials = [*((feeds, 0) for feeds in usual), *((far, _BUDGET) for far in _moved(usual[-1]))]
+    for feeds, budget in trials:
+        flow = Dataflow(model, feeds)
+        for found in stepwise.trace(runtime, HOME, flow, feeds, set(names), budget):
+            yield from found.items()
+
+
+def _moved(feeds: Feeds) -> Iterator[Feeds]:
+    """The inputs far above and far below zero, each by another amount so that none cancels."""
+    data = {name: value for name, value in feeds.items() if _holds_data(value)}
+    for sign in (1, -1) if data else ():
+        offsets = sign * _FAR * np.linspace(1, 2, len(data))
+        yield feeds | {name: _plus(data[name], far) for name, far in zip(data, offsets)}
+
+
+def _holds_data(value: object) -> bool:
+    """Floats, pixels or samples of sound; wider integers are ids and sizes."""
+    if not isinstance(value, np.ndarray) or value.size <= _MAX_SETTINGS:
+        return False
+    return tensors.is_float(value) or (value.dtype.kind in "iu" and value.itemsize <= 2)
+
+
+def _plus(array: Array, deviations: float) -> Array:
+    if array.dtype.kind in "iu":  # Two neighbouring numbers at one end of the type.
+        ends = np.iinfo(array.dtype)
+        return np.asarray((ends.max - 1 if deviations > 0 else ends.min) + array % 2, array.dtype)
+    wide = array.astype(np.float64)
+    with np.errstate(over="ignore"):
+        return np.asarray(wide + deviations * (wide.std() or 1), array.dtype)
 
 
 def _ratio(array: Array, norm: Norm) -> float:

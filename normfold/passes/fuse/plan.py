@@ -52,6 +52,13 @@ class Planner:
         self._costs, self._emitter = context.costs, Emitter(norm, context)
         self._refusal = Refusal(Reason.SHAPE_UNKNOWN, "its dynamic shape cannot be restored")
 
+    @property
+    def may_be_far_from_zero(self) -> bool:
+        return self._emitter.may_be_far_from_zero
+
+    def allow_for_any_mean(self) -> None:
+        self._emitter.may_be_far_from_zero = True
+
     def best(self, opset: int) -> Plan | None:
         """The best plan within an opset; None if every one needs a newer opset."""
         self._require_exact_epsilon()
@@ -91,6 +98,8 @@ class Planner:
 
     def textbook(self) -> Patch | None:
         """The spelling that onnxruntime fuses as it loads a model; None if that is no change."""
+        if self.may_be_far_from_zero:  # It would fuse them into its unstable op.
+            return None
         facts = self._facts
         views, heads, _ = self._ends()
         for head, view in ((head, view) for head in reversed(heads) for view in views):
@@ -168,6 +177,8 @@ class Planner:
         templates = dict.fromkeys((view.layout, head.layout))
         for form in dict.fromkeys(f for layout in templates for f in forms(self.norm, layout)):
             is_unfit = form.op_type == "InstanceNormalization" and (is_double or may_be_empty)
+            # Its definition takes no empty tensor at all, so no Reshape can guard it.
+            is_unfit |= form.op_type == "GroupNormalization" and self._emitter.must_take_empty_sets
             if form.op_type in self._target.missing_ops:
                 because = f"{self._target.any_name} has no {form.op_type}"
                 self._refusal = Refusal(Reason.TARGET_LACKS_OP, because)

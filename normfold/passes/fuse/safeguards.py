@@ -1,4 +1,6 @@
-"""What onnxruntime's norm kernels need around them to take all that the primitives take."""
+"""What norm kernels need around them to take all that the primitives take."""
+
+import numpy as np
 
 from normfold.graph.patch import Operand, Step, ints, make
 
@@ -16,13 +18,17 @@ def shaped_like(y: Operand, x: Operand) -> Operand:
     return make("Reshape", y, make("Shape", x), allowzero=1)
 
 
-def less_first_element(x: Operand, rank: int) -> Operand:
-    """Each channel less its first element, which changes no InstanceNorm.
+def less_first_element(x: Operand, rank: int, channels: int, groups: int) -> Operand:
+    """Each channel, or each group of them, less its first element, which changes no norm.
 
-    The kernel computes x·a − mean·a, whose rounding a flat image magnifies by 1/√ε.
+    The kernels compute x·a − mean·a, whose rounding a flat image magnifies by 1/√ε.
     """
-    axes = range(2, rank)
-    first = make("Slice", x, ints([0] * len(axes)), ints([1] * len(axes)), ints(axes))
+    axes, first = range(2, rank), x
+    if axes:
+        first = make("Slice", x, ints([0] * len(axes)), ints([1] * len(axes)), ints(axes))
+    if groups < channels:
+        size = channels // groups
+        first = make("Gather", first, ints(np.arange(channels) // size * size), axis=1)
     return make("Sub", x, first)
 
 

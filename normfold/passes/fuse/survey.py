@@ -1,7 +1,9 @@
 """List a model's norms and plan each, before the opset is chosen that the plans need."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
+from normfold.analysis import layout as layouts
 from normfold.analysis import load_time_fusions
 from normfold.analysis.norms import kind, ties
 from normfold.analysis.norms.find import LookAlike, Norm, find_norms
@@ -14,6 +16,8 @@ from normfold.passes.fuse.plan import ANY_OPSET, Plan, Planner
 from normfold.passes.jobs import Context
 from normfold.records import Site
 from normfold.remarks import Reason, Refusal
+
+_FEW_SETS = 128  # Up to here, saving the calls of nine nodes outweighs a slow kernel.
 
 
 @dataclass(eq=False)
@@ -50,15 +54,18 @@ class Survey:
             is_norm = nodes.op(node) in nodes.FUSED_NORMS or nodes.onnxruntime_norm(node)
             if is_norm and node not in anchors and not self._findings.has_site(node.outputs[0]):
                 self._findings.native(node)
-        if context.target.has_unstable_layer_norm:
-            self._leave_unstable()
+        self._centre_for_unstable_ops()
 
-    def _leave_unstable(self) -> None:
-        risky = [item for item in self.norms if item.plan.form.op_type == "LayerNormalization"]
-        refusals = offsets.refusals([item.planner.norm for item in risky], self._context)
-        for item, refusal in zip(risky, refusals):
-            if refusal is not None:
-                leave(item.site, refusal)
+    def _centre_for_unstable_ops(self) -> None:
+        unstable = self._context.target.unstable_ops
+        risky = [item for item in self.norms if item.plan.form.op_type in unstable]
+        bounded = offsets.are_bounded([item.planner.norm for item in risky], self._context)
+        for item in (item for item, is_bounded in zip(risky, bounded) if not is_bounded):
+            item.planner.allow_for_any_mean()
+            item.plan = item.planner.best(ANY_OPSET) or item.plan
+            anchor = item.planner.norm.anchor
+            if anchor.op_type in nodes.FUSED_NORMS and item.plan.saving < cost.NOTICEABLE:
+                settle(item.site, "native", anchor.op_type)
                 self.norms.remove(item)
 
     def _require_no_ties(self, norm: Norm) -> None:
@@ -69,15 +76,30 @@ class Survey:
 
     def _require_cheap_layout(self, norm: Norm, plan: Plan) -> None:
         target, patch = self._context.target, plan.patch
-        if not target.keeps_channels_last or norm.anchor.op_type in nodes.FUSED_NORMS:
+        is_slow_behind_transposes = target.keeps_channels_last or self._has_many_short_sets(norm)
+        if not is_slow_behind_transposes or norm.anchor.op_type in nodes.FUSED_NORMS:
             return
         removed = cost.dying(patch.results, patch.inputs(), self._context.facts)
         before, after = (
             sum(item.op_type == "Transpose" for item in side) for side in (removed, patch.steps())
         )
-        if after > before or channels_last.split_layout(norm):
+        if after > before or (target.keeps_channels_last and channels_last.split_layout(norm)):
             because = f"{target.any_name} runs it fastest in the layout that it has"
             raise Refusal(Reason.NO_FASTER_FORM, because, "--target generic fuses it")
+
+    def _has_many_short_sets(self, norm: Norm) -> bool:
+        """Squares in float16 are fused at any price, as they may overflow."""
+        length = layouts.size(norm.reduced)
+        is_short = isinstance(length, int) and length < self._context.target.shortest_transposed_set
+        if not is_short or norm.squares_in_float16:
+            return False
+        count = layouts.size(set(layouts.flat(norm.views[0].layout)) - norm.reduced)
+        return count > _FEW_SETS if isinstance(count, int) else self._works_on_images
+
+    @cached_property
+    def _works_on_images(self) -> bool:
+        """Only then is there reason to take open sizes for large ones."""
+        return any(nodes.op(node) in ("Conv", "ConvTranspose") for node in self._context.nodes())
 
     def _add(self, norm: Norm) -> None:
         site, planner = self._findings.site("", norm.heads[-1].value), Planner(norm, self._context)

@@ -7,8 +7,8 @@ from onnx import helper
 import normfold
 from normfold.passes.fuse import safeguards
 from tests.cases import extremes, judge
-from tests.cases.builder import rms_scale, standardize
-from tests.helpers import case_of, op_types, parse, reasons, rewritten, run
+from tests.cases.builder import ints, rms_scale, standardize
+from tests.helpers import TARGETS, case_of, op_types, parse, reasons, rewritten, run
 
 IN = "InstanceNormalization"
 
@@ -26,14 +26,34 @@ def test_white_image_gives_the_bias():
 
 
 def test_form_that_fails_on_a_flat_image_does_not_pass_its_check(monkeypatch):
-    monkeypatch.setattr(safeguards, "less_first_element", lambda x, rank: x)
+    monkeypatch.setattr(safeguards, "less_first_element", lambda x, *sizes: x)
     result = normfold.optimize(case_of(lambda g: instance_norm(g, g.input(1, 3, 64, 64))).model)
     assert reasons(result) == ["check-failed"] and "flat" in result.report.sites[0].because
 
 
+def group_norm(g, x):
+    y = standardize(g, g.Reshape(x, ints(0, 2, -1)), (2,), eps=1e-12)
+    return g.affine(g.Reshape(y, g.Shape(x), allowzero=1), 6, 1, 1)
+
+
+@pytest.mark.parametrize("target", ["generic", "tensorrt:10.15", "openvino:2026.3", "ncnn"])
+@pytest.mark.parametrize(("norm", "channels"), [(instance_norm, 3), (group_norm, 6)])
+def test_flat_and_empty_images_hold_for_every_target(norm, channels, target):
+    case = case_of(lambda g: norm(g, g.input("N", channels, "H", "W")))
+    model = normfold.optimize(case.model, target=target).model
+    assert "Sqrt" not in op_types(model)
+    for shape in ((1, channels, 37, 41), (1, channels, 4, 0)):
+        image = np.full(shape, 255, np.float32)
+        np.testing.assert_allclose(run(model, x=image), run(case.model, x=image), atol=1e-5)
+
+
+@pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("norm", [instance_norm, standardize, rms_scale])
-def test_empty_axis_gives_an_empty_result(norm):
-    model = rewritten(lambda g: norm(g, g.Tanh(g.input("N", 3, "H", "W"))), opset=13).model
+def test_empty_axis_gives_an_empty_result(norm, target):
+    def build(g):
+        return norm(g, g.Tanh(g.input("N", 3, "H", "W")))
+
+    model = rewritten(build, opset=13, target=target).model
     assert run(model, x=np.zeros((1, 3, 4, 0), np.float32))[0].shape == (1, 3, 4, 0)
 
 
