@@ -40,6 +40,6 @@ def inspect(
         source = load(model).frozen() if freeze_weights else load(model)
         report = reporting.new_report("inspect", source, runtime.settings)
         runtime.settings = require_usable(source, runtime.settings)
-        given, fused, _ = rewrite(source, recipe, runtime, report)
+        given, fused, *_ = rewrite(source, recipe, runtime, report)
         float16.describe(given, fused, runtime, report)
     return report

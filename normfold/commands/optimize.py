@@ -1,5 +1,6 @@
 """Run the passes on a model, and hand out the result only if it passes the gate."""
 
+import copy
 from collections.abc import Sequence, Set
 from dataclasses import replace
 from typing import Literal, NamedTuple, TypeVar, Unpack, overload
@@ -33,6 +34,7 @@ from normfold.targets.target import OLDEST_RUNNABLE_OPSET
 from normfold.verify import interface
 from normfold.verify.gate import Rigour
 from normfold.verify.lossy.check import Demands
+from normfold.verify.outcome import Outcome
 
 Model = TypeVar("Model", bound=onnx.ModelProto | ir.Model | Program)
 
@@ -121,6 +123,15 @@ def optimize_to(
     return result
 
 
+class Rewritten(NamedTuple):
+    """The model with only its mode switched, the model with every rewrite, and what inputs fit."""
+
+    reference: StoredModel
+    candidate: StoredModel
+    implied: Implied
+    switched: Report  # As far as it tells how the reference came about.
+
+
 def _rewrite_and_check(
     source: StoredModel, recipe: Recipe, runtime: Runtime, report: Report
 ) -> StoredModel:
@@ -129,7 +140,24 @@ def _rewrite_and_check(
         raise ParityError(report)
     if recipe.check or recipe.precision:
         runtime.settings = require_usable(source, runtime.settings)
-    reference, fused, implied = rewrite(source, recipe, runtime, report)
+    rewritten, before = rewrite(source, recipe, runtime, report), None
+    while True:
+        result, outcomes = _checked(source, rewritten, recipe, runtime, report)
+        hard = next((o.feeds for o in outcomes if o.has(Verdict.DIFFER) and o.feeds), None)
+        if hard is None or report.rewrites == before:
+            return result
+        # A rewrite that passed on probes is inaccurate on this input. It alone is given up.
+        recipe = replace(recipe, calibrate=None, hard_inputs=[*recipe.hard_inputs, hard])
+        before = report.rewrites
+        vars(report).update(vars(copy.deepcopy(rewritten.switched)))
+        rewritten = rewrite(rewritten.reference, recipe, runtime, report)
+
+
+def _checked(
+    source: StoredModel, rewritten: Rewritten, recipe: Recipe, runtime: Runtime, report: Report
+) -> tuple[StoredModel, list[Outcome]]:
+    """The result in its precision, and what the gate found before any conversion."""
+    reference, fused, implied, _ = rewritten
     candidate, converted, checks, is_unclamped = float16.lower(fused, recipe, runtime, report)
     if is_unclamped:
         reference, _ = clamps.removed(reference)
@@ -138,7 +166,7 @@ def _rewrite_and_check(
         report.candidate = reporting.model_info(result, on_disk=False, made_from=source)
     if not recipe.check:
         report.explanation = "Not checked, as --no-check was given."
-        return result
+        return result, []
     found = list(checks)
     if error := interface.new_checker_error(source, result):
         detail = f"the result fails onnx's checker, which the input passes: {error}"
@@ -158,30 +186,23 @@ def _rewrite_and_check(
         found=found,
         reference_provider=HOME if is_beyond else None,
     )
+    lossy = []
     if converted is not None and report.verdict is not Verdict.DIFFER:
         doubt = None if report else report.explanation
-        outcomes += judging.judge(
+        lossy = judging.judge(
             report, runtime, candidate, converted, implied, Rigour(lossy=Demands())
         )
         if doubt and report:
             report.verdict, report.explanation = Verdict.INCONCLUSIVE, doubt
-    if any(outcome.candidate_fails for outcome in outcomes):  # The input runs, and this does not.
+    if any(o.candidate_fails for o in (*outcomes, *lossy)):  # The input runs, and this does not.
         raise ParityError(report)
-    return result
-
-
-class Rewritten(NamedTuple):
-    """The model with only its mode switched, the model with every rewrite, and what inputs fit."""
-
-    reference: StoredModel
-    candidate: StoredModel
-    implied: Implied
+    return result, outcomes
 
 
 def rewrite(source: StoredModel, recipe: Recipe, runtime: Runtime, report: Report) -> Rewritten:
     report.target = recipe.target.name
     model = EditableModel(source, _functions_to_inline(source, recipe, runtime))
-    reference, implied = source, Implied.of(model.facts)
+    reference, implied, switch = source, Implied.of(model.facts), report
     if 0 < source.opset < OLDEST_RUNNABLE_OPSET and recipe.opset == "keep":
         report.notes.append(f"Nothing was done: opset {source.opset} must be raised to 7 first.")
     else:
@@ -189,6 +210,9 @@ def rewrite(source: StoredModel, recipe: Recipe, runtime: Runtime, report: Repor
         driver.run(item for item in PASSES if item.changes_outputs)
         if recipe.check and (report.mode_changes or source.opset < OLDEST_RUNNABLE_OPSET):
             reference = model.snapshot()
+        # The sites that remain in the graph would be found a second time.
+        gone = [site for site in report.sites if site.outcome == "removed"]
+        switch = copy.deepcopy(replace(report, sites=gone))
         if recipe.simplify:
             is_outdated = reference is source and (model.editor.changed or source.proto.functions)
             switched = model.snapshot() if is_outdated else reference
@@ -200,7 +224,7 @@ def rewrite(source: StoredModel, recipe: Recipe, runtime: Runtime, report: Repor
     candidate = model.snapshot() if model.editor.changed or must_inline else model.source
     report.candidate = reporting.model_info(candidate, on_disk=False, made_from=source)
     _note_reach(source, candidate, recipe, report)
-    return Rewritten(reference, candidate, implied)
+    return Rewritten(reference, candidate, implied, switch)
 
 
 def _note_reach(source: StoredModel, result: StoredModel, recipe: Recipe, report: Report) -> None:

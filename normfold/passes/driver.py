@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 from importlib import import_module
+from itertools import product
 
 import onnx_ir as ir
 
@@ -15,6 +16,7 @@ from normfold.passes.registry import Pass
 from normfold.records import Comparison, Report, Rewrite, Verdict
 from normfold.remarks import Reason, Refusal
 from normfold.runners.runtime import HOME, Runtime, label
+from normfold.verify.real_values import RealValues
 from normfold.verify.rewrite import RewriteCheck
 
 
@@ -28,6 +30,7 @@ class Driver:
         self._providers = runtime.settings.providers if recipe.check else []
         self.context = Context(model, recipe, runtime, Findings(model.facts, report))
         self._check = RewriteCheck(model, runtime, self.context.exactness, recipe.target)
+        self._real = [RealValues(model, runtime, feeds) for feeds in recipe.hard_inputs]
 
     def moved_to(self, model: EditableModel) -> "Driver":
         """A driver that goes on with a changed copy of the model, and keeps the sites found."""
@@ -81,6 +84,18 @@ class Driver:
                 self._report.comparisons.append(replace(found, provider=label(provider)))
                 if found.verdict is not Verdict.AGREE:
                     raise _refusal(found, proposal)
+        if not proposal.is_required:
+            self._require_accuracy(proposal, providers)
+
+    def _require_accuracy(self, proposal: Proposal, providers: list[str]) -> None:
+        for patch, provider, real in product(proposal.patches, providers, self._real):
+            found = self._check.on_real_values(patch, provider, real)
+            if found is not None and found.verdict is Verdict.DIFFER:
+                is_fusion = proposal.outcome == "fused"
+                raise Refusal(
+                    Reason.UNSTABLE_KERNEL if is_fusion else Reason.ILL_CONDITIONED,
+                    f"its rewrite is inaccurate on the inputs of the check: {found.facts()}",
+                )
 
     def _apply(self, proposal: Proposal, rule: str) -> list[ir.Node]:
         editor, facts, added = self._model.editor, self._model.facts, []

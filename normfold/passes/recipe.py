@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import onnx
 
 from normfold.errors import InputError
-from normfold.options import Data, listed, require_choice
+from normfold.options import Data, Feeds, listed, require_choice
 from normfold.passes import registry
 from normfold.targets import catalog, onnxruntime
 from normfold.targets.target import OLDEST_RUNNABLE_OPSET, Target
@@ -24,6 +24,7 @@ class Recipe:
     fold_scales: bool = False
     simplify: bool = False
     precision: str | None = None
+    hard_inputs: Sequence[Feeds] = ()  # An earlier result failed on these; each rewrite must not.
 
     @classmethod
     def of(

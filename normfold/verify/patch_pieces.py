@@ -51,6 +51,7 @@ class PatchPieces:
             for value in self._sources
             if not (facts.is_constant(value) or self._is_size(value))
         ]
+        self.size_lists = list(filter(self._is_size, self._sources))
         made = (step.op_type for step in patch.steps() if step.twin is None)
         self.new_norms = nodes.FUSED_NORMS.intersection(made)
 
@@ -95,9 +96,10 @@ class PatchPieces:
         for value in self.inputs:
             dtype, rank = self._facts.dtype(value) or ir.DataType.FLOAT, self._facts.rank(value)
             piece.add_input(value.name or "", dtype, None if rank is None else [None] * rank)
-        for value in filter(self._is_size, self._sources):
+        for value in self.size_lists:
             entries, dtype = self._facts.sizes[value], self._facts.dtype(value) or ir.DataType.INT64
             numbers = np.array([sizes.of(dim) for dim in entries.flat], dtype.numpy())
+            numbers = sizes.lists.get(value.name or "", numbers)
             piece.add_constant(value.name or "", ir.Tensor(numbers.reshape(entries.shape)))
         return piece
 
@@ -152,6 +154,7 @@ class Sizes(dict[int, int]):
 
     def __init__(self, fixed: tuple[dict[dims.Dim, int], ...], first: int, step: int) -> None:
         self._fixed, self._next, self._step = fixed, first, step
+        self.lists: dict[str, tensors.Array] = {}  # Those that a real run has computed, by name.
 
     def __missing__(self, symbol: int) -> int:
         alone = dims.Unknown(dims.parts(1).coefficient, (symbol,))

@@ -19,13 +19,14 @@ from normfold.targets import catalog
 from normfold.targets.target import Target
 from normfold.verify import metrics, patch_pieces, precision, probes
 from normfold.verify.observed import Observed
-from normfold.verify.patch_pieces import PatchPieces
+from normfold.verify.patch_pieces import PatchPieces, Sizes
 from normfold.verify.pieces import (
     ReferenceFails,
     compare_pieces,
     extremes,
     gaps_side_by_side,
 )
+from normfold.verify.real_values import RealValues
 
 _MAX_TOGETHER = 1 << 26  # Elements of all the probes in one session.
 
@@ -73,6 +74,20 @@ class RewriteCheck:
                 yield replace(subject, verdict=Verdict.DIFFER, detail=mistake)
             else:
                 yield passed.get(cut) or self._alone(cut, subject, opset)
+
+    def on_real_values(self, patch: Patch, provider: str, real: RealValues) -> Comparison | None:
+        """Without the allowance for ill-conditioned pieces. None if it cannot be run on them."""
+        cut, sizes = PatchPieces(patch, self._facts), Sizes((), 1, 0)
+        try:
+            feeds = real.of(value.name or "" for value in cut.inputs)
+            sizes.lists = real.of(value.name or "" for value in cut.size_lists)
+            pieces = cut.old(sizes), cut.new(sizes, None)
+            old, new = (self._runtime.run(piece, provider, [feeds])[0] for piece in pieces)
+        except RunError:
+            return None
+        gap = metrics.gap(list(old.values()), list(new.values()))
+        limit = metrics.PIECE_LIMITS[precision.of(pieces[0])]
+        return metrics.judge(_subject(cut, provider), gap, limit)
 
     def _together(
         self, cuts: list[PatchPieces], provider: str, opset: int | None

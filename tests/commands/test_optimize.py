@@ -8,7 +8,8 @@ import pytest
 import normfold
 from normfold.passes import driver, weights
 from tests.cases import REGISTRY
-from tests.helpers import DEMO, case_of, graph, noise, op_types
+from tests.cases.builder import ints, standardize
+from tests.helpers import DEMO, case_of, graph, noise, op_types, reasons
 
 
 def test_proto_is_left_untouched():
@@ -96,3 +97,23 @@ def test_bench_runs_every_batch():
 def test_bench_does_not_time_the_cpu_under_another_name(cli):
     status, output = cli("bench", DEMO, "--provider", "azure", "--seconds", 0.01)
     assert status == 3 and "the work ran on the CPU" in output and "median" not in output
+
+
+@pytest.mark.parametrize(("offset", "left"), [(300, ["unstable-kernel"]), (0, [])])
+def test_fusion_that_is_inaccurate_on_the_inputs_costs_only_its_site(offset, left):
+    def group_norm(g, x):
+        y = standardize(g, g.Reshape(x, ints(0, 2, -1)), (2,))
+        return g.affine(g.Reshape(y, g.Shape(x)), 4, 1, 1)
+
+    def build(g):
+        x = g.Dropout(g.input("N", 4, "H", "W"), 0.5, np.array(True))
+        y = g.Relu(group_norm(g, g.Conv(x, 0.25 + g.weight(4, 4, 1, 1) / 1e3)))
+        return group_norm(g, g.Tanh(g.bn(g.conv(y, 4, 4), 4)))
+
+    inputs = [{"x": noise(2, 4, 8, 8)}, {"x": offset + noise(2, 4, 8, 8)}]
+    result = normfold.optimize(case_of(build).model, target="generic", inputs=inputs, strict=True)
+    ops, sites = op_types(result.model), result.report.sites
+    assert reasons(result)[:1] == left and ops.count("GroupNormalization") == 2 - len(left)
+    kinds = sorted(site.kind for site in sites if site.kind != "Scale/shift")
+    assert kinds == ["BatchNorm", "Dropout", "GroupNorm", "GroupNorm"]
+    assert "BatchNormalization" not in ops and sum(result.report.mode_changes.values()) == 1

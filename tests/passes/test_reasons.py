@@ -8,7 +8,7 @@ from normfold.passes import weights
 from normfold.remarks import Reason
 from normfold.verify import patch_pieces
 from tests.cases import REGISTRY
-from tests.cases.builder import F16, rms_scale, standardize
+from tests.cases.builder import F16, rms_scale
 from tests.helpers import ROOT, case_of, op_types, parse, reasons
 
 
@@ -94,9 +94,6 @@ EXAMPLES = {
     Reason.STATISTICS_IN_USE: built(running_mean_in_use),
     Reason.TARGET_LACKS_OP: named("rms_opset17", target="mnn"),
     Reason.TOO_LARGE: vast,
-    Reason.UNSTABLE_KERNEL: built(
-        lambda g: standardize(g, g.Add(g.Tanh(g.input("N", 8)), 300.0)), "onnxruntime:1.26"
-    ),
     Reason.WEIGHT_IS_COMPUTED: built(
         lambda g: g.bn(g.Conv(g.input("N", 4, 4), g.Tanh(g.input(4, 4, 1, name="w"))), 4)
     ),
@@ -131,5 +128,6 @@ def test_rewrite_that_cannot_be_checked_is_not_applied(monkeypatch):
 
 @pytest.mark.parametrize("reason", Reason)
 def test_reason_is_tested_and_documented(reason):
-    assert reason in {*EXAMPLES, Reason.CHECK_FAILED, Reason.CHECK_IMPOSSIBLE}
+    from_checks = Reason.CHECK_FAILED, Reason.CHECK_IMPOSSIBLE, Reason.UNSTABLE_KERNEL
+    assert reason in {*EXAMPLES, *from_checks}
     assert f"`{reason}`" in (ROOT / "docs" / "rules.md").read_text(encoding="utf-8")
