@@ -20,7 +20,9 @@ _WEIGHTS = frozenset(
     | {".pt", ".pt2", ".pth", ".safetensors", ".tflite", ".weights"}
 )
 _NAMED = 8  # Files that a note names; the others are counted.
-_COPIED, _KEPT = "Copied", "Not replaced, as normfold did not copy them or they have changed since"
+_COPIED = "Copied from {}"
+_LEFT = "Left out of {}, as "
+_KEPT = "Not replaced in {}, as normfold did not copy them or they have changed since"
 
 
 class Companions:
@@ -29,7 +31,7 @@ class Companions:
     def __init__(self, tree: Tree, output: Path) -> None:
         self._tree, self._output = tree, output
         self._by_fate: dict[str, list[Path]] = defaultdict(list)
-        self._by_fate["Left out, as hidden"] += tree.hidden
+        self._by_fate[_LEFT + "hidden"] += tree.hidden
         models = [tree.folder / name for name in tree.models]
         self._homes = {folder for model in models for folder in neighbours.real(model).parents}
         rewritten = {data for model in models for data in neighbours.data_files(model)}
@@ -44,7 +46,7 @@ class Companions:
         self._wanted = []
         for name in others:
             if cause := self._objection(name):
-                self._by_fate[f"Left out, as {cause}"].append(name)
+                self._by_fate[_LEFT + cause].append(name)
             else:
                 self._wanted.append(name)
 
@@ -93,7 +95,7 @@ class Companions:
             listed = ", ".join(name.as_posix() for name in names[:_NAMED])
             more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
             if names:
-                yield f"{fate}: {listed}{more} in {folder}."
+                yield f"{fate.format(folder)}: {listed}{more}."
 
 
 def _holds_weights(path: Path) -> bool:
