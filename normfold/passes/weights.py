@@ -1,5 +1,7 @@
 """New weights: computed in float64, rounded once, and refused if their type cannot hold them."""
 
+import math
+
 import numpy as np
 import onnx_ir as ir
 
@@ -98,7 +100,7 @@ def require_cheap_copy(
             behind += nodes.data_operands(source)
     copies = len(nodes.readers(value)) + value.is_graph_output() - 1 if own_readers else 0
     for item in behind[1:]:
-        if np.prod(dims.static(facts.shape(item)) or ()) * 16 >= size:
+        if math.prod(dims.static(facts.shape(item)) or ()) * 16 >= size:
             copies = max(copies, len(set(nodes.readers(item)) - makers) + item.is_graph_output())
     if copies * size > MAX_COPIED_BYTES:
         raise Refusal(

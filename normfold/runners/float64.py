@@ -91,7 +91,8 @@ class _Widener:
         return name
 
     def _constant(self, values: list[int] | float) -> str:
-        return self._add("Constant", value=onnx.numpy_helper.from_array(np.array(values)))
+        array = np.array(values, np.int64 if isinstance(values, list) else np.float64)
+        return self._add("Constant", value=onnx.numpy_helper.from_array(array))
 
     def _standardized(self, x: str, affine: Sequence[str], epsilon: float, axes: list[int]) -> str:
         """Over these axes of [batch, channels, positions]."""

@@ -1,5 +1,6 @@
 """Name the first submodule of a torch module whose result its export does not have."""
 
+import math
 from collections import defaultdict
 from contextlib import suppress
 
@@ -24,7 +25,7 @@ def first_differing(module: TorchRunner, runtime: Runtime, model: StoredModel, f
         by_size: dict[int, list[Array]] = defaultdict(list)
         for found in stepwise.trace(runtime, HOME, Dataflow(model, feeds), feeds, None):
             for shape, values in found.values():
-                by_size[int(np.prod(shape))].append(values.astype(np.float32))
+                by_size[math.prod(shape)].append(values.astype(np.float32))
         limit = _PILED_UP * metrics.PIECE_LIMITS[precision.of(model)]
         calls, sound = module.calls(feeds), list[Call]()
         first = None

@@ -1,5 +1,6 @@
 """Outputs that rounding may tip: levels, the indices of near ties, and the order of detections."""
 
+import math
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -153,7 +154,7 @@ def _in_order(expected: Feeds, actual: Feeds) -> Feeds:
 
 def _matched(names: list[str], lead: tuple[int, ...], expected: Feeds, actual: Feeds) -> Feeds:
     def rows(array: Array) -> Array:
-        return array.reshape(-1, lead[-1], array.size // int(np.prod(lead)))
+        return array.reshape(-1, lead[-1], array.size // math.prod(lead))
 
     sizes = {name: float(np.abs(expected[name]).max()) or 1 for name in names}
     old, new = (

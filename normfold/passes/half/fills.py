@@ -1,5 +1,6 @@
 """Mask fills that float16 does not hold. As infinity, a fill times 0 is NaN."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -46,7 +47,7 @@ def found(ranges: Ranges) -> dict[str, Fill]:
     for name, proto in _holders(flow.model.proto.graph):
         readers = [flow.nodes[index].op_type for index in flow.readers.get(name, ())]
         is_weight = len(proto.dims) > 1 and not (nodes.LINEAR_OPS | {"Gather"}).isdisjoint(readers)
-        is_small = 0 < np.prod(proto.dims) <= _MAX_MASK
+        is_small = 0 < math.prod(proto.dims) <= _MAX_MASK
         if proto.data_type not in tensors.FLOAT_TYPES or is_weight or not is_small:
             continue
         values = tensors.read(flow.model.tensor(proto))

@@ -21,7 +21,7 @@ _SAMPLED_ELEMENTS = 256  # Enough to tell any two activations of a model apart.
 
 def sampled_places(size: int) -> Any:
     # NumPy promises the same numbers in every version only for this generator.
-    return np.random.RandomState(0).randint(size, size=_SAMPLED_ELEMENTS)
+    return np.random.RandomState(0).randint(size, size=_SAMPLED_ELEMENTS, dtype=np.int64)
 
 
 def _engine(provider: str) -> Any:

@@ -40,7 +40,7 @@ class Table:
         """With one row for each set of the last axis."""
         with self.reader.open() as running:
             for start in range(0, self.dims[0], step):
-                wanted = np.arange(start, min(start + step, self.dims[0]))[None]
+                wanted = np.arange(start, min(start + step, self.dims[0]), dtype=np.int64)[None]
                 (values,) = running.run({_ROWS: wanted}).values()
                 yield values.reshape(-1, values.shape[-1] if self.dims[1:] else 1).astype(float)
 
