@@ -8,6 +8,7 @@ import pytest
 import normfold
 from normfold.io.load import load
 from normfold.runners.float64 import in_float64
+from normfold.runners.process import Worker
 from tests.helpers import graph, noise, run
 
 
@@ -42,3 +43,17 @@ def test_float64_form_runs_with_narrow_integers(narrow_integers):
     model, x = graph(text, 18, s=noise(3), b=noise(3, seed=1)), noise(2, 3, 8)
     wide = in_float64(load(model)).to_proto()
     np.testing.assert_allclose(run(wide, x=x), run(model, x=x), atol=1e-5)
+
+
+@pytest.fixture
+def worker():
+    worker = Worker()
+    yield worker
+    worker.stop()
+
+
+def test_runtime_that_loads_late_finds_no_pipe_on_standard_input(worker, tmp_path, monkeypatch):
+    source = "import os, stat; get_version = lambda: stat.S_ISFIFO(os.fstat(0).st_mode)"
+    (tmp_path / "openvino.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    assert worker.call("version", "openvino") == "False"

@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Sequence
 from importlib import import_module, util
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -121,25 +121,36 @@ class Server:
 def serve(first_provider: str = "") -> None:
     """The runtime of `first_provider` is imported at once, while the parent is busy."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides when this process ends.
-    replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Libraries print; the pipe is ours alone.
+    calls, replies = _taken(sys.stdin, "rb"), _taken(sys.stdout, "wb")
     replies.write(channel.GREETING)
     server = Server()
     channel.send(
         _answer(server, "version", [first_provider], {}) if first_provider else None, replies
     )
     requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=[requests], daemon=True).start()
+    threading.Thread(target=_listen, args=[calls, requests], daemon=True).start()
     while True:
         channel.send(_answer(server, *requests.get()), replies)
 
 
-def _listen(requests: queue.SimpleQueue[Any]) -> None:
+def _taken(stream: IO[str], mode: str) -> IO[bytes]:
+    """The pipe behind a standard stream, which then leads nowhere.
+
+    Libraries print. And on Windows a DLL that loads looks at standard input, and so waits for as
+    long as a thread is reading from it.
+    """
+    pipe = os.fdopen(os.dup(stream.fileno()), mode)
+    nowhere = os.open(os.devnull, os.O_RDWR)
+    os.dup2(nowhere, stream.fileno())
+    os.close(nowhere)
+    return pipe
+
+
+def _listen(calls: IO[bytes], requests: queue.SimpleQueue[Any]) -> None:
     """The pipe closes however the parent dies, and that must end even an endless run."""
     try:
-        with os.fdopen(sys.stdin.fileno(), "rb") as pipe:
-            while True:
-                requests.put(channel.receive(pipe))
+        while True:
+            requests.put(channel.receive(calls))
     finally:
         os._exit(1)
 
