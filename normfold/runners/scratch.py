@@ -4,10 +4,10 @@ import itertools
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -23,7 +23,9 @@ class Scratch:
     def __init__(self, cleanup: ExitStack) -> None:
         self._cleanup = cleanup
         self._numbers = itertools.count()
-        self._spilled: dict[int, tuple[Tensor, int]] = {}  # Holds each tensor, so its id stays.
+        self._spilled: dict[int, tuple[Tensor, Path, int]] = {}  # With the tensor, so its id stays.
+        self._weight_files: list[Path] = []
+        self._model_file: Path | None = None
 
     @cached_property
     def folder(self) -> Path:
@@ -44,21 +46,31 @@ class Scratch:
         return self.keep(value) if is_large and value.dtype.kind in "fiub" else value
 
     def model_file(self, content: bytes) -> Path:
-        """A file beside the spilled weights, which the next call replaces."""
-        path = self.folder / "model.onnx"
+        """A new file beside the spilled weights, which the next call removes."""
+        if self._model_file is not None:
+            with suppress(OSError):  # On Windows a session may hold it.
+                self._model_file.unlink()
+        self._model_file = self.folder / f"{next(self._numbers)}.onnx"
         with _needing_room():
-            path.write_bytes(content)
-        return path
+            self._model_file.write_bytes(content)
+        return self._model_file
 
     def spill(self, weight: Tensor) -> tuple[Path, int]:
         """The file and the offset at which the weight's bytes lie. Each is written only once."""
-        path = self.folder / "weights.spilled"
         if id(weight) not in self._spilled:
-            with _needing_room(), path.open("r+b" if self._spilled else "wb") as file:
+            with _needing_room(), self._open_for_weights() as file:
                 offset = file.seek(-(-file.seek(0, os.SEEK_END) // 64) * 64)
                 weight.tofile(file)  # type: ignore[attr-defined]
-            self._spilled[id(weight)] = weight, offset
-        return path, self._spilled[id(weight)][1]
+            self._spilled[id(weight)] = weight, Path(file.name), offset
+        return self._spilled[id(weight)][1:]
+
+    def _open_for_weights(self) -> IO[bytes]:
+        """The first file that can grow. On Windows, one that a session holds cannot."""
+        for path in self._weight_files:
+            with suppress(PermissionError):
+                return path.open("r+b")
+        self._weight_files.append(self.folder / f"{next(self._numbers)}.spilled")
+        return self._weight_files[-1].open("wb")
 
 
 def fetched(held: Any) -> Any:

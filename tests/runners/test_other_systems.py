@@ -1,14 +1,19 @@
 """What Windows does differently, acted out so that any system can test it."""
 
+import errno
 import sys
+from contextlib import ExitStack
+from pathlib import Path
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 
 import normfold
 from normfold.io.load import load
 from normfold.runners.float64 import in_float64
 from normfold.runners.process import Worker
+from normfold.runners.scratch import Scratch
 from tests.helpers import graph, noise, run
 
 
@@ -57,3 +62,48 @@ def test_runtime_that_loads_late_finds_no_pipe_on_standard_input(worker, tmp_pat
     (tmp_path / "openvino.py").write_text(source)
     monkeypatch.syspath_prepend(tmp_path)
     assert worker.call("version", "openvino") == "False"
+
+
+@pytest.fixture
+def held(monkeypatch):
+    """Files that can be read, but neither written nor removed."""
+    paths, open_path, unlink = set(), Path.open, Path.unlink
+
+    def require_free(path):
+        if path in paths:
+            raise PermissionError(errno.EACCES, "Permission denied")
+
+    def opened(path, mode="r", *arguments, **options):
+        if mode not in ("r", "rb"):
+            require_free(path)
+        return open_path(path, mode, *arguments, **options)
+
+    monkeypatch.setattr(Path, "open", opened)
+    monkeypatch.setattr(Path, "unlink", lambda path: require_free(path) or unlink(path))
+    return paths
+
+
+@pytest.fixture
+def scratch():
+    with ExitStack() as cleanup:
+        yield Scratch(cleanup)
+
+
+def test_weights_go_around_a_held_file_and_need_few_files(scratch, held):
+    weights, places = [ir.Tensor(noise(16, seed=seed)) for seed in range(20)], []
+    for index, weight in enumerate(weights):
+        places.append(scratch.spill(weight))
+        held.clear()
+        if index % 2 == 0:
+            held.add(places[-1][0])
+    assert [scratch.spill(weight) for weight in weights] == places
+    assert [path.stat().st_size for path in scratch.folder.iterdir()] == [10 * 64] * 2
+    for weight, (path, offset) in zip(weights, places):
+        assert path.read_bytes()[offset : offset + 64] == weight.tobytes()
+
+
+def test_model_file_goes_around_a_held_one_and_removes_a_free_one(scratch, held):
+    held.add(scratch.model_file(b"held"))
+    scratch.model_file(b"free")
+    assert scratch.model_file(b"last").read_bytes() == b"last"
+    assert {path.read_bytes() for path in scratch.folder.iterdir()} == {b"held", b"last"}
