@@ -1,9 +1,9 @@
 """Start the worker, talk to it, and notice when it dies. Light enough to import first."""
 
 import atexit
-import math
 import os
 import pickle
+import queue
 import re
 import signal
 import subprocess
@@ -41,7 +41,7 @@ class Worker:
         """Under another `python`, or else under this one. Messages name the `runtime`."""
         self._python, self.runtime = python, runtime
         self._process: subprocess.Popen[bytes] | None = None
-        self._deadline = math.inf
+        self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._has_greeted = False
 
     @classmethod
@@ -63,38 +63,42 @@ class Worker:
     def call(self, method: str, *arguments: Any, patience: float = 0, **options: Any) -> Any:
         process = self._started()
         assert process.stdin is not None and process.stdout is not None
-        self._deadline = time.monotonic() + TIME_LIMIT + patience
+        deadline = time.monotonic() + TIME_LIMIT + patience
         try:
             if not self._has_greeted:
-                self._await_greeting(process.stdout)
+                self._await_greeting(process.stdout, deadline)
             channel.send((method, arguments, options), process.stdin)
-            succeeded, reply = channel.receive(process.stdout)
+            succeeded, reply = self._next_reply(deadline)
         except (EOFError, OSError, pickle.UnpicklingError):
             code = process.wait()
             self.stop()
-            if time.monotonic() > self._deadline:
-                raise TimedOut(f"{self.runtime} gave no answer in {TIME_LIMIT:.0f} s") from None
             cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
             if not self._has_greeted:
                 raise self._broken_install(f"Python ended with {cause}") from None
             if code == -9:
                 raise Killed from None
             raise Crash(f"{self.runtime} crashed ({cause})") from None
-        except BaseException:  # Interrupted: the next reply would belong to this request.
+        except BaseException:  # Given up: the next reply would belong to this request.
             self.stop()
             raise
-        finally:
-            self._deadline = math.inf
         if succeeded:
             return reply
         if re.search(_NO_MEMORY, reply):
             raise OutOfMemory
         raise RunError(f"{self.runtime} says: {tidied(reply)}")
 
-    def _await_greeting(self, replies: IO[bytes]) -> None:
-        if not any(line.endswith(channel.GREETING) for line in replies):
-            raise EOFError
-        imported, problem = channel.receive(replies) or (True, "")
+    def _next_reply(self, deadline: float) -> Any:
+        while time.monotonic() < deadline:
+            with suppress(queue.Empty):  # On Windows, Ctrl-C acts only once a wait has ended.
+                if isinstance(reply := self._replies.get(timeout=0.2), Exception):
+                    raise reply
+                return reply
+        raise TimedOut(f"{self.runtime} gave no answer in {TIME_LIMIT:.0f} s")
+
+    def _await_greeting(self, pipe: IO[bytes], deadline: float) -> None:
+        self._replies = queue.SimpleQueue()
+        threading.Thread(target=_listen, args=[pipe, self._replies], daemon=True).start()
+        imported, problem = self._next_reply(deadline) or (True, "")
         if not imported:
             raise self._broken_install(tidied(problem))
         self._has_greeted = True
@@ -120,6 +124,9 @@ class Worker:
         if (process := self._process) is not None:
             self._process = None
             process.kill()
+            assert process.stdin is not None
+            with suppress(OSError):  # If that was only a launcher, this ends the Python behind it.
+                process.stdin.close()
             with suppress(OSError), process:
                 pass
 
@@ -133,14 +140,18 @@ class Worker:
                 env={"ORT_DISABLE_TELEMETRY": "1", **os.environ},
             )
             self._has_greeted = False
-            threading.Thread(target=self._watch, args=[self._process], daemon=True).start()
         return self._process
 
-    def _watch(self, process: "subprocess.Popen[bytes]") -> None:
-        while self._process is process:
-            time.sleep(1)
-            if time.monotonic() > self._deadline:
-                process.kill()
+
+def _listen(pipe: IO[bytes], replies: queue.SimpleQueue[Any]) -> None:
+    """Passes on each reply, and at last the error that ends them."""
+    try:
+        if not any(line.endswith(channel.GREETING) for line in pipe):
+            raise EOFError
+        while True:
+            replies.put(channel.receive(pipe))
+    except Exception as error:
+        replies.put(error)
 
 
 def tidied(message: str) -> str:

@@ -1,7 +1,9 @@
 """What Windows does differently, acted out so that any system can test it."""
 
+import _thread
 import errno
 import sys
+import threading
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -11,10 +13,11 @@ import pytest
 
 import normfold
 from normfold.io.load import load
+from normfold.runners import process
 from normfold.runners.float64 import in_float64
 from normfold.runners.process import Worker
 from normfold.runners.scratch import Scratch
-from tests.helpers import graph, noise, run
+from tests.helpers import graph, noise, parse, run
 
 
 @pytest.fixture
@@ -107,3 +110,19 @@ def test_model_file_goes_around_a_held_one_and_removes_a_free_one(scratch, held)
     scratch.model_file(b"free")
     assert scratch.model_file(b"last").read_bytes() == b"last"
     assert {path.read_bytes() for path in scratch.folder.iterdir()} == {b"held", b"last"}
+
+
+def test_interrupt_that_wakes_no_wait_ends_an_endless_run(worker, monkeypatch):
+    monkeypatch.setattr(process, "TIME_LIMIT", 60)
+    model = parse("""g () => (float y) <bool yes = {1}, float x = {1}> {
+        y = Loop("", yes, x) <body = b (int64 i, bool go, float a) => (bool on, float b)
+        { on = Identity(go) b = Neg(a) }> }""")
+    worker.call("open", 0, model.SerializeToString(), "cpu")
+    child, ended_before = worker._started(), []
+    monkeypatch.setattr(
+        worker, "stop", lambda: ended_before.append(child.poll()) or Worker.stop(worker)
+    )
+    with pytest.raises(KeyboardInterrupt):
+        threading.Timer(0.5, _thread.interrupt_main).start()
+        worker.call("run", 0, {})
+    assert ended_before == [None]
