@@ -72,7 +72,8 @@ class Worker:
         except (EOFError, OSError, pickle.UnpicklingError):
             code = process.wait()
             self.stop()
-            cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
+            status = f"{code:#x}" if code > 255 else code  # As Windows' own codes are written.
+            cause = signal.strsignal(-code) if code < 0 else f"exit status {status}"
             if not self._has_greeted:
                 raise self._broken_install(f"Python ended with {cause}") from None
             if code == -9:

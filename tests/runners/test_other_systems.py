@@ -12,6 +12,7 @@ import onnx_ir as ir
 import pytest
 
 import normfold
+from normfold.errors import Crash
 from normfold.io.load import load
 from normfold.runners import process
 from normfold.runners.float64 import in_float64
@@ -126,3 +127,13 @@ def test_interrupt_that_wakes_no_wait_ends_an_endless_run(worker, monkeypatch):
         threading.Timer(0.5, _thread.interrupt_main).start()
         worker.call("run", 0, {})
     assert ended_before == [None]
+
+
+def test_crash_code_is_given_as_windows_writes_it(worker, monkeypatch):
+    worker.call("version", "cpu")
+    child = worker._started()
+    child.kill()
+    child.wait()
+    monkeypatch.setattr(child, "returncode", 3221225477)
+    with pytest.raises(Crash, match="0xc0000005"):
+        worker.call("version", "cpu")
