@@ -2,6 +2,7 @@
 
 import _thread
 import errno
+import os
 import sys
 import threading
 from contextlib import ExitStack
@@ -15,6 +16,7 @@ import normfold
 from normfold.errors import Crash
 from normfold.io.load import load
 from normfold.runners import process
+from normfold.runners.child import onnxruntime_engine
 from normfold.runners.float64 import in_float64
 from normfold.runners.process import Worker
 from normfold.runners.scratch import Scratch
@@ -137,3 +139,13 @@ def test_crash_code_is_given_as_windows_writes_it(worker, monkeypatch):
     monkeypatch.setattr(child, "returncode", 3221225477)
     with pytest.raises(Crash, match="0xc0000005"):
         worker.call("version", "cpu")
+
+
+def test_log_in_utf16_gives_a_readable_reason(monkeypatch):
+    def failing(*arguments, **options):
+        os.write(2, "\x1b[1;31mcudnn64_9.dll is missing\x1b[m\n".encode("utf-16-le"))
+        raise RuntimeError
+
+    monkeypatch.setattr(onnxruntime_engine, "Session", failing)
+    reason = onnxruntime_engine.why_not("cpu", b"")
+    assert reason.startswith("CPU does not run: cudnn64_9.dll is missing\n")

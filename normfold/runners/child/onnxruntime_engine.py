@@ -59,7 +59,7 @@ def why_not(provider: str, trial: bytes) -> str | None:
             said = re.sub(
                 r"\x1b\[[\d;]*m|\d{4}-\S+ \S+ \[[^\]]*\]|\[with [^\]]*\]",
                 "",
-                log.read().decode("utf-8", "replace"),
+                log.read().replace(b"\0", b"").decode("utf-8", "replace"),  # UTF-16 on Windows.
             )
             advice = (
                 "see `nvidia-smi`, and " + _OWN_ENVIRONMENT
