@@ -1,6 +1,7 @@
 """Run a command, and turn its outcome into output and an exit status."""
 
 import argparse
+import errno
 import gc
 import io
 import os
@@ -150,10 +151,12 @@ def _show(report: Report, given: argparse.Namespace, failed: bool) -> None:
     try:
         _print(report, given)
         sys.stdout.flush()
-    except BrokenPipeError:
-        pass  # The reader has seen enough, as `head` does.
     except OSError as error:
-        raise InputError(f"cannot print the result: {error.strerror}; send it elsewhere") from None
+        # A reader may have seen enough, as `head` does. On Windows that gives EINVAL.
+        if not isinstance(error, BrokenPipeError) and error.errno != errno.EINVAL:
+            raise InputError(
+                f"cannot print the result: {error.strerror}; send it elsewhere"
+            ) from None
     if failed and given.command == "optimize":
         print("No model was written.", file=sys.stderr)
 

@@ -20,7 +20,7 @@ from normfold.runners.child import onnxruntime_engine
 from normfold.runners.float64 import in_float64
 from normfold.runners.process import Worker
 from normfold.runners.scratch import Scratch
-from tests.helpers import graph, noise, parse, run
+from tests.helpers import DEMO, graph, noise, parse, run
 
 
 @pytest.fixture
@@ -149,3 +149,11 @@ def test_log_in_utf16_gives_a_readable_reason(monkeypatch):
     monkeypatch.setattr(onnxruntime_engine, "Session", failing)
     reason = onnxruntime_engine.why_not("cpu", b"")
     assert reason.startswith("CPU does not run: cudnn64_9.dll is missing\n")
+
+
+def test_closed_pipe_that_gives_einval_does_not_change_the_verdict(cli, monkeypatch):
+    def failing(report):
+        raise OSError(errno.EINVAL, "Invalid argument")
+
+    monkeypatch.setattr("normfold.report.terminal.show", failing)
+    assert cli("check", DEMO, DEMO.parent / "examples" / "wrong_epsilon.onnx")[0] == 1
