@@ -99,7 +99,8 @@ def _interpreter(given: PathLike | None) -> str | None:
     if given is None:
         return None
     # Not resolved: a virtual environment's Python is a link, and knows its packages by its path.
-    if (found := shutil.which(os.fspath(given))) is None:
+    # Python 3.11 adds Windows' suffix only to a name without a folder.
+    if (found := shutil.which(path := os.fspath(given)) or shutil.which(f"{path}.exe")) is None:
         raise InputError(f"--python {given} is no program; give the path of a Python interpreter")
     return str(Path(found).absolute())
 

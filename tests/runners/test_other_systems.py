@@ -15,6 +15,7 @@ import pytest
 import normfold
 from normfold.errors import Crash
 from normfold.io.load import load
+from normfold.options import _interpreter
 from normfold.runners import process
 from normfold.runners.child import onnxruntime_engine
 from normfold.runners.float64 import in_float64
@@ -157,3 +158,8 @@ def test_closed_pipe_that_gives_einval_does_not_change_the_verdict(cli, monkeypa
 
     monkeypatch.setattr("normfold.report.terminal.show", failing)
     assert cli("check", DEMO, DEMO.parent / "examples" / "wrong_epsilon.onnx")[0] == 1
+
+
+def test_python_is_found_without_its_suffix(tmp_path):
+    (tmp_path / "python.exe").touch(0o755)
+    assert _interpreter(tmp_path / "python") == str(tmp_path / "python.exe")
