@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -267,7 +266,7 @@ class Runtime:
         if isinstance(weight, ir.ExternalTensor) and not gather:
             file = Path(weight.path)
             # All need one common folder, and a name that protobuf takes as text.
-            if file.drive == Path(tempfile.gettempdir()).drive and str(file).isprintable():
+            if file.drive == self.scratch.drive and str(file).isprintable():
                 return file, weight.offset or 0
         return self.scratch.spill(weight)
 

@@ -33,6 +33,11 @@ class Scratch:
             folder = tempfile.TemporaryDirectory(prefix="normfold-", ignore_cleanup_errors=True)
         return Path(self._cleanup.enter_context(folder)).resolve()
 
+    @cached_property
+    def drive(self) -> str:
+        """That of `folder`, which is not made for this. Empty on systems without drives."""
+        return Path(tempfile.gettempdir()).resolve().drive
+
     def keep(self, array: Array) -> Path:
         """A new file for `numpy.load`."""
         path = self.folder / f"{next(self._numbers)}.npy"
