@@ -8,6 +8,7 @@ import json
 import os
 import re
 import secrets
+import shutil
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -70,14 +71,21 @@ def remove_abandoned(folder: Path, is_needed: Callable[[Path], bool]) -> None:
     for name, paths in by_run.items():
         # It fails if the run is alive, or another user's.
         with suppress(OSError), locked(folder / name, blocking=False):
-            _remove([path for path in paths if path.name != name], is_needed)
+            _remove([path for path in paths if path.name != name and _is_ours(path)], is_needed)
+
+
+def _is_ours(path: Path) -> bool:
+    """In a shared folder, another user's list could name our files."""
+    return not hasattr(os, "geteuid") or os.geteuid() == os.lstat(path).st_uid
 
 
 def _remove(paths: list[Path], is_needed: Callable[[Path], bool]) -> None:
     listed = [file for path in paths if path.suffix == ".list" for file in _listed(path)]
     for path in (*listed, *paths):
         with suppress(OSError):
-            if path.exists() and not is_needed(path):
+            if path.is_dir():
+                shutil.rmtree(path)
+            elif path.exists() and not is_needed(path):
                 path.unlink()
 
 

@@ -32,28 +32,34 @@ def real(path: Path) -> Path:
     return Path(os.path.realpath(path))  # `Path.resolve` raises on a loop of links.
 
 
+def _key(path: Path) -> str:
+    """On macOS and Windows, names that differ only in case are one file."""
+    return str(real(path)).casefold()
+
+
 class Folder:
     """A folder that a command writes to. It is searched once, however many models go there."""
 
     def __init__(self, path: Path) -> None:
         """Removes what killed runs have left there."""
         self._path = real(path)
-        litter.remove_abandoned(path, is_needed=lambda file: bool(self._readers[real(file)]))
+        litter.remove_abandoned(path, is_needed=lambda file: bool(self._readers[_key(file)]))
 
     def other_reader(self, data: Path, model: Path) -> Path | None:
         """Another model here than `model`, whatever its suffix, whose weights are in `data`."""
-        for other in self._readers[real(data)]:
+        for other in self._readers[_key(data)]:
             # A link to the model follows it when it is replaced.
             is_other = other.name != model.name and real(other) != self._path / model.name
-            if is_other and real(data) in data_files(other):  # It may have been replaced since.
+            # It may have been replaced since the search.
+            if is_other and _key(data) in map(_key, data_files(other)):
                 return other
         return None
 
     @cached_property
-    def _readers(self) -> dict[Path, list[Path]]:
+    def _readers(self) -> dict[str, list[Path]]:
         readers = defaultdict(list)
         for path in sorted(self._path.iterdir()):
             if not litter.is_temporary(path):
                 for data in data_files(path):
-                    readers[data].append(path)
+                    readers[_key(data)].append(path)
         return readers

@@ -63,8 +63,11 @@ def naming_failures(destination: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        # Windows refuses to replace a file that is read-only, or open in another program.
+        is_refused = isinstance(error, PermissionError)
+        way_out = "see who may write it or has it open" if is_refused else "make room"
         raise InputError(
-            f"cannot write {destination}: {error.strerror}; choose another place or make room"
+            f"cannot write {destination}: {error.strerror}; {way_out}, or choose another place"
         ) from None
 
 

@@ -12,6 +12,7 @@ from typing import IO, Any
 import numpy as np
 
 from normfold.errors import InputError
+from normfold.io import litter
 from normfold.io.tensors import Array, Tensor
 
 _IN_MEMORY = 1 << 16  # Bytes, up to which a file would cost more than it saves.
@@ -30,8 +31,12 @@ class Scratch:
     @cached_property
     def folder(self) -> Path:
         with _needing_room():
-            folder = tempfile.TemporaryDirectory(prefix="normfold-", ignore_cleanup_errors=True)
-        return Path(self._cleanup.enter_context(folder)).resolve()
+            place = Path(tempfile.gettempdir()).resolve()
+            litter.remove_abandoned(place, is_needed=Path.is_file)  # Files may be weights.
+            own = litter.Litter(place)
+            self._cleanup.callback(own.remove, lambda path: False)
+            (folder := own.new_path()).mkdir(mode=0o700)
+        return folder
 
     @cached_property
     def drive(self) -> str:

@@ -5,6 +5,7 @@ import signal
 import stat
 import subprocess
 import sys
+import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -387,3 +388,10 @@ def test_fields_are_written_in_the_order_that_openvino_expects(tmp_path):
     model.doc_string = "Two opsets and no producer."
     normfold.optimize(model, check=False).save(tmp_path / "a.onnx")
     assert (tmp_path / "a.onnx").read_bytes() == onnx.load(tmp_path / "a.onnx").SerializeToString()
+
+
+def test_scratch_folder_of_a_killed_run_goes_with_the_next(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    (tmp_path / ".normfold-0123456789ab-0.tmp").mkdir()
+    (tmp_path / ".normfold-0123456789ab-0.tmp/weights").write_text("left")
+    assert normfold.optimize(DEMO).report and not list(tmp_path.iterdir())

@@ -1,5 +1,6 @@
 """Turn a norm's scale or shift, a polynomial in parameters, into operands."""
 
+import math
 from functools import reduce
 
 import numpy as np
@@ -64,7 +65,7 @@ class Coefficient:
             return value if same else make("Reshape", value, ints(sizes or ()))
         numbers = self.constant.on(layout) if self.constant else np.zeros(1)
         assert numbers is not None
-        if sizes is None or np.prod(sizes) > max(numbers.size, MAX_STORED_REPEATS):
+        if sizes is None or math.prod(sizes) > max(numbers.size, MAX_STORED_REPEATS):
             return make("Expand", weights.rounded(numbers, dtype), ints(sizes) if sizes else shape)
         return weights.rounded(np.broadcast_to(numbers, sizes), dtype)
 
