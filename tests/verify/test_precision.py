@@ -95,5 +95,7 @@ def test_overflow_below_zero_on_a_later_input_is_found():
         a = Abs(x) s = Mul(a, k) y = LayerNormalization(s, G) }"""
     model = graph(text, k=np.float16(-3000), G=np.ones(8, np.float16))
     inputs = [{"x": (noise(4, 8) * size).astype(np.float16)} for size in (1, 30)]
-    notes = normfold.optimize(model, inputs=inputs, strict=True).report.notes
+    notes = normfold.optimize(
+        model, inputs=inputs, precision="float16-safe", strict=True
+    ).report.notes
     assert any("reference overflows float16 at Mul 's'" in note for note in notes)
