@@ -1,0 +1,62 @@
+"""The records of onnxruntime's own ops."""
+
+from functools import partial
+
+from normfold.ops import expansions
+from normfold.ops.record import Op, Trait
+from normfold.ops.standard import NORM
+
+DOMAIN = "com.microsoft"
+_BERT_EPSILON = 9.999999960041972e-13  # 1e-12, as float32 holds it.
+_CUDA_ONLY = Trait.NO_CPU_KERNEL | Trait.LIKE_ITS_INPUT
+_PRODUCT_OF_CODES = Trait.LINEAR | Trait.QUANTIZED
+_ON_CODES = partial(Op, Trait.QUANTIZED)
+
+# It has put this one into the standard's domain.
+IN_THE_STANDARD_DOMAIN = {
+    "SimplifiedLayerNormalization": NORM(
+        "RMSNorm", expansion=partial(expansions.layer_norm, centred=False)
+    )
+}
+
+LINES = {
+    # Norms.
+    "SkipLayerNormalization": NORM(
+        "LayerNorm",
+        epsilon=_BERT_EPSILON,
+        expansion=partial(expansions.skip_layer_norm, centred=True),
+    ),
+    "SkipSimplifiedLayerNormalization": NORM(
+        "RMSNorm",
+        epsilon=_BERT_EPSILON,
+        expansion=partial(expansions.skip_layer_norm, centred=False),
+    ),
+    # It also makes the mask of onnxruntime's own Attention, so it has no expansion.
+    "EmbedLayerNormalization": NORM("LayerNorm", epsilon=_BERT_EPSILON),
+    "GroupNorm": NORM("GroupNorm", expansion=expansions.group_norm),
+    "SkipGroupNorm": NORM("GroupNorm", expansion=expansions.skip_group_norm),
+    "GroupNorm SkipGroupNorm": Op(_CUDA_ONLY),
+    # Layers.
+    "NhwcConv": Op(Trait.LINEAR | _CUDA_ONLY, expansion=expansions.nhwc_conv),
+    "BiasAdd": Op(_CUDA_ONLY, expansion=expansions.bias_add),
+    "BiasSplitGelu": Op(_CUDA_ONLY, expansion=expansions.bias_split_gelu),
+    "FusedConv FusedGemm FusedMatMul": Op(Trait.LINEAR),
+    "Gelu BiasGelu FastGelu QuickGelu": Op(Trait.LIKE_ITS_INPUT),
+    "Attention MultiHeadAttention GroupQueryAttention QAttention SparseAttention": Op(
+        Trait.ATTENTION | Trait.FORGETS | Trait.SATURATES
+    ),
+    # Quantization.
+    "QuantizeLinear": Op(Trait.QUANTIZED | Trait.QUANTIZER, output_scale=1),
+    "DequantizeLinear QAttention QEmbedLayerNormalization": Op(Trait.QUANTIZED),
+    "DynamicQuantizeLSTM": Op(Trait.QUANTIZED | Trait.QUANTIZER | Trait.RECURRENT),
+    "DynamicQuantizeMatMul": Op(_PRODUCT_OF_CODES | Trait.QUANTIZER),
+    "MatMulIntegerToFloat MatMulNBits MatMulBnb4 QMoE": Op(_PRODUCT_OF_CODES),
+    "GatherBlockQuantized": Op(Trait.QUANTIZED | Trait.LOOKUP),
+    "QGemm": Op(_PRODUCT_OF_CODES, output_scale=7, weight_codes=(3, 5)),
+    "QLinearConv": Op(_PRODUCT_OF_CODES, output_scale=6, weight_codes=(3, 5)),
+    "QLinearAdd QLinearMul": _ON_CODES(output_scale=6),
+    "QLinearSigmoid QLinearLeakyRelu QLinearSoftmax": _ON_CODES(output_scale=3),
+    "QLinearAveragePool QLinearGlobalAveragePool QLinearReduceMean": _ON_CODES(output_scale=3),
+    "QLinearConcat": _ON_CODES(output_scale=0),
+    "QLinearWhere": _ON_CODES(output_scale=7),
+}

@@ -1,0 +1,60 @@
+"""The records of ONNX's own ops. A line may name several, and an op may stand in several lines."""
+
+import math
+from functools import partial
+
+from normfold.ops import expansions
+from normfold.ops.record import Op, Trait
+
+USUAL_EPSILON = 9.999999747378752e-06  # 1e-5, as float32 holds it.
+NORM = partial(Op, Trait.NORM | Trait.FORGETS, epsilon=USUAL_EPSILON)
+_REDUCTIONS = ("Mean", "Sum", "SumSquare", "L1", "L2", "Max", "Min", "Prod", "LogSum", "LogSumExp")
+_PRODUCT_OF_CODES = Trait.LINEAR | Trait.QUANTIZED
+
+LINES = {
+    "Reshape Flatten Squeeze Unsqueeze": Op(Trait.RESHAPE | Trait.LAYOUT | Trait.PICKS),
+    "Transpose Identity": Op(Trait.LAYOUT | Trait.PICKS),
+    "Slice Gather Split MaxPool ReduceMax": Op(Trait.PICKS),
+    "Gather GatherND GatherElements Slice": Op(Trait.LOOKUP, size_axis=0),
+    "Cast CastLike": Op(Trait.CAST),
+    "Add Sub Mul Div": Op(Trait.ARITHMETIC),
+    "Equal Less Greater LessOrEqual GreaterOrEqual": Op(Trait.COMPARISON | Trait.VALUE_THRESHOLD),
+    " ".join(f"Reduce{name}" for name in _REDUCTIONS): Op(Trait.REDUCTION),
+    "RandomNormal RandomNormalLike RandomUniform RandomUniformLike": Op(Trait.RANDOM),
+    "Bernoulli Multinomial Dropout": Op(Trait.RANDOM),
+    # Activations.
+    "Neg Reciprocal Log Floor Ceil Not Identity": Op(Trait.UNARY),
+    "LeakyRelu Elu Selu Celu HardSwish Clip": Op(Trait.UNARY),
+    "Sigmoid HardSigmoid": Op(Trait.UNARY, bounds=(0, 1)),
+    "Tanh Sin Cos Erf Softsign": Op(Trait.UNARY, bounds=(-1, 1)),
+    "Relu Abs Exp Sqrt Softplus": Op(Trait.UNARY, bounds=(0, math.inf)),
+    "Gelu": Op(Trait.UNARY, expansion=expansions.gelu),
+    "Mish": Op(Trait.UNARY, expansion=expansions.mish),
+    "Swish": Op(Trait.UNARY, expansion=expansions.swish),
+    "Softmax": Op(bounds=(0, 1)),
+    # Layers.
+    "Conv ConvTranspose Gemm MatMul": Op(Trait.LINEAR),
+    "LSTM GRU RNN": Op(Trait.RECURRENT),
+    "Attention": Op(Trait.ATTENTION | Trait.FORGETS | Trait.SATURATES),
+    "BatchNormalization": Op(epsilon=USUAL_EPSILON),
+    "InstanceNormalization": NORM("InstanceNorm"),
+    "GroupNormalization": NORM("GroupNorm", expansion=expansions.group_normalization),
+    "LayerNormalization": NORM("LayerNorm", expansion=partial(expansions.layer_norm, centred=True)),
+    "RMSNormalization": NORM("RMSNorm", expansion=partial(expansions.layer_norm, centred=False)),
+    # Quantization.
+    "QuantizeLinear": Op(Trait.QUANTIZED | Trait.QUANTIZER, output_scale=1),
+    "DynamicQuantizeLinear": Op(Trait.QUANTIZED | Trait.QUANTIZER),
+    "DequantizeLinear": Op(Trait.QUANTIZED),
+    "MatMulInteger ConvInteger": Op(_PRODUCT_OF_CODES | Trait.INTEGER_SUMS, weight_codes=(1, 3)),
+    "QLinearConv QLinearMatMul": Op(_PRODUCT_OF_CODES, output_scale=6, weight_codes=(3, 5)),
+    # What a difference does on its way through.
+    "Softmax LogSoftmax Relu Clip Max Sub Div LpNormalization": Op(Trait.FORGETS),
+    "Softmax Exp Sigmoid": Op(Trait.SATURATES),
+    "Exp Log Div Reciprocal": Op(Trait.UNSAFE),
+    "Min Max Clip Mod ThresholdedRelu Shrink": Op(Trait.VALUE_THRESHOLD),
+    "Div Sub BitwiseAnd": Op(Trait.COUNT_THRESHOLD),
+    "Slice": Op(Trait.SIZE_THRESHOLD),
+    "Trilu TopK": Op(Trait.SIZE_THRESHOLD, size_axis=-1),
+    "Resize": Op(size_axis=-1),
+    "ArgMax ArgMin TopK Hardmax Round Floor Ceil": Op(Trait.BREAKS_TIES),
+}
