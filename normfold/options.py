@@ -11,6 +11,7 @@ from typing import Any, TypeAlias, TypedDict
 
 from normfold.errors import InputError
 from normfold.progress import Progress, silent
+from normfold.providers import short_name
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Feeds: TypeAlias = dict[str, Any]
@@ -55,7 +56,7 @@ class Settings:
     def of(cls, options: RunOptions) -> "Settings":
         if unknown := options.keys() - RunOptions.__annotations__.keys():
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-        providers = list(dict.fromkeys(map(provider_name, listed(options.get("provider")))))
+        providers = list(dict.fromkeys(map(short_name, listed(options.get("provider")))))
         rtol, atol, seed = options.get("rtol"), options.get("atol"), options.get("seed", 0)
         if not all(0 <= number < float("inf") for number in (rtol or 0, atol or 0, seed)):
             raise InputError("rtol, atol and seed must be finite and not negative")
@@ -87,12 +88,6 @@ def listed(given: Any) -> list[Any]:
 def require_choice(option: str, value: object, choices: Iterable[str]) -> None:
     if value not in (known := list(choices)):
         raise InputError(f"unknown {option} {value!r}; choose from {', '.join(known)}")
-
-
-def provider_name(name: str) -> str:
-    """onnxruntime's own OpenVINO provider keeps its full name, as `openvino` is OpenVINO itself."""
-    short = name.lower().removesuffix("executionprovider")
-    return name if short == "openvino" and name.lower() != short else short
 
 
 def _interpreter(given: PathLike | None) -> str | None:

@@ -9,7 +9,8 @@ import pytest
 from tests.helpers import ROOT
 
 ROWS = [
-    {"records", "remarks", "errors", "progress", "options"},
+    {"records", "remarks", "errors", "progress", "providers", "options"},
+    {"ops"},
     {"targets"},
     {"io"},
     {"graph"},

@@ -8,6 +8,7 @@ from typing import Unpack
 
 import numpy as np
 
+from normfold import providers
 from normfold.commands import reporting
 from normfold.commands.destinations import Destinations
 from normfold.errors import InputError, ParityError, RunError
@@ -140,7 +141,7 @@ def _batches(source: StoredModel, runtime: Runtime, provider: str, report: Repor
 
 def _require_device(source: StoredModel, feeds: Feeds, runtime: Runtime, provider: str) -> None:
     """Or the CPU would be timed under the provider's name."""
-    if provider == "cpu":
+    if not providers.of(provider).falls_back:
         return
     with runtime.session(source, provider, optimized=True) as session:
         session.run(feeds)

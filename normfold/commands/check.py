@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
 
+from normfold import providers
 from normfold.commands import folders, judging, reporting, saved_inputs
 from normfold.commands.destinations import Destinations
 from normfold.commands.references import Pair, Pairing
@@ -15,11 +16,11 @@ from normfold.inputs import files, recording
 from normfold.inputs.recording import Recording
 from normfold.io.load import ModelLike, load
 from normfold.io.stored_model import StoredModel
-from normfold.options import PathLike, RunOptions, Settings, listed, provider_name
+from normfold.options import PathLike, RunOptions, Settings, listed
 from normfold.records import ModelInfo, Report, Verdict
 from normfold.report import stale
 from normfold.report.files import write_report
-from normfold.runners.runtime import Runtime, runtime_of
+from normfold.runners.runtime import Runtime
 from normfold.runners.torch import TorchRunner
 from normfold.verify import interface, submodules
 from normfold.verify.adapt.adapter import Adapter
@@ -71,7 +72,7 @@ class _Check:
             _demands(options),
         )
         given = options.get("reference_provider")
-        self._reference_provider = given and provider_name(given)
+        self._reference_provider = given and providers.short_name(given)
         self._reference = _opened(reference)
         self._candidate = load(candidate)
         self._require_usable_options()
@@ -119,7 +120,7 @@ class _Check:
             report.reference = ModelInfo(str(self._reference), 0, 0, 0, 0, "", about.model)
             report.versions |= {f"recorded {k}": v for k, v in about.versions.items()}
             if about.provider:
-                runtime = runtime_of(about.provider)
+                runtime = providers.of(about.provider).engine.name
                 made = f"{runtime} {about.versions.get(runtime, '')} on {about.provider}"
                 report.notes.append(f"The outputs were recorded with {made}.")
         return report

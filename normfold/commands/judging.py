@@ -2,13 +2,16 @@
 
 from collections.abc import Sequence
 
+from normfold import providers
 from normfold.commands import reporting
 from normfold.inputs.sizes import Implied
 from normfold.io.stored_model import StoredModel
+from normfold.providers import HOME
 from normfold.records import Comparison, Report, Verdict
+from normfold.runners import kernels
 from normfold.runners.model import ModelRunner
 from normfold.runners.runner import Runner
-from normfold.runners.runtime import HOME, Runtime
+from normfold.runners.runtime import Runtime
 from normfold.verify.gate import Rigour, gate
 from normfold.verify.outcome import Outcome, first
 
@@ -29,9 +32,9 @@ def judge(
     for provider in runtime.settings.providers:
         new = ModelRunner(runtime, provider, candidate)
         old = (
-            reference
-            if isinstance(reference, Runner)
-            else ModelRunner(runtime, reference_provider or provider, reference)
+            ModelRunner(runtime, reference_provider or provider, reference)
+            if isinstance(reference, StoredModel)
+            else reference
         )
         outcomes.append(gate(old, new, implied, rigour))
     comparisons = [*found, *(item for outcome in outcomes for item in outcome.comparisons)]
@@ -47,6 +50,12 @@ def judge(
     if reference_provider not in (None, HOME):
         where += f", against {reference_provider}"
     _conclude(report, comparisons, where)
+    if any(providers.of(name).is_plain_cpu for name in runtime.settings.providers):
+        sides = (side for side in (reference, candidate) if isinstance(side, StoredModel))
+        if ops := sorted({op for side in sides for op in kernels.missing(side.proto)}):
+            report.explanation += (
+                f" The CPU ran the standard expansions of {', '.join(ops)}, not their kernels."
+            )
     return outcomes
 
 

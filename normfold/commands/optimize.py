@@ -25,10 +25,11 @@ from normfold.passes.driver import Driver
 from normfold.passes.half import clamps
 from normfold.passes.recipe import Recipe
 from normfold.passes.registry import PASSES
+from normfold.providers import HOME
 from normfold.records import Comparison, Report, Verdict
 from normfold.report import stale
 from normfold.report.files import write_report
-from normfold.runners.runtime import HOME, Runtime
+from normfold.runners.runtime import Runtime
 from normfold.targets import reach
 from normfold.targets.target import OLDEST_RUNNABLE_OPSET
 from normfold.verify import interface

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
+from normfold import providers
 from normfold.commands.prepared import Prepared, prepared
 from normfold.errors import RunError
 from normfold.inputs.declared import required_inputs
@@ -18,7 +19,7 @@ from normfold.records import Report
 from normfold.runners.model import ModelRunner
 from normfold.runners.recorded import RecordedRunner
 from normfold.runners.runner import Runner
-from normfold.runners.runtime import Runtime, runtime_of, widened
+from normfold.runners.runtime import Runtime, widened
 from normfold.runners.torch import TorchRunner
 from normfold.verify import interface
 from normfold.verify.adapt.adapter import Adapter
@@ -106,7 +107,7 @@ class Pairing:
             (_typed(a, graph.input), widened(_typed(b, graph.output))) for a, b in recording.sets
         ]
         about, provider = recording.about, self._runtime.settings.providers[0]
-        made_with = about.provider, about.versions.get(runtime_of(provider))
+        made_with = about.provider, about.versions.get(providers.of(provider).engine.name)
         is_same = made_with == (provider, self._runtime.version(provider))
         runner = RecordedRunner(sets, about.limits, provider if is_same else "")
         return Pair(runner, new._replace(model=model), others or retyped, is_comparable=not others)

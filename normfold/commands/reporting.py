@@ -10,11 +10,12 @@ import onnx
 import onnx_ir as ir
 
 import normfold
+from normfold import providers
 from normfold.io import protos
 from normfold.io.stored_model import StoredModel
 from normfold.options import Settings
 from normfold.records import ModelInfo, Report
-from normfold.runners.runtime import Runtime, runtime_of
+from normfold.runners.runtime import Runtime
 from normfold.targets.reach import oldest_onnxruntime
 
 
@@ -56,6 +57,6 @@ def note_providers(report: Report, runtime: Runtime) -> None:
 
 
 def note_version(report: Report, runtime: Runtime, provider: str) -> None:
-    report.versions[runtime_of(provider)] = runtime.version(provider)
+    report.versions[providers.of(provider).engine.name] = runtime.version(provider)
     if device := runtime.device(provider):
         report.versions[f"{provider} device"] = device

@@ -3,15 +3,17 @@
 from collections import Counter
 from dataclasses import replace
 
+from normfold import providers
 from normfold.graph.editable_model import EditableModel
 from normfold.inputs.sizes import Implied
 from normfold.io import protos
 from normfold.io.stored_model import StoredModel
 from normfold.io.validate import root_cause
 from normfold.passes.recipe import Recipe
+from normfold.providers import HOME
 from normfold.records import Comparison, Report, Rewrite, Verdict
 from normfold.runners.model import ModelRunner
-from normfold.runners.runtime import HOME, Runtime, label
+from normfold.runners.runtime import Runtime
 from normfold.verify import interface
 from normfold.verify.gate import Rigour, gate
 from normfold.verify.outcome import first
@@ -64,6 +66,8 @@ def _problem(
         if doubt := first(found, Verdict.INCONCLUSIVE):
             return f"it could not be checked at {doubt.describe()}; --no-check applies it unchecked"
         if closest := max(found, key=Comparison.share, default=None):
-            own = replace(closest, scope="rewrite", name="--simplify", provider=label(provider))
+            own = replace(
+                closest, scope="rewrite", name="--simplify", provider=providers.of(provider).name
+            )
             report.comparisons.append(own)
     return None

@@ -1,5 +1,6 @@
 """A sorted model as a flow of named tensors, any stretch of which can be run alone."""
 
+import math
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping
 from functools import cached_property
@@ -11,10 +12,12 @@ import onnx
 from normfold.errors import RunError
 from normfold.graph import extract
 from normfold.graph.halves import half_types, has_halves
-from normfold.graph.nodes import DATA_OPERANDS
-from normfold.io import protos
+from normfold.graph.nodes import CASTS, DATA_OPERANDS, LAYOUT_OPS
+from normfold.io import protos, tensors
 from normfold.io.stored_model import StoredModel
 from normfold.options import Feeds
+
+_FEW = 4  # Numbers in a constant that holds settings, such as a Slice's ends. More are weights.
 
 
 class Dataflow:
@@ -72,6 +75,28 @@ class Dataflow:
                 return None
             name = node.input[0]
         return self.initializers.get(name)
+
+    def numbers(self, name: str) -> list[float]:
+        """Of a constant that has only a few, also behind the ops that exporters put around one."""
+        if name in self.dynamic:
+            return []
+        while name in self.position:
+            node = self.nodes[self.position[name]]
+            if node.op_type == "Constant" and (held := node.attribute[0]).name != "value":
+                listed = [*held.ints, *held.floats] or [held.i or held.f]
+                return list(map(float, listed)) if len(listed) <= _FEW else []
+            if node.op_type not in LAYOUT_OPS | CASTS:
+                break
+            name = node.input[0]
+        stored = self.stored(name)
+        if stored is None or math.prod(stored.dims) > _FEW or stored.data_type == stored.STRING:
+            return []
+        return [float(number) for number in tensors.read(self.model.tensor(stored)).real.flat]
+
+    def number(self, name: str) -> float | None:
+        """Of a constant that has only one."""
+        numbers = self.numbers(name)
+        return numbers[0] if len(numbers) == 1 else None
 
     def behind(self, outputs: Iterable[str], stops: Container[str]) -> tuple[list[int], set[str]]:
         """The nodes that compute the outputs, and the stops or inputs from which they start."""

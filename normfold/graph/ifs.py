@@ -10,10 +10,11 @@ from collections.abc import Iterator
 
 import onnx
 
-from normfold.graph import nodes
 from normfold.graph.dataflow import Dataflow
 from normfold.io import protos
 from normfold.io.stored_model import StoredModel
+from normfold.ops import table
+from normfold.ops.record import Trait
 
 _MARK = "normfold.if"  # On a node: `then`, `else` or `join`, and an output that names the If.
 _SIDES = ("then", "else")
@@ -25,7 +26,7 @@ Place = tuple[str, str]
 
 
 def has_weights(node: onnx.NodeProto) -> bool:
-    return any(nodes.is_linear_in_any_form(inner.op_type) for inner in protos.walk([node]))
+    return any(Trait.LINEAR in table.of(inner) for inner in protos.walk([node]))
 
 
 def opened(stored: StoredModel) -> StoredModel:

@@ -5,43 +5,19 @@ from typing import Any
 
 import onnx_ir as ir
 
-RESHAPES = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze"})
-LAYOUT_OPS = RESHAPES | {"Transpose", "Identity"}
-CASTS = frozenset({"Cast", "CastLike"})
-ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Div"})
-COMPARISONS = frozenset({"Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual"})
-LINEAR_OPS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
-FUSED_NORMS = frozenset(
-    {"LayerNormalization", "RMSNormalization", "GroupNormalization", "InstanceNormalization"}
-)
-ONNXRUNTIME_NORMS = {
-    "SimplifiedLayerNormalization": "RMSNorm",
-    "SkipSimplifiedLayerNormalization": "RMSNorm",
-    "SkipLayerNormalization": "LayerNorm",
-    "EmbedLayerNormalization": "LayerNorm",
-    "GroupNorm": "GroupNorm",
-    "SkipGroupNorm": "GroupNorm",
-}
-REDUCTIONS = frozenset(
-    f"Reduce{name}"
-    for name in (
-        "Mean",
-        "Sum",
-        "SumSquare",
-        "L1",
-        "L2",
-        "Max",
-        "Min",
-        "Prod",
-        "LogSum",
-        "LogSumExp",
-    )
-)
-UNARY_OPS = frozenset(
-    {"Abs", "Neg", "Sqrt", "Reciprocal", "Exp", "Log", "Sin", "Cos", "Erf", "Floor", "Ceil", "Not"}
-    | {"Relu", "LeakyRelu", "Elu", "Selu", "Celu", "Sigmoid", "HardSigmoid", "HardSwish", "Tanh"}
-    | {"Gelu", "Mish", "Swish", "Softplus", "Softsign", "Clip", "Identity"}
-)
+from normfold.ops import table
+from normfold.ops.record import Trait
+from normfold.ops.table import standard_ops
+
+RESHAPES = standard_ops(Trait.RESHAPE)
+LAYOUT_OPS = standard_ops(Trait.LAYOUT)
+CASTS = standard_ops(Trait.CAST)
+ARITHMETIC = standard_ops(Trait.ARITHMETIC)
+COMPARISONS = standard_ops(Trait.COMPARISON)
+LINEAR_OPS = standard_ops(Trait.LINEAR, without=Trait.QUANTIZED)
+FUSED_NORMS = standard_ops(Trait.NORM)
+REDUCTIONS = standard_ops(Trait.REDUCTION)
+UNARY_OPS = standard_ops(Trait.UNARY)
 # Of these ops only so many operands are read; of the others, just the shape or the type.
 DATA_OPERANDS = {"Shape": 0, "Size": 0, "CastLike": 1}
 _REPEATABLE = LAYOUT_OPS | CASTS | ARITHMETIC | UNARY_OPS
@@ -52,15 +28,9 @@ def op(node: ir.Node | None) -> str:
     return node.op_type if node is not None and not node.domain else ""
 
 
-def is_linear_in_any_form(op_type: str) -> bool:
-    """Also true of MatMulInteger, QLinearConv, FusedConv and the like."""
-    return any(name in op_type for name in LINEAR_OPS)
-
-
 def onnxruntime_norm(node: ir.Node) -> str:
     """The op type of one of onnxruntime's own norms; empty for any other node."""
-    domain = "" if node.op_type == "SimplifiedLayerNormalization" else "com.microsoft"
-    return node.op_type if node.op_type in ONNXRUNTIME_NORMS and node.domain == domain else ""
+    return node.op_type if table.of(node).norm and not table.is_standard(node) else ""
 
 
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
@@ -183,13 +153,7 @@ def is_training(node: ir.Node) -> bool:
 
 
 def epsilon(norm: ir.Node) -> float:
-    is_like_bert = (
-        onnxruntime_norm(norm).startswith(("Skip", "Embed")) and "Group" not in norm.op_type
-    )
-    # 1e-12 and 1e-5, as float32 holds them.
-    return float(
-        attribute(norm, "epsilon", 9.999999960041972e-13 if is_like_bert else 9.999999747378752e-06)
-    )
+    return float(attribute(norm, "epsilon", table.of(norm).epsilon))
 
 
 def place(node: ir.Node) -> str:

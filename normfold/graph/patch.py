@@ -1,6 +1,6 @@
 """A rewrite, described without touching the graph."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -107,6 +107,13 @@ def constant(values: ArrayLike, dtype: ir.DataType) -> Constant:
 
 def ints(values: ArrayLike) -> Constant:
     return constant(values, ir.DataType.INT64)
+
+
+def mean_over(x: Operand, axes: Sequence[int], opset: int) -> Operand:
+    """With the default spelled out, as onnxruntime's transformer optimizer looks for it."""
+    if opset < 18:
+        return make("ReduceMean", x, axes=list(axes), keepdims=1)
+    return make("ReduceMean", x, ints(axes), keepdims=1)
 
 
 class Lowering:

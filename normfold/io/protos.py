@@ -5,11 +5,11 @@ from typing import TypeVar
 
 import onnx
 
+from normfold.ops import table
+from normfold.ops.record import Trait
+
 STANDARD_DOMAINS = ("", "ai.onnx")
-RANDOM_OPS = frozenset(
-    {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
-    | {"Bernoulli", "Multinomial", "Dropout"}
-)
+RANDOM_OPS = table.standard_ops(Trait.RANDOM)
 
 Proto = TypeVar("Proto", onnx.ModelProto, onnx.NodeProto, onnx.TensorProto, onnx.ValueInfoProto)
 
@@ -141,5 +141,4 @@ def point_at(tensor: onnx.TensorProto, location: str, offset: int, length: int) 
 
 
 def is_quantizer(node: onnx.NodeProto) -> bool:
-    """Whether it rounds activations to integers, where a last bit can move them a whole step."""
-    return "Quantize" in node.op_type and "Dequantize" not in node.op_type
+    return Trait.QUANTIZER in table.of(node)

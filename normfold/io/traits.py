@@ -3,9 +3,8 @@
 import onnx
 
 from normfold.io import protos
+from normfold.ops import table
 from normfold.targets.target import LAYER_NORM, Traits
-
-_STANDARD_DOMAINS = (*protos.STANDARD_DOMAINS, "ai.onnx.ml")
 
 
 def traits_of(model: onnx.ModelProto) -> Traits:
@@ -14,8 +13,7 @@ def traits_of(model: onnx.ModelProto) -> Traits:
     modes: set[str] = set()
     with_axes = set()
     for node in protos.all_nodes(model):
-        # onnxruntime has put this op of its own into the standard's domain.
-        if node.domain in _STANDARD_DOMAINS and node.op_type != "SimplifiedLayerNormalization":
+        if table.is_standard(node) or node.domain == "ai.onnx.ml":
             standard.add(node.op_type)
         elif (node.domain, node.op_type) not in functions:
             foreign.add(node.op_type)

@@ -1,7 +1,6 @@
 """Runs the passes: checks each proposal, has the editor apply it, and records what became of it."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 from importlib import import_module
 from itertools import product
 
@@ -13,9 +12,10 @@ from normfold.passes.findings import Findings, leave, settle
 from normfold.passes.jobs import Context, Job, PassFunction, Proposal
 from normfold.passes.recipe import Recipe
 from normfold.passes.registry import Pass
+from normfold.providers import HOME
 from normfold.records import Comparison, Report, Rewrite, Verdict
 from normfold.remarks import Reason, Refusal
-from normfold.runners.runtime import HOME, Runtime, label
+from normfold.runners.runtime import Runtime
 from normfold.verify.real_values import RealValues
 from normfold.verify.rewrite import RewriteCheck
 
@@ -81,7 +81,7 @@ class Driver:
                 # An op such as NonMaxSuppression needs valid inputs; the whole model has them.
                 if proposal.is_required and found.verdict is Verdict.INCONCLUSIVE:
                     continue
-                self._report.comparisons.append(replace(found, provider=label(provider)))
+                self._report.comparisons.append(found)
                 if found.verdict is not Verdict.AGREE:
                     raise _refusal(found, proposal)
         if not proposal.is_required:

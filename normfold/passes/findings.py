@@ -5,6 +5,7 @@ import onnx_ir as ir
 from normfold.analysis.affine import batch_norm
 from normfold.graph import nodes
 from normfold.graph.facts.facts import Facts
+from normfold.ops import table
 from normfold.records import Report, Site
 from normfold.remarks import Refusal
 
@@ -63,7 +64,7 @@ class Findings:
 
     def native(self, node: ir.Node) -> Site:
         """A norm that is one op already, of the standard or of onnxruntime."""
-        kind = nodes.ONNXRUNTIME_NORMS.get(node.op_type) or node.op_type.removesuffix("alization")
+        kind = table.of(node).norm
         site = self.site(kind, node.outputs[0])
         first = {"InstanceNorm": 2, "GroupNorm": 1}.get(kind)
         if rank := self._facts.rank(node.outputs[0]):

@@ -7,7 +7,8 @@ import numpy as np
 import onnx
 from onnx import TensorProto
 
-from normfold.graph import nodes
+from normfold.graph import epsilons, nodes
+from normfold.graph.retype import Retyper
 from normfold.io import protos, tensors
 from normfold.io.stored_model import StoredModel
 
@@ -50,40 +51,29 @@ class _Widener:
     """Every tensor keeps its name and type, and gets a float64 twin where one is needed."""
 
     def __init__(self, types: dict[str, int], opset: int) -> None:
-        self.nodes: list[onnx.NodeProto] = []
         self._types, self._opset = types, opset
-        self._twins: dict[str, str] = {}
+        self._retyper = Retyper(types.get, "normfold_")
+        self.nodes = self._retyper.nodes
 
     def add_widened(self, node: onnx.NodeProto, read: set[str]) -> None:
         kind = node.op_type if node.domain in protos.STANDARD_DOMAINS else ""
         is_training = kind == "BatchNormalization" and len(node.output) > 1
-        if is_training and read.isdisjoint(node.output[1:]) and node.input[0] in self._types:
-            x, *affine = map(self._twin, node.input[:3])
-            epsilon = next((a.f for a in node.attribute if a.name == "epsilon"), 1e-5)
-            wide = self._twins[node.output[0]] = self._standardized(x, affine, epsilon, [0, 2])
-            to = self._types[node.input[0]]
-            self.nodes.append(onnx.helper.make_node("Cast", [wide], node.output[:1], to=to))
-            return
-        is_float = len(node.output) == 1 and {*node.input[:1], *node.output} <= self._types.keys()
-        if not is_float or kind not in _WIDENED | nodes.CASTS:
+        is_float = {*node.input[:1], *node.output[:1]} <= self._types.keys()
+        is_alone = read.isdisjoint(node.output[1:]) if is_training else len(node.output) == 1
+        if not (is_float and is_alone and (is_training or kind in _WIDENED | nodes.CASTS)):
             self.nodes.append(node)
             return
-        inputs, (output,) = [self._twin(name) for name in node.input], node.output
-        attributes = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
+        x, *others = inputs = [self._retyper.read(name, TensorProto.DOUBLE) for name in node.input]
         if kind in nodes.CASTS:
-            wide = inputs[0]
-        elif kind == "InstanceNormalization":  # It has no float64 kernel.
-            wide = self._standardized(inputs[0], inputs[1:], attributes.get("epsilon", 1e-5), [2])
+            self._add("Identity", x)
+        elif is_training or kind == "InstanceNormalization":  # These have no float64 kernel.
+            axes = [0, 2] if is_training else [2]
+            self._standardized(x, others[:2], epsilons.of_norm(node) or 0.0, axes)
         else:
-            wide = self._add(kind, *inputs)
+            self._add(kind, *inputs)
             self.nodes[-1].attribute.extend(a for a in node.attribute if a.name != "stash_type")
-        self._twins[output] = wide
-        self.nodes.append(onnx.helper.make_node("Cast", [wide], [output], to=self._types[output]))
-
-    def _twin(self, name: str) -> str:
-        if name in self._types and name not in self._twins:
-            self._twins[name] = self._add("Cast", name, to=TensorProto.DOUBLE)
-        return self._twins.get(name, name)
+        self.nodes[-1].output[0] = self._retyper.write(node.output[0], TensorProto.DOUBLE)
+        self._retyper.read(node.output[0])
 
     def _add(self, op_type: str, *inputs: str, **attributes: Any) -> str:
         name = f"normfold/wide_{len(self.nodes)}"

@@ -11,6 +11,7 @@ from onnx import TensorProto
 
 from normfold.graph import nodes
 from normfold.graph.halves import half_types
+from normfold.graph.retype import Retyper
 from normfold.io import protos, tensors
 from normfold.io.stored_model import StoredModel
 
@@ -57,40 +58,36 @@ def in_float32(stored: StoredModel) -> StoredModel:
     return StoredModel(model, stored.weights)
 
 
-def _round(graph: onnx.GraphProto, opset: int, rounded: set[int], outer: Mapping[str, int]) -> None:
+def _round(
+    graph: onnx.GraphProto, opset: int, rounded: set[int], outer: Mapping[str, int], depth: int = 0
+) -> None:
     types = {**outer, **half_types(graph, opset, outer)}
-    written = []
+    halves = {name: dtype for name, dtype in types.items() if dtype == _FLOAT16}
+    retyper = Retyper(halves.get, f"normfold_{depth}_")
     for node in map(protos.copied, graph.node):
         for body in protos.subgraphs(node):
-            _round(body, opset, rounded, types)
+            _round(body, opset, rounded, types, depth + 1)
         computes = node.domain in protos.STANDARD_DOMAINS and node.op_type not in _EXACT
         dtype = types.get(node.output[0]) if computes and node.output else None
+        takes_halves = node.op_type not in _SELF_TYPED and not halves.keys().isdisjoint(node.input)
         if dtype == _BFLOAT16 and dtype in rounded:
-            written += _rounded_to_bfloat16(node, types)
-        elif dtype in rounded and node.op_type not in _SELF_TYPED:
-            written += _rounded_to_float16(node, types)
+            retyper.nodes += _rounded_to_bfloat16(node, types)
+        elif dtype in rounded and takes_halves:
+            # onnxruntime drops only those Casts that it has inserted itself.
+            results = [name for name in node.output if name in halves]
+            node.input[:] = [retyper.read(name, _FLOAT) for name in node.input]
+            node.output[:] = [retyper.write(n, _FLOAT) if n in halves else n for n in node.output]
+            retyper.nodes.append(node)
+            for name in results:
+                retyper.round(name)
         else:
-            written.append(node)
+            retyper.nodes.append(node)
     del graph.node[:]
-    graph.node.extend(written)
+    graph.node.extend(retyper.nodes)
 
 
 def _cast(source: str, result: str, to: int) -> onnx.NodeProto:
     return onnx.helper.make_node("Cast", [source], [result], to=to)
-
-
-def _rounded_to_float16(node: onnx.NodeProto, types: Mapping[str, int]) -> list[onnx.NodeProto]:
-    """onnxruntime drops only those Casts that it has inserted itself."""
-    before, after, stem = [], [], node.output[0]
-    for index, name in enumerate(node.input):
-        if types.get(name) == _FLOAT16:
-            node.input[index] = f"{stem}/normfold_in_{index}"
-            before.append(_cast(name, node.input[index], _FLOAT))
-    for index, name in enumerate(node.output):
-        if before and types.get(name) == _FLOAT16:
-            node.output[index] = f"{name}/normfold_wide"
-            after.append(_cast(node.output[index], name, _FLOAT16))
-    return [*before, node, *after]
 
 
 def _rounded_to_bfloat16(node: onnx.NodeProto, types: Mapping[str, int]) -> list[onnx.NodeProto]:

@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from normfold import providers
 from normfold.io import protos
 from normfold.io.stored_model import StoredModel
 from normfold.options import Feeds
 from normfold.runners import rounding, stepwise
 from normfold.runners.float64 import in_float64
 from normfold.runners.runner import Runner, Running
-from normfold.runners.runtime import HOME, Runtime
+from normfold.runners.runtime import Runtime
 
 # Another kernel is off by this many last places, which tips values over a quantizer's step where
 # one place may tip none.
@@ -60,7 +61,7 @@ class ModelRunner(Runner):
 
     @property
     def _needs_stretches(self) -> bool:
-        return self.provider in ("cpu", HOME) and stepwise.is_too_long(self.model)
+        return providers.of(self.provider).is_plain_cpu and stepwise.is_too_long(self.model)
 
 
 class StreamingRunner(ModelRunner):

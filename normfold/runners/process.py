@@ -14,7 +14,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
+from normfold import providers
 from normfold.errors import Crash, InputError, Killed, OutOfMemory, RunError, TimedOut
+from normfold.providers import HOME
 from normfold.runners.child import channel
 
 TIME_LIMIT = 600.0  # Seconds for one load or one run.
@@ -119,7 +121,7 @@ class Worker:
         folder = str(Path(channel.__file__).parent)
         if self._python is not None:
             return [self._python, "-c", _START, folder, ""]
-        return [sys.executable, "-c", _START, folder, "cpu", *sys.path]
+        return [sys.executable, "-c", _START, folder, providers.of(HOME).address, *sys.path]
 
     def stop(self) -> None:
         if (process := self._process) is not None:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -14,26 +14,22 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from normfold import providers
 from normfold.errors import InputError, LoadError, RunError
 from normfold.graph.halves import has_halves
 from normfold.io import protos
 from normfold.io.stored_model import StoredModel
 from normfold.io.tensors import Tensor, is_float
 from normfold.options import Feeds, Settings
-from normfold.runners import half
+from normfold.providers import ENGINES, HOME, ONNXRUNTIME
+from normfold.runners import half, kernels
 from normfold.runners.prepare import embed_halves, runnable
 from normfold.runners.process import Worker, tidied
 from normfold.runners.scratch import Scratch
 from normfold.targets.target import version_of
 
-HOME = "home"
-"""As a provider: the CPU in normfold's own onnxruntime, whatever --python and --provider say."""
-
 _MAX_OPEN_FILES = 16  # onnxruntime holds each data file open.
 _SMALL = 1 << 20  # Elements, below which one thread is the fastest.
-_FIRST_WITH_WEIGHTS_FOLDER = (1, 22)  # Before it, onnxruntime finds weights only beside a file.
-_READS_EXTERNAL_HALVES = (2026, 5)  # OpenVINO 2024.6 misreads float16 in a data file.
-_PACKAGES = {"onnxruntime": ("onnxruntime", "onnxruntime-gpu"), "openvino": ("openvino",)}
 
 
 def _trial(opset: int = 17, op: str = "Conv(x, w)") -> bytes:
@@ -74,7 +70,7 @@ class Session:
 
     def placement(self) -> Placement:
         """To be asked once, after a run. Empty where there is no other device to fall back to."""
-        if self.provider in ("cpu", HOME):
+        if not providers.of(self.provider).falls_back:
             return Placement()
         return Placement(*self.worker.call("placement", self.key))
 
@@ -101,20 +97,24 @@ class Runtime:
         with ExitStack() as on_failure:
             on_failure.push(self)
             if not self.settings.providers:
-                has = partial(self._chosen.call, "has") if self.settings.python else None
-                has_other = has and not has("onnxruntime") and has("openvino")
-                self.settings = replace(
-                    self.settings, providers=["openvino" if has_other else "cpu"]
-                )
+                self.settings = replace(self.settings, providers=[self._usual_provider()])
             for library in self.settings.custom_ops:
                 try:
-                    self._chosen.call("run_once", _trial(), [], "cpu", custom_ops=[library])
+                    self._chosen.call(
+                        "run_once", _trial(), [], providers.of(HOME).address, custom_ops=[library]
+                    )
                 except RunError as error:
                     raise InputError(
                         f"cannot load {library}: {error}; check --custom-ops"
                     ) from None
             on_failure.pop_all()
         return self
+
+    def _usual_provider(self) -> str:
+        """That of the first engine which is there."""
+        engines = ENGINES.values() if self.settings.python else ()
+        present = (engine for engine in engines if self._chosen.call("has", engine.name))
+        return next(present, ONNXRUNTIME).usual_provider
 
     def __exit__(self, *error: object) -> None:
         self._cleanup.close()
@@ -135,48 +135,55 @@ class Runtime:
 
     def worker(self, provider: str) -> Worker:
         worker = self._own if provider == HOME else self._chosen
-        worker.runtime = runtime_of(provider)
+        worker.runtime = providers.of(provider).engine.name
         return worker
+
+    def _ask(self, provider: str, method: str, *arguments: Any) -> Any:
+        return self.worker(provider).call(method, providers.of(provider).address, *arguments)
 
     def version(self, provider: str) -> str:
         """Of the runtime behind a provider."""
         if provider not in self._versions:
-            self._versions[provider] = self.worker(provider).call("version", provider)
+            self._versions[provider] = self._ask(provider, "version")
         return self._versions[provider]
 
     def installed(self, runtime: str) -> str | None:
         """The version of onnxruntime or openvino under --python, or else under this Python."""
         if self.settings.python is not None and self._chosen.call("has", runtime):
             with suppress(RunError):  # It is damaged, which is said where it is needed.
-                return self.version("cpu" if runtime == "onnxruntime" else runtime)
-        for package in _PACKAGES[runtime]:  # Unlike a worker, this takes no time.
+                return self.version(ENGINES[runtime].usual_provider)
+        for package in ENGINES[runtime].packages:  # Unlike a worker, this takes no time.
             with suppress(metadata.PackageNotFoundError):
                 return metadata.version(package)
-        return self.version(HOME) if runtime == "onnxruntime" else None
+        return self.version(HOME) if ENGINES[runtime] is ONNXRUNTIME else None
 
     def device(self, provider: str) -> str:
         """Its name; empty for the CPU, or if the provider does not tell."""
-        return "" if provider == "cpu" else str(self.worker(provider).call("device", provider))
+        return "" if providers.of(provider).is_plain_cpu else str(self._ask(provider, "device"))
 
     def require_opset(self, opset: int) -> None:
         for provider in self.settings.providers:
             try:
                 self.worker(provider).call(
-                    "run_once", _trial(opset, "Relu(x)"), [], provider, outputs=[]
+                    "run_once",
+                    _trial(opset, "Relu(x)"),
+                    [],
+                    providers.of(provider).address,
+                    outputs=[],
                 )
             except RunError:
                 raise InputError(
-                    f"{runtime_of(provider)} {self.version(provider)} does not load opset {opset}; "
-                    "give a lower --opset"
+                    f"{providers.of(provider).engine.name} {self.version(provider)} does not load "
+                    f"opset {opset}; give a lower --opset"
                 ) from None
 
     def missing_provider(self, further: str | None = None) -> str | None:
         """Why a provider that was asked for cannot be had, and how to get it."""
         for provider in [*self.settings.providers, *filter(None, [further])]:
-            if provider == "cpu" and self.settings.python is None:
+            if providers.of(provider).is_plain_cpu and self.settings.python is None:
                 continue
             try:
-                reason = self.worker(provider).call("why_not", provider, _trial())
+                reason = self._ask(provider, "why_not", _trial())
             except RunError as error:
                 _, is_unknown, choices = str(error).partition("unknown provider")
                 if is_unknown:
@@ -190,7 +197,7 @@ class Runtime:
     @contextmanager
     def session(self, stored: StoredModel, provider: str, **options: Any) -> Iterator[Session]:
         key, worker = next(self._keys), self.worker(provider)
-        if provider not in ("cpu", "openvino", HOME) and not options.get("timed"):
+        if providers.of(provider).falls_back and not options.get("timed"):
             options["profile"] = str(self.scratch.folder / "profile")
         model, options = self._prepared(stored, provider, options)
         try:
@@ -223,26 +230,28 @@ class Runtime:
         self, stored: StoredModel, provider: str, options: dict[str, Any]
     ) -> tuple[bytes | str, dict[str, Any]]:
         """The model or its file, and the options for the worker's session."""
+        place, is_timed = providers.of(provider), options.get("timed")
+        engine = place.engine
+        if place.is_plain_cpu and not is_timed:
+            stored = kernels.with_expansions(stored)
         model = runnable(stored, self.settings.seed)
-        if not options.get("timed") and has_halves(model):
+        if not is_timed and has_halves(model):
             # An optimized session is run as it would be in production.
             is_plain = not options.get("optimized") and not options.get("dump")
-            rounds = is_plain and provider != "openvino"
-            half.emulate(
-                model, stored, float16=rounds and label(provider) == "cpu", bfloat16=rounds
-            )
-        if provider == "openvino" and version_of(self.version(provider)) < _READS_EXTERNAL_HALVES:
+            rounds = is_plain and engine.can_switch_optimizer
+            half.emulate(model, stored, float16=rounds and place.is_plain_cpu, bfloat16=rounds)
+        version = version_of(self.version(provider)) if stored.weights else ()
+        if stored.weights and version < engine.reads_external_halves_from:
             embed_halves(model, stored)
         external = (
             list(filter(protos.is_external, protos.all_tensors(model))) if stored.weights else []
         )
-        needs_file = bool(external) and (
-            provider == "openvino"
-            or version_of(self.version(provider)) < _FIRST_WITH_WEIGHTS_FOLDER
-        )
+        since = engine.takes_weights_folder_from
+        needs_file = bool(external) and (since is None or version < since)
         folder = self._locate_weights(external, stored, gather=needs_file) if external else ""
         options = options | {
-            "provider": label(provider),
+            "provider": place.address,
+            "settings": {} if is_timed else dict(place.exact_options),
             "outputs": [info.name for info in model.graph.output],
             "custom_ops": self.settings.custom_ops,
         }
@@ -269,12 +278,3 @@ class Runtime:
             if file.drive == self.scratch.drive and str(file).isprintable():
                 return file, weight.offset or 0
         return self.scratch.spill(weight)
-
-
-def runtime_of(provider: str) -> str:
-    return "openvino" if provider == "openvino" else "onnxruntime"
-
-
-def label(provider: str) -> str:
-    """What reports call a provider."""
-    return "cpu" if provider == HOME else provider

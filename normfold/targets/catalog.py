@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from normfold import providers
 from normfold.errors import InputError
 from normfold.options import require_choice
 from normfold.targets import mobile, onnxruntime, openvino, tensorrt
@@ -23,7 +24,6 @@ FAMILIES = {
         "", {"": Target(GENERIC, "the ONNX standard", broadcasts_layer_norm_scale=True)}
     ),
 }
-_INSTALLABLE = ("onnxruntime", "openvino")
 
 
 def resolve(names: Sequence[str], installed: Callable[[str], str | None]) -> Target:
@@ -42,7 +42,10 @@ def _one(text: str, installed: Callable[[str], str | None]) -> Target:
         )
     oldest = next(iter(family.releases))
     version = (
-        version or (installed(name) if name in _INSTALLABLE else None) or family.usual or oldest
+        version
+        or (installed(name) if name in providers.ENGINES else None)
+        or family.usual
+        or oldest
     )
     fitting = [target for since, target in family.since() if since <= version_of(version)]
     if not fitting:
@@ -53,11 +56,13 @@ def _one(text: str, installed: Callable[[str], str | None]) -> Target:
     return replace(fitting[-1], name=f"{name}:{shown}" if shown else name)
 
 
-def for_checks(providers: Sequence[str], version: str | None) -> Target:
-    """What a result must keep, whatever its target, to be checked in this onnxruntime."""
+def for_checks(names: Sequence[str], version: str | None) -> Target:
+    """What a result must keep, whatever its target, to be checked on these providers."""
     known = max(version_of(version or ""), onnxruntime.ONNXRUNTIME.since()[0][0])
     release = [target for since, target in onnxruntime.ONNXRUNTIME.since() if since <= known][-1]
-    kinds = ("CPU", "CUDA") if "cuda" in providers else ("CPU",)
+    kinds = [kind for name in names for kind in providers.of(name).kernels]
+    if not kinds:  # None of them is onnxruntime's.
+        return Target("onnxruntime", unstable_ops=onnxruntime.NEWEST.unstable_ops)
     lost = {kind: release.lost_kernels[kind] for kind in kinds}
     return Target(
         "onnxruntime",

@@ -15,8 +15,9 @@ from normfold.graph.facts.dims import Dim
 from normfold.inputs.samples import gather
 from normfold.inputs.sizes import Implied
 from normfold.options import Feeds
+from normfold.providers import HOME
 from normfold.runners.model import ModelRunner
-from normfold.runners.runtime import HOME, Runtime
+from normfold.runners.runtime import Runtime
 
 _PREFIX = "normfold/shape_of/"
 

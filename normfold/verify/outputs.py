@@ -12,10 +12,11 @@ from normfold.inputs.generate import Sample
 from normfold.inputs.samples import Samples
 from normfold.io import tensors
 from normfold.options import Feeds
+from normfold.providers import HOME
 from normfold.records import Comparison, Verdict
 from normfold.runners.model import ModelRunner
 from normfold.runners.runner import Runner
-from normfold.runners.runtime import HOME, Placement
+from normfold.runners.runtime import Placement
 from normfold.verify import metrics, precision
 from normfold.verify.excuses import Excuses
 from normfold.verify.jitter import Jitter

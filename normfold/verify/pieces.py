@@ -15,12 +15,12 @@ from normfold.graph.extract import side_by_side
 from normfold.io import tensors
 from normfold.io.stored_model import StoredModel
 from normfold.options import Feeds
+from normfold.providers import HOME
 from normfold.records import Comparison, Verdict
 from normfold.runners import half
 from normfold.runners.float64 import in_float64
 from normfold.runners.model import ModelRunner
 from normfold.runners.rounding import nudged_feeds
-from normfold.runners.runtime import HOME
 from normfold.verify import metrics, overflow, precision, probes
 from normfold.verify.metrics import Gap, judge
 

@@ -7,7 +7,8 @@ from normfold.errors import RunError
 from normfold.graph.dataflow import Dataflow
 from normfold.graph.editable_model import EditableModel
 from normfold.options import Feeds
-from normfold.runners.runtime import HOME, Runtime
+from normfold.providers import HOME
+from normfold.runners.runtime import Runtime
 from normfold.runners.scratch import fetched
 
 

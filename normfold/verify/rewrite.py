@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
+from normfold import providers
 from normfold.errors import RunError
 from normfold.graph.editable_model import EditableModel
 from normfold.graph.facts.exactness import Exactness
@@ -73,7 +74,7 @@ class RewriteCheck:
             if mistake := self._observed.contradiction(cut.values(), patch.assumed):
                 yield replace(subject, verdict=Verdict.DIFFER, detail=mistake)
             else:
-                yield passed.get(cut) or self._alone(cut, subject, opset)
+                yield passed.get(cut) or self._alone(cut, provider, opset)
 
     def on_real_values(self, patch: Patch, provider: str, real: RealValues) -> Comparison | None:
         """Without the allowance for ill-conditioned pieces. None if it cannot be run on them."""
@@ -110,7 +111,8 @@ class RewriteCheck:
             if gap.error <= limit
         }
 
-    def _alone(self, cut: PatchPieces, subject: Comparison, opset: int | None) -> Comparison:
+    def _alone(self, cut: PatchPieces, provider: str, opset: int | None) -> Comparison:
+        subject = _subject(cut, provider)
         is_typed = all(map(self._facts.dtype, cut.inputs))
         limit = patch_pieces.MAX_PROBE_ELEMENTS
         why = (
@@ -120,7 +122,7 @@ class RewriteCheck:
         )
         for trial in self._trials(cut, opset):
             try:
-                return self._compare(cut, trial, subject)
+                return self._compare(cut, trial, provider)
             except ReferenceFails as error:
                 why = str(error)
             except RunError as error:
@@ -140,8 +142,9 @@ class RewriteCheck:
                 samples = probes.probes(blank | first, floats, pieces, seed) or [blank | first]
                 yield _Trial(pieces, samples + [samples[0] | integers for integers in others])
 
-    def _compare(self, cut: PatchPieces, trial: _Trial, subject: Comparison) -> Comparison:
-        old, new = (ModelRunner(self._runtime, subject.provider, piece) for piece in trial.pieces)
+    def _compare(self, cut: PatchPieces, trial: _Trial, provider: str) -> Comparison:
+        subject = _subject(cut, provider)
+        old, new = (ModelRunner(self._runtime, provider, piece) for piece in trial.pieces)
         hard = []
         if cut.new_norms and cut.new_norms.isdisjoint(self._unstable_ops):
             base = metrics.PIECE_LIMITS[precision.of(old.model)]
@@ -151,4 +154,6 @@ class RewriteCheck:
 
 
 def _subject(cut: PatchPieces, provider: str) -> Comparison:
-    return Comparison("rewrite", cut.outputs[0].name or "", provider, Verdict.INCONCLUSIVE)
+    return Comparison(
+        "rewrite", cut.outputs[0].name or "", providers.of(provider).name, Verdict.INCONCLUSIVE
+    )

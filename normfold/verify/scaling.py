@@ -4,12 +4,14 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from normfold import providers
 from normfold.graph.dataflow import Dataflow
 from normfold.io.stored_model import StoredModel
 from normfold.options import Feeds
+from normfold.providers import HOME
 from normfold.records import Comparison, Verdict
 from normfold.runners import half, stepwise
-from normfold.runners.runtime import HOME, Runtime, label
+from normfold.runners.runtime import Runtime
 from normfold.verify import metrics, precision
 
 
@@ -40,7 +42,11 @@ def check(
     }
     worst = max(gaps, key=lambda name: gaps[name].error, default=next(iter(scaled)))
     subject = Comparison(
-        "rewrite", worst, label(HOME), Verdict.INCONCLUSIVE, detail="against its scaled self"
+        "rewrite",
+        worst,
+        providers.of(HOME).name,
+        Verdict.INCONCLUSIVE,
+        detail="against its scaled self",
     )
     limit = metrics.PIECE_LIMITS[precision.of(models[0])]
     return metrics.judge(subject, gaps.get(worst, metrics.Gap()), limit)

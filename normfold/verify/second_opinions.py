@@ -10,11 +10,11 @@ from normfold.inputs.generate import Sample
 from normfold.inputs.samples import Samples
 from normfold.io import tensors
 from normfold.io.tensors import MASKED
+from normfold.providers import HOME
 from normfold.records import Verdict
 from normfold.runners import half
 from normfold.runners.float64 import in_float64
 from normfold.runners.model import ModelRunner
-from normfold.runners.runtime import HOME
 from normfold.verify import decisions, metrics, overflow, precision, saturation
 from normfold.verify.outcome import Outcome
 from normfold.verify.outputs import CHAOS, OutputCheck

@@ -11,8 +11,9 @@ from normfold.graph.dataflow import Dataflow
 from normfold.io.stored_model import StoredModel
 from normfold.io.tensors import Array
 from normfold.options import Feeds
+from normfold.providers import HOME
 from normfold.runners import stepwise
-from normfold.runners.runtime import HOME, Runtime
+from normfold.runners.runtime import Runtime
 from normfold.runners.torch import Call, TorchRunner
 from normfold.verify import metrics, precision
 

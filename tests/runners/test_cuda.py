@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 import normfold
+from normfold import providers
 from normfold.options import Settings
 from normfold.runners.child import onnxruntime_engine as engine
 from normfold.runners.runtime import Runtime
@@ -104,7 +105,8 @@ def test_cuda_session_is_exact_and_never_falls_back(monkeypatch):
     calls = []
     monkeypatch.setattr(engine, "_load_nvidia_libraries", lambda: calls.append("libraries"))
     monkeypatch.setattr(engine.ort, "InferenceSession", stand_in("CUDAExecutionProvider", calls))
-    assert engine.Session(b"", "cuda").placement() == ([], ["MaxPool"])
+    settings = providers.of("cuda").exact_options
+    assert engine.Session(b"", "cuda", settings=settings).placement() == ([], ["MaxPool"])
     exact = {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"}
     assert calls == ["libraries", ([("CUDAExecutionProvider", exact)], {"enable_fallback": 0})]
     monkeypatch.setattr(engine.ort, "InferenceSession", stand_in("CPUExecutionProvider", calls))

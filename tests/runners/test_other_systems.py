@@ -68,7 +68,7 @@ def test_runtime_that_loads_late_finds_no_pipe_on_standard_input(worker, tmp_pat
     source = "import os, stat; get_version = lambda: stat.S_ISFIFO(os.fstat(0).st_mode)"
     (tmp_path / "openvino.py").write_text(source)
     monkeypatch.syspath_prepend(tmp_path)
-    assert worker.call("version", "openvino") == "False"
+    assert worker.call("version", "openvino:openvino") == "False"
 
 
 @pytest.fixture
@@ -121,7 +121,7 @@ def test_interrupt_that_wakes_no_wait_ends_an_endless_run(worker, monkeypatch):
     model = parse("""g () => (float y) <bool yes = {1}, float x = {1}> {
         y = Loop("", yes, x) <body = b (int64 i, bool go, float a) => (bool on, float b)
         { on = Identity(go) b = Neg(a) }> }""")
-    worker.call("open", 0, model.SerializeToString(), "cpu")
+    worker.call("open", 0, model.SerializeToString(), "onnxruntime:cpu")
     child, ended_before = worker._started(), []
     monkeypatch.setattr(
         worker, "stop", lambda: ended_before.append(child.poll()) or Worker.stop(worker)
@@ -133,13 +133,13 @@ def test_interrupt_that_wakes_no_wait_ends_an_endless_run(worker, monkeypatch):
 
 
 def test_crash_code_is_given_as_windows_writes_it(worker, monkeypatch):
-    worker.call("version", "cpu")
+    worker.call("version", "onnxruntime:cpu")
     child = worker._started()
     child.kill()
     child.wait()
     monkeypatch.setattr(child, "returncode", 3221225477)
     with pytest.raises(Crash, match="0xc0000005"):
-        worker.call("version", "cpu")
+        worker.call("version", "onnxruntime:cpu")
 
 
 def test_log_in_utf16_gives_a_readable_reason(monkeypatch):

@@ -13,6 +13,8 @@ from normfold.graph.facts import constants, dims, onnx_shapes
 from normfold.graph.facts.dims import Dim, Shape, Typed
 from normfold.graph.facts.facts import Facts
 from normfold.io import tensors
+from normfold.ops import table
+from normfold.ops.record import Trait
 
 _SAME_TYPED = nodes.ARITHMETIC | nodes.COMPARISONS | {"Max", "Min", "Sum", "Mean", "And", "Or"}
 _BROADCASTING = _SAME_TYPED | {"Pow", "PRelu", "Where"}
@@ -32,6 +34,10 @@ def infer(node: ir.Node, facts: Facts) -> list[Typed]:
             found = [(tensor.dtype, tensors.dims(tensor))]
         elif nodes.onnxruntime_norm(node) not in ("", "EmbedLayerNormalization"):
             found = _onnxruntime_norm(node, facts)
+        elif Trait.LIKE_ITS_INPUT in table.of(node):
+            x = nodes.operand(node)
+            rank = facts.rank(x)
+            found = [(facts.dtype(x), None if rank is None else dims.fresh_shape(rank))]
         elif kind in _RULES:
             found = [(_output_type(node, facts), _RULES[kind](node, facts))]
         else:

@@ -3,18 +3,19 @@
 Most newer versions of an op only take more types, so a node fits if the older schema accepts it.
 """
 
-import math
-from collections.abc import Callable
 from typing import Any
 
 import onnx
 import onnx_ir as ir
 
 from normfold.graph import nodes
+from normfold.graph.expand import expanded
 from normfold.graph.facts.facts import Facts
 from normfold.graph.opset.adapters import Results, obstacle
 from normfold.graph.opset.all_axes import for_all_axes, names_axes
-from normfold.graph.patch import Operand, Patch, Step, constant, copy_of, make, outputs_of
+from normfold.graph.patch import Patch, Step, constant, copy_of, outputs_of
+from normfold.ops import table
+from normfold.ops.record import Trait
 
 # Values of an old attribute that came with a later opset.
 _NEW_VALUES = {
@@ -50,10 +51,9 @@ def _schema(op_type: str, opset: int) -> onnx.defs.OpSchema:
 def _lowered(node: ir.Node, facts: Facts, opset: int) -> Results | None:
     kind = node.op_type
     if not onnx.defs.has(kind, opset):
-        dtype = facts.dtype(nodes.operand(node)) if node.inputs else None
-        if kind not in _SPELLED_OUT or dtype is None:
+        if Trait.UNARY not in table.of(node) or table.of(node).expansion is None:
             raise obstacle(node, f"does not exist in opset {opset}")
-        return {node.outputs[0]: _SPELLED_OUT[kind](node, lambda n: constant(n, dtype))}
+        return expanded(node, facts, opset)
     step = _respelled(node, facts, opset)
     _drop_new_defaults(step, facts.opset, opset)
     if problem := _misfit(step, facts, opset):
@@ -132,28 +132,3 @@ def _misfit(step: Step, facts: Facts, opset: int) -> str | None:
         ):
             return f"works on {dtype.name.lower()}"
     return None
-
-
-_Number = Callable[[float], Operand]
-
-
-def _gelu(node: ir.Node, number: _Number) -> Operand:
-    """As torch exports it below opset 20, which runtimes fuse."""
-    x = nodes.operand(node)
-    curve = make("Erf", make("Div", x, number(math.sqrt(2))))
-    if nodes.attribute(node, "approximate") == "tanh":
-        cubic = make("Add", x, make("Mul", make("Pow", x, number(3)), number(0.044715)))
-        curve = make("Tanh", make("Mul", cubic, number(math.sqrt(2 / math.pi))))
-    return make("Mul", make("Mul", x, make("Add", curve, number(1))), number(0.5))
-
-
-def _mish(node: ir.Node, number: _Number) -> Operand:
-    return make("Mul", node.inputs[0], make("Tanh", make("Softplus", node.inputs[0])))
-
-
-def _swish(node: ir.Node, number: _Number) -> Operand:
-    x, alpha = nodes.operand(node), nodes.attribute(node, "alpha", 1.0)
-    return make("Mul", x, make("Sigmoid", x if alpha == 1 else make("Mul", x, number(alpha))))
-
-
-_SPELLED_OUT = {"Gelu": _gelu, "Mish": _mish, "Swish": _swish}

@@ -95,8 +95,7 @@ def _loss(context: Context, version: int, op_types: Set[str]) -> str | None:
     """What the model would lose in that opset, on its target or where it is checked."""
     old, runtime = context.facts.opset, context.runtime
     checker = catalog.for_checks(runtime.settings.providers, runtime.installed("onnxruntime"))
-    is_checked_there = runtime.settings.providers != ["openvino"]
-    for target in (context.target, checker)[: 1 + is_checked_there]:
+    for target in (context.target, checker):
         if not target.allows(version):
             return f"the {target.name} that runs the checks loads none above {target.max_opset}"
         for kind, lost in target.kernels_lost(op_types, old, version).items():

@@ -1,6 +1,5 @@
 """Write a recognised norm in a given form."""
 
-from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -10,7 +9,7 @@ from normfold.analysis import layout as layouts
 from normfold.analysis.norms.find import Head, Norm, View
 from normfold.analysis.norms.polynomial import number
 from normfold.graph import nodes
-from normfold.graph.patch import Operand, Patch, constant, ints, make
+from normfold.graph.patch import Operand, Patch, constant, make, mean_over
 from normfold.io import tensors
 from normfold.passes import weights
 from normfold.passes.fuse import safeguards
@@ -162,10 +161,3 @@ class Emitter:
 
     def patch(self, head: Head, result: Operand) -> Patch:
         return Patch({head.value: result}, self.norm.assumed)
-
-
-def mean_over(x: Operand, axes: Sequence[int], opset: int) -> Operand:
-    """With the default spelled out, as onnxruntime's transformer optimizer looks for it."""
-    if opset < 18:
-        return make("ReduceMean", x, axes=list(axes), keepdims=1)
-    return make("ReduceMean", x, ints(axes), keepdims=1)

@@ -18,9 +18,9 @@ from normfold.io import tensors
 from normfold.io.tensors import Array
 from normfold.options import Feeds
 from normfold.passes.jobs import Context
+from normfold.providers import HOME
 from normfold.runners import stepwise
 from normfold.runners.model import ModelRunner
-from normfold.runners.runtime import HOME
 
 _MAX_RATIO = 10  # The kernel's error is 0.02 at 100 and goes with the square, so 2e-4 here.
 _SAMPLES = 2  # The second made-up one has no padding.

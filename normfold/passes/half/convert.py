@@ -1,12 +1,11 @@
 """Convert a model to float16. Its inputs and outputs keep their types, and weights stream."""
 
-from collections import defaultdict
-
 import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx import TensorProto
 
+from normfold.graph.retype import Retyper
 from normfold.io import protos, tensors
 from normfold.io.stored_model import StoredModel
 from normfold.io.tensors import LARGEST_HALF
@@ -24,9 +23,8 @@ class Converter:
         old = self._flow.model
         self._result = StoredModel(protos.copied(old.proto), dict(old.weights), old.origin)
         self._overridable = {info.name for info in old.proto.graph.input}
-        self._nodes: list[onnx.NodeProto] = []
-        # The names under which each float32 tensor of the old model is to be had, by type.
-        self._names: dict[str, dict[int, str]] = defaultdict(dict)
+        self._retyper = Retyper(lambda name: _FLOAT if self._is_float(name) else None)
+        self._nodes = self._retyper.nodes
 
     def run(self) -> StoredModel:
         flow, graph = self._flow, self._result.proto.graph
@@ -40,7 +38,7 @@ class Converter:
         del graph.node[:]
         graph.node.extend(self._nodes)
         for info in graph.value_info:
-            if self._names.get(info.name, {}).get(_HALF) == info.name:
+            if self._retyper.forms(info.name).get(_HALF) == info.name:
                 info.type.tensor_type.elem_type = _HALF
         protos.drop_unread_constants(graph)
         return self._result
@@ -66,20 +64,21 @@ class Converter:
         floats = [name for name in node.output if self._is_float(name)]
         read = [name for name in node.input if name in self._flow.dynamic and self._is_float(name)]
         # An op that only looks at floats, as Shape or ArgMax does, takes them as they come.
-        comes_half = any(_HALF in self._names[name] for name in read)
+        comes_half = any(_HALF in self._retyper.forms(name) for name in read)
         is_half = index not in self._wide and (bool(floats) or comes_half)
         inputs, outputs = half_ports(node.op_type, self._flow.model.opset)
         for name in self._flow.reads[index] if any(protos.subgraphs(node)) else ():
             self._as(name, _FLOAT)  # A body reads it under its own name.
         for at, name in enumerate(node.input):
-            if node.op_type == "Cast" and is_half and floats and _HALF not in self._names[name]:
+            is_cast_to_half = node.op_type == "Cast" and is_half and floats
+            if is_cast_to_half and _HALF not in self._retyper.forms(name):
                 continue  # It narrows by itself.
             is_narrow = is_half and inputs[min(at, len(inputs) - 1)]
             node.input[at] = self._as(name, _HALF if is_narrow else _FLOAT)
         for at, name in enumerate(node.output):
             if is_half and name in floats and outputs[min(at, len(outputs) - 1)]:
                 is_kept = name in self._flow.outputs or self._is_read_by_a_body(name)
-                node.output[at] = self._names[name][_HALF] = f"{name}/float16" if is_kept else name
+                node.output[at] = self._retyper.write(name, _HALF, keep_name=not is_kept)
         for attribute in node.attribute if is_half and floats else ():
             if attribute.name == "to":
                 attribute.i = _HALF
@@ -97,29 +96,15 @@ class Converter:
         )
 
     def _as(self, name: str, dtype: int) -> str:
-        if not name or not self._is_float(name):
-            return name
-        own = self._names[name]
-        if not own:
-            own[_FLOAT] = name
-        if dtype not in own:
-            stored = self._half_constant(name) if dtype == _HALF else None
-            own[dtype] = stored or self._cast(name, dtype)
-        return own[dtype]
-
-    def _cast(self, name: str, dtype: int) -> str:
-        (source,) = self._names[name].values()
-        result = (
-            f"{name}/float16" if dtype == _HALF else f"{name}/float32" if source == name else name
-        )
-        self._nodes.append(
-            onnx.helper.make_node("Cast", [source], [result], to=dtype, name=f"{result}/Cast")
-        )
-        return result
+        forms = self._retyper.forms(name)
+        is_new = forms and dtype == _HALF and dtype not in forms
+        if is_new and (stored := self._half_constant(name)):
+            forms[dtype] = stored
+        return self._retyper.read(name, dtype)
 
     def _half_constant(self, name: str) -> str | None:
         """A weight stored in float16, behind the same Transposes as before; None for any other."""
-        flow, result = self._flow, f"{name}/float16"
+        flow, result = self._flow, self._retyper.name_for(name, _HALF)
         if name in flow.dynamic or name in self._overridable:
             return None
         node = flow.nodes[flow.position[name]] if name in flow.position else None

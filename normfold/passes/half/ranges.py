@@ -16,9 +16,10 @@ from normfold.io import tensors
 from normfold.io.stored_model import StoredModel
 from normfold.io.tensors import MASKED, Array
 from normfold.options import Feeds
+from normfold.providers import HOME
 from normfold.runners import half, stepwise
 from normfold.runners.model import StreamingRunner
-from normfold.runners.runtime import HOME, Runtime
+from normfold.runners.runtime import Runtime
 
 _MADE_UP = 3  # Samples; the last has negative numbers.
 # These pass a weight on as it is, so it need not be run through them.

@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from normfold.graph import epsilons
 from normfold.graph.nodes import DATA_OPERANDS
 from normfold.io import protos
 from normfold.io.stored_model import StoredModel
@@ -14,8 +15,6 @@ from normfold.passes.half.constants import Use, scaled_name
 from normfold.passes.half.ranges import Ranges
 from normfold.passes.half.regions import Regions
 from normfold.passes.half.roles import SKIP_NORMS, SKIP_SUM, Kind, Role, Roles
-
-_USUAL_EPSILON, _SKIP_EPSILON = 1e-5, 1e-12  # Of a norm op that states none.
 
 
 class Rescaled(NamedTuple):
@@ -159,7 +158,6 @@ def _scale_epsilon(node: onnx.NodeProto, exponent: int) -> None:
     """norm(k·x, k²·ε) == norm(x, ε)."""
     stated = next((a for a in node.attribute if a.name == "epsilon"), None)
     if stated is None:
-        usual = _SKIP_EPSILON if node.op_type in SKIP_NORMS else _USUAL_EPSILON
-        node.attribute.append(onnx.helper.make_attribute("epsilon", usual))
+        node.attribute.append(onnx.helper.make_attribute("epsilon", epsilons.of_norm(node)))
         stated = node.attribute[-1]
     stated.f *= 4.0**exponent

@@ -7,7 +7,7 @@ import onnx
 
 from normfold.graph import nodes
 from normfold.graph.dataflow import Dataflow
-from normfold.io import protos, tensors
+from normfold.io import protos
 from normfold.passes.half.ranges import Ranges
 
 # f(k·x) = k·f(x), for these inputs; None stands for all.
@@ -115,7 +115,7 @@ class Roles:
         op, first = node.op_type, node.input[0] if node.input else ""
         power = {"Sqrt": 0.5, "Reciprocal": -1.0, "ReduceSumSquare": 2.0}.get(op)
         if op == "Pow":
-            power = self.number(node.input[1])
+            power = self.flow.number(node.input[1])
         if op == "ReduceL2":  # Its squares are inside, so it is scaled like them.
             return Role(Kind.SQUARE, (0,))
         if op == "Mul" and node.input[1] == first:
@@ -126,12 +126,6 @@ class Roles:
             return None
         assert power is not None
         return Role(Kind.SQUARE if power == 2 else Kind.POWER, (0,), power=power)
-
-    def number(self, name: str) -> float | None:
-        stored = None if name in self.flow.dynamic else self.flow.stored(name)
-        if stored is None or any(length != 1 for length in stored.dims):
-            return None
-        return float(tensors.read(self.flow.model.tensor(stored)).item())
 
     def _linear(self, node: onnx.NodeProto) -> Role | None:
         op = node.op_type

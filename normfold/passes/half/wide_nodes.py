@@ -8,6 +8,8 @@ import onnx
 from normfold.graph import nodes
 from normfold.io import protos
 from normfold.io.tensors import LARGEST_HALF, SMALLEST_HALF
+from normfold.ops import table
+from normfold.ops.record import Trait
 from normfold.passes.half import constants
 from normfold.passes.half.ranges import Ranges
 
@@ -71,7 +73,7 @@ def _angles(ranges: Ranges) -> set[int]:
     flow, found = ranges.flow, set[int]()
     learned, integers = set[str](), flow.dynamic - ranges.sizes.keys()
     for node, reads in zip(flow.nodes, flow.reads):
-        is_layer = nodes.is_linear_in_any_form(node.op_type) and flow.dynamic.intersection(reads)
+        is_layer = Trait.LINEAR in table.of(node) and flow.dynamic.intersection(reads)
         if is_layer or not learned.isdisjoint(reads[: nodes.DATA_OPERANDS.get(node.op_type)]):
             learned.update(node.output)
         elif node.op_type in ("Sin", "Cos"):

@@ -72,7 +72,7 @@ def _norm(square: int, roles: Roles) -> _Norm | None:
     if (mean.op_type, shift.op_type) != ("ReduceMean", "Add") or last.op_type not in ("Mul", "Div"):
         return None
     keeps_axes = all(a.i for a in mean.attribute if a.name == "keepdims")
-    epsilon = roles.number(shift.input[shift.input[0] == mean.output[0]]) or 0
+    epsilon = roles.flow.number(shift.input[shift.input[0] == mean.output[0]]) or 0
     at = int(last.input[0] == flow.nodes[chain[-2]].output[0])
     power = math.prod(roles.all[index].power for index in chain[3:-1])
     divides = (power, at) == (0.5, 0) if last.op_type == "Div" else power == -0.5

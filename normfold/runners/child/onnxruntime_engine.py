@@ -19,7 +19,6 @@ import onnxruntime as ort
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _ALIASES = {"directml": "dml"}
-_EXACT_CUDA = {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"}
 _BFLOAT16 = 16  # Its number among ONNX's types.
 _OWN_ENVIRONMENT = (
     'install "onnxruntime-gpu[cuda,cudnn]" alone in an environment of its own, '
@@ -135,6 +134,7 @@ class Session:
         provider: str,
         *,
         outputs: Sequence[str] = (),
+        settings: dict[str, str] | None = None,
         folder: str = "",
         optimized: bool = False,
         timed: bool = False,
@@ -173,7 +173,7 @@ class Session:
             options.add_session_config_entry(key, value)
         for library in custom_ops:
             options.register_custom_ops_library(library)
-        wanted = (self._name, _EXACT_CUDA if self._name == _CUDA and not timed else {})
+        wanted = (self._name, settings or {})
         self._session = ort.InferenceSession(model, options, [wanted], enable_fallback=0)
         self._session.disable_fallback()
         if (made := self._session.get_providers()[0]) != self._name:

@@ -9,9 +9,6 @@ from typing import Any
 
 import numpy as np
 
-# Checks are about the graph, so the CPU must not lower its precision on its own.
-_EXACT = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"}
-
 
 @cache
 def _openvino() -> Any:
@@ -54,12 +51,12 @@ class Session:
         provider: str,
         *,
         outputs: Sequence[str],
-        timed: bool = False,
+        settings: dict[str, str] | None = None,
         threads: int = 0,
         **ignored: Any,
     ) -> None:
         known = _core().get_property("CPU", "SUPPORTED_PROPERTIES")
-        config = {key: value for key, value in _EXACT.items() if key in known and not timed}
+        config = {key: value for key, value in (settings or {}).items() if key in known}
         config |= {"INFERENCE_NUM_THREADS": str(threads)} if threads else {}
         compiled = _core().compile_model(_core().read_model(model), "CPU", config)
         self._request, self._outputs = compiled.create_infer_request(), outputs

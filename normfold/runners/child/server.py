@@ -25,9 +25,12 @@ def sampled_places(size: int) -> Any:
 
 
 def _engine(provider: str) -> Any:
-    """The module for a provider's runtime. It has `version`, `why_not` and a class `Session`."""
-    name = "openvino" if provider == "openvino" else "onnxruntime"
-    return import_module(f".{name}_engine", __package__)
+    """The module for ENGINE:NAME. It has `version`, `why_not`, `device` and a class `Session`."""
+    return import_module(f".{provider.partition(':')[0]}_engine", __package__)
+
+
+def _name(provider: str) -> str:
+    return provider.partition(":")[2]
 
 
 class Server:
@@ -44,17 +47,17 @@ class Server:
 
     def why_not(self, provider: str, trial: bytes) -> str | None:
         """What keeps the provider from running a small model, and the way out."""
-        reason: str | None = _engine(provider).why_not(provider, trial)
+        reason: str | None = _engine(provider).why_not(_name(provider), trial)
         return reason
 
     def device(self, provider: str) -> str:
-        return str(_engine(provider).device(provider))
+        return str(_engine(provider).device(_name(provider)))
 
     def open(self, key: int, model: bytes | str, provider: str, **options: Any) -> float:
         """Loads a model or a file. Returns the seconds that it took."""
         session_class = _engine(provider).Session
         start = time.perf_counter()
-        self._sessions[key] = session_class(model, provider, **options)
+        self._sessions[key] = session_class(model, _name(provider), **options)
         return time.perf_counter() - start
 
     def close(self, key: int) -> None:

@@ -4,15 +4,16 @@ import heapq
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from normfold.graph import nodes as ops
 from normfold.graph.dataflow import Dataflow
+from normfold.ops import table
+from normfold.ops.record import Trait
 from normfold.verify.layers.pairing import Pairer, Pairs
 
 _MAX_WIDENINGS = 48  # Steps by which a segment may grow to start from common tensors.
 _MAX_LONGER = 32  # Nodes by which it may grow to end at a later one.
 # These do not see some changes of their input: a shift, a scale, or what lies below zero.
 FORGETFUL = {"Softmax", "LogSoftmax", "Relu", "Clip", "Max", "Sub", "Div", "LpNormalization"}
-FORGETFUL |= ops.FUSED_NORMS | ops.ONNXRUNTIME_NORMS.keys()
+FORGETFUL |= table.names(Trait.NORM)
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from normfold.graph import nodes
 from normfold.graph.dataflow import Dataflow
 from normfold.io import protos, tensors
+from normfold.ops import table
 from normfold.options import Feeds
 from normfold.verify.layers.thresholds import numbers
 from normfold.verify.probes import WHITE
@@ -43,7 +43,7 @@ def _guards(flow: Dataflow) -> Counter[str]:
         if op in ("Add", "Max", "Clip"):
             constants = (number for name in node.input for number in numbers(name, flow))
             found["ε"] += any(0 < number <= _LARGEST_GUARD for number in constants)
-        found["ε"] += op in nodes.FUSED_NORMS or op in nodes.ONNXRUNTIME_NORMS
+        found["ε"] += bool(table.of(node).norm)
         found["NaN"] += op == "IsNaN"
     return found
 

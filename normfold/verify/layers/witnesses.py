@@ -13,13 +13,14 @@ from functools import cached_property
 import numpy as np
 
 from normfold.errors import Crash, OutOfMemory, RunError
-from normfold.graph import nodes
 from normfold.graph.dataflow import Dataflow
 from normfold.inputs import files, generate
 from normfold.inputs.generate import Generator, Sample
 from normfold.inputs.samples import Samples, made_up
 from normfold.inputs.sizes import Implied
 from normfold.io import tensors
+from normfold.ops import table
+from normfold.ops.record import Trait
 from normfold.options import Feeds
 from normfold.records import Comparison, Verdict
 from normfold.runners import stepwise
@@ -167,7 +168,7 @@ class Search:
         """Whether weights stand between the model's inputs and the operand."""
         flow = self._flow(threshold)
         behind = (flow.nodes[index] for index in flow.behind([threshold.operand], ())[0])
-        is_weighted = any(nodes.is_linear_in_any_form(node.op_type) for node in behind)
+        is_weighted = any(Trait.LINEAR in table.of(node) for node in behind)
         return is_weighted and threshold.operand in flow.varying
 
     def _with_values_at(self, threshold: Threshold) -> Iterator[Feeds]:

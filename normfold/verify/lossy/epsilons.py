@@ -10,9 +10,9 @@ from normfold.errors import RunError
 from normfold.graph.dataflow import Dataflow
 from normfold.io import tensors
 from normfold.options import Feeds
+from normfold.providers import HOME
 from normfold.runners import half
 from normfold.runners.model import ModelRunner
-from normfold.runners.runtime import HOME
 from normfold.verify.layers.thresholds import numbers
 from normfold.verify.lossy.judge import Span
 from normfold.verify.lossy.noise import Noise

@@ -1,0 +1,27 @@
+"""Find the small numbers that keep a root, a logarithm or a division away from zero."""
+
+from collections.abc import Iterable
+
+import onnx
+
+from normfold.graph.dataflow import Dataflow
+from normfold.ops import table
+
+LARGEST = 1e-2  # Trained norms have up to 1e-3. A larger constant is no ε.
+_GUARDING = ("Add", "Max", "Clip")
+
+
+def among(flow: Dataflow, indices: Iterable[int]) -> list[float]:
+    """The ε of each of these nodes that has one: a norm's own, or a small addend or lower bound."""
+    found = []
+    for node in (flow.nodes[index] for index in indices):
+        if (own := of_norm(node)) is not None:
+            found.append(own)
+        elif node.op_type in _GUARDING:
+            found += (a.f for a in node.attribute if a.name == "min")
+            found += filter(None, map(flow.number, node.input[:2]))
+    return [number for number in found if 0 < number < LARGEST]
+
+
+def of_norm(node: onnx.NodeProto) -> float | None:
+    return next((a.f for a in node.attribute if a.name == "epsilon"), table.of(node).epsilon)
