@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -18,6 +19,7 @@ from normfold.io.stored_model import StoredModel
 MAX_PROBE_ELEMENTS = 1 << 28  # A gigabyte in float32.
 # Ops that do the same at every position, so that a crop of their input tests all of them.
 _POSITIONLESS = nodes.ARITHMETIC | {"Conv", "ConvTranspose", "BatchNormalization", "Relu", "Cast"}
+_JOINING = ("Concat", "ScatterND")  # The sizes of their operands must fit each other.
 _CROP = 12  # Wider than the usual kernels, so that some positions see no padding.
 
 
@@ -30,20 +32,30 @@ class PatchPieces:
         self.outputs = list(self._results)
         # One branch of a patch may read what another replaces.
         self._read = [v for v in map(facts.current, patch.inputs()) if v not in self._results]
-        cut = [value for value in self._read if facts.is_activation(value)]
+        self._cut = [value for value in self._read if facts.is_activation(value)]
         self._twins: dict[ir.Value, ir.Value] = {}
+        made = (step.op_type for step in patch.steps() if step.twin is None)
+        self.writes_a_norm = not nodes.FUSED_NORMS.isdisjoint(made)
+        self._cut_out(self._is_size, nodes.data_operands)
+        self._measures = self._has_sizes_that_must_fit()
+        if self._measures:
+            inside = {value for node in self._nodes for value in node.outputs}
+            self._cut_out(partial(self._is_only_measured, inside=inside), _read_or_measured)
+
+    def _cut_out(
+        self, is_given: Callable[[ir.Value], bool], reads: Callable[[ir.Node], list[ir.Value]]
+    ) -> None:
+        cut, facts = dict.fromkeys(self._cut), self._facts
 
         def stops(value: ir.Value) -> bool:
-            if value in self.outputs:  # Also one that holds sizes: it is what is checked.
+            if value in self._results:  # Also one that holds sizes: it is what is checked.
                 return False
             if value not in cut:
                 self._twins.update((value, item) for item in cut if nodes.are_twins(value, item))
-            return value in cut or value in self._twins or self._is_size(value)
+            return value in cut or value in self._twins or is_given(value)
 
         self._nodes, sources = extract.behind(
-            self.outputs,
-            lambda value: None if stops(value) else value.producer(),
-            nodes.data_operands,
+            self.outputs, lambda value: None if stops(value) else value.producer(), reads
         )
         self._sources = [v for v in dict.fromkeys([*sources, *self._read]) if v not in self._twins]
         self.inputs = [
@@ -54,6 +66,25 @@ class PatchPieces:
         self.size_lists = list(filter(self._is_size, self._sources))
         made = (step.op_type for step in patch.steps() if step.twin is None)
         self.new_norms = nodes.FUSED_NORMS.intersection(made)
+
+    def _has_sizes_that_must_fit(self) -> bool:
+        """Whether only the old nodes read sizes, and build from them what they join to a tensor.
+
+        Made-up sizes would not do: nothing says that one of them is another plus 2.
+        """
+        facts = self._facts
+        sizes = [v for v in self._sources if v in facts.sizes and not facts.is_constant(v)]
+        active = (node for node in self._nodes if facts.is_activation(node.outputs[0]))
+        joins = any(node.op_type in _JOINING for node in active)
+        return joins and bool(sizes) and not any(value in self._read for value in sizes)
+
+    def _is_only_measured(self, value: ir.Value, inside: set[ir.Value]) -> bool:
+        """Whether the way back from a size ends here: at a fixed one, or at a tensor outside."""
+        facts = self._facts
+        if not facts.is_activation(value):
+            return facts.is_constant(value) and self._is_size(value)
+        is_float = facts.dtype(value) in tensors.FLOAT_TYPES
+        return is_float and value not in inside and nodes.op(value.producer()) != "Slice"
 
     def values(self) -> list[ir.Value]:
         """All of which the rule or this check may have relied on some fact."""
@@ -70,7 +101,7 @@ class PatchPieces:
         if kinds <= _POSITIONLESS and kinds & nodes.LINEAR_OPS:
             yield Sizes(fixed, _CROP, 0), True
         yield Sizes(fixed, 5, 1), False
-        for size in (8, 32, 96):
+        for size in (8,) if self._measures else (8, 32, 96):  # A larger one would fit no better.
             yield Sizes(fixed, size, 0), False
         # Sizes that look unrelated may have to fit each other, as they did in a real run.
         yield Sizes((*fixed, seen), 1, 0), False
@@ -147,6 +178,10 @@ class PatchPieces:
                 if value.const_value is not None:
                     piece.add_constant(value.name or "", value.const_value)
         return piece.model
+
+
+def _read_or_measured(node: ir.Node) -> list[ir.Value]:
+    return nodes.data_operands(node) or nodes.operands(node)
 
 
 class Sizes(dict[int, int]):

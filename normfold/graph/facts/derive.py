@@ -26,10 +26,29 @@ def learn_node(node: ir.Node, facts: Facts) -> None:
         for dim in after[2:]:
             if dim not in before:
                 facts.learn_nonzero(dim)
+    if nodes.op(node) in ("Pad", "Conv"):
+        _learn_growth(node, facts)
     if constants.is_constant(node, facts.constants):
         facts.constants.update(node.outputs)
     elif (entries := shape_values.infer(node, facts)) is not None:
         facts.learn_sizes(node.outputs[0], entries)
+
+
+def _learn_growth(node: ir.Node, facts: Facts) -> None:
+    """So that a size which a tracer fixed behind a Pad or a 1×1 Conv tells the size before it."""
+    before, after = (facts.shape(v) or () for v in (nodes.operand(node), node.outputs[0]))
+    if node.op_type == "Pad":
+        pads = facts.ints(node, "pads", 1) or ()
+    else:
+        kernel = (facts.shape(nodes.operand(node, 1)) or ())[2:]
+        if {*kernel, *nodes.attribute(node, "strides", ())} != {1}:
+            return
+        before, after = before[2:], after[2:]
+        pads = nodes.attribute(node, "pads", [0] * 2 * len(kernel))
+    if len(pads) == 2 * len(before) and (node.op_type == "Conv" or not node.inputs[3:]):
+        for old, new, first, last in zip(before, after, pads, pads[len(before) :]):
+            if new != old and not isinstance(new, int):
+                facts.grown[new] = old, first + last
 
 
 def _learn_graph(graph: ir.Graph, owner: ir.Node | None, facts: Facts) -> None:

@@ -34,9 +34,11 @@ class Facts:
         # The size that a symbol must have for the model to make sense, where an op implies one.
         self.implied: dict[Dim, int] = {}
         self.required: dict[Dim, int] = {}  # Those that a weight dictates; a broadcast only hints.
+        self.grown: dict[Dim, tuple[Dim, int]] = {}  # A length that is another plus a number.
         self._nonzero: set[int] = set()  # Symbols that never stand for 0.
         self._broadcasts: dict[frozenset[Dim], Dim] = {}
         self._members: dict[Dim, frozenset[Dim]] = {}
+        self._slices: dict[tuple[Dim, int, int, int], Dim] = {}
         self._arrays: dict[ir.Value, Array] = {}
         self._replaced: dict[ir.Value, ir.Value] = {}
 
@@ -196,9 +198,16 @@ class Facts:
                 self.learn_nonzero(self._broadcasts[members])
         return self._broadcasts[members]
 
+    def sliced(self, dim: Dim, span: slice) -> Dim:
+        """Equal slices of equal lengths are equally long."""
+        return self._slices.setdefault((dim, span.start, span.stop, span.step), dims.fresh())
+
     def imply(self, dim: Dim, size: Dim) -> None:
-        if not isinstance(dim, int) and isinstance(size, int):
-            self.implied.setdefault(dim, size)
+        while isinstance(size, int) and not isinstance(dim, int) and dim not in self.implied:
+            self.implied[dim] = size
+            if dim in self.grown and size > self.grown[dim][1]:
+                dim, added = self.grown[dim]
+                size -= added
 
     def require(self, dim: Dim, size: Dim) -> None:
         self.imply(dim, size)

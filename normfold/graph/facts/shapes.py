@@ -21,6 +21,7 @@ _BROADCASTING = _SAME_TYPED | {"Pow", "PRelu", "Where"}
 _SHAPE_KEEPING = nodes.UNARY_OPS | nodes.CASTS | nodes.FUSED_NORMS | {"BatchNormalization"}
 _TYPE_KEEPING = nodes.ARITHMETIC | nodes.UNARY_OPS | nodes.REDUCTIONS | nodes.LAYOUT_OPS | {"Pow"}
 _MAX_RANK = 32  # A longer list of sizes is no shape.
+SLICE_END = 2**31 - 1  # Exporters write this, or more, for "to the end".
 
 
 def infer(node: ir.Node, facts: Facts) -> list[Typed]:
@@ -38,6 +39,8 @@ def infer(node: ir.Node, facts: Facts) -> list[Typed]:
             x = nodes.operand(node)
             rank = facts.rank(x)
             found = [(facts.dtype(x), None if rank is None else dims.fresh_shape(rank))]
+        elif (length := counts_up_to(node, facts)) is not None:
+            found = [(ir.DataType.INT64, (length,))]
         elif kind in _RULES:
             found = [(_output_type(node, facts), _RULES[kind](node, facts))]
         else:
@@ -183,11 +186,23 @@ def _slice(node: ir.Node, facts: Facts) -> Shape | None:
             span = slice(starts[index], ends[index], steps[index] if steps else 1)
             if isinstance(size, int):
                 # Going backward, runtimes clamp these ends in other ways than Python does.
-                if span.step > 0 or (span.start >= -size and span.stop < 2**31 - 1):
+                if span.step > 0 or (span.start >= -size and span.stop < SLICE_END):
                     result[axis] = len(range(size)[span])
-            elif span.start == 0 and span.stop >= 2**31 - 1 and span.step == 1:
+            elif span.start == 0 and span.stop >= SLICE_END and span.step == 1:
                 result[axis] = size
+            else:
+                result[axis] = facts.sliced(size, span)
     return tuple(result)
+
+
+def counts_up_to(node: ir.Node, facts: Facts) -> Dim | None:
+    """The length of a Range 0, 1, 2, … that ends at a size."""
+    if nodes.op(node) != "Range" or facts.dtype(nodes.operand(node)) != ir.DataType.INT64:
+        return None
+    start, limit, step = node.inputs
+    sizes = _sizes_in(limit, facts) if (facts.scalar(start), facts.scalar(step)) == (0, 1) else None
+    length = sizes[0] if sizes else None
+    return None if length is None or dims.parts(length).coefficient < 0 else length
 
 
 def _resize(node: ir.Node, facts: Facts) -> Shape | None:
