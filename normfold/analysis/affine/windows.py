@@ -48,6 +48,11 @@ class Window:
         return self == Window.pointwise(self.outputs, self.inputs, self.groups, len(self.offsets))
 
     @property
+    def sees_only_zeros_outside(self) -> bool:
+        """Whether further outputs, before the first or after the last, would read only padding."""
+        return all(len(taps) == 1 for taps in self.offsets) and min(self.pads, default=0) >= 0
+
+    @property
     def work(self) -> float:
         """For one position of the output."""
         outputs, inputs, *sizes = self.shape
@@ -104,6 +109,17 @@ class Kernel:
         zeros = np.zeros(channels)
         return cls(window, (scale + zeros).reshape(window.shape), shift + zeros)
 
+    @classmethod
+    def identity(cls, channels: int, rank: int) -> "Kernel":
+        return cls.diagonal(np.ones(1), np.zeros(1), channels, rank)
+
+    @classmethod
+    def padding(cls, channels: int, before: list[int], after: list[int]) -> "Kernel":
+        same = cls.identity(channels, len(before))
+        offsets = tuple(range(-count, 1 - count) for count in before)
+        slack = tuple(a + b - 1 for a, b in zip(before, after))
+        return replace(same, window=replace(same.window, offsets=offsets, slack=slack))
+
     def _by_group(self, groups: int) -> Array:
         """[groups, outputs, inputs, taps…], with zeros between its own finer groups."""
         own, (outputs, inputs, *taps) = self.window.groups, self.weight.shape
@@ -128,12 +144,15 @@ class Kernel:
             )
         return Kernel(window, weight, self.bias + other.bias)
 
-    def after(self, inner: "Kernel") -> "Kernel":
-        """Only if this one is not padded, or the inner one is pointwise and has no bias."""
-        window = self.window.after(inner.window)
+    def of_flat(self, levels: Array) -> Array:
+        """Its result where each channel of the input is at one level."""
         own = self.weight.reshape(self.window.groups, -1, *self.weight.shape[1:])
         sums = own.sum(tuple(range(3, own.ndim)))
-        bias = self.bias + (sums @ inner.bias.reshape(self.window.groups, -1, 1)).reshape(-1)
+        return np.asarray(self.bias + (sums @ levels.reshape(self.window.groups, -1, 1)).ravel())
+
+    def after(self, inner: "Kernel") -> "Kernel":
+        """This one's padding is taken to hold the inner one's bias, and to see nothing else."""
+        window, bias = self.window.after(inner.window), self.of_flat(inner.bias)
         if (
             self.window.is_pointwise
             and self.window.shape[1] == 1

@@ -1,33 +1,32 @@
 """Merge parallel branches: a sum of linear maps of one tensor is one linear map."""
 
-import math
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import onnx_ir as ir
 
-from normfold.analysis.affine import chains
+from normfold.analysis.affine import chains, frames
 from normfold.analysis.affine.chains import IDENTITY, ChannelAffine
-from normfold.analysis.affine.windows import Kernel, Window
+from normfold.analysis.affine.windows import Kernel
 from normfold.graph import nodes
 from normfold.graph.facts.facts import Facts
 from normfold.graph.patch import Operand, Patch, make
 from normfold.io import tensors
 from normfold.passes import cost, weights
-from normfold.passes.fold import absorb, layers
+from normfold.passes.findings import leave
+from normfold.passes.fold import absorb, layers, series
 from normfold.passes.fold.jobs import Folding
+from normfold.passes.fold.series import PASS
 from normfold.passes.jobs import Context, Job, Proposal
 from normfold.records import Site
-from normfold.remarks import Refusal
+from normfold.remarks import Reason, Refusal
 
-_PASS = 8  # Products that take as long as reading and writing one element.
 _MAX_TERMS = 64  # Of one sum; a longer one is merged in parts.
-_MAX_DEPTH = 8  # Layers and affines in one branch.
-_MAX_WEIGHT = 1 << 26  # Elements of a merged weight, which is held in memory.
+_MAX_DEPTH = 12  # Layers, borders and affines in one branch.
+_OF_A_BORDER = frames.VIEWS | {"Pad"}  # A path names only the last node of a border.
 
 
 @dataclass(eq=False)
@@ -60,18 +59,21 @@ class _Branch:
 def merge_branches(context: Context) -> Iterator[Job]:
     facts, folding = context.facts, context.shared(Folding)
 
-    def plan(root: ir.Node, sites: list[Site]) -> Proposal | None:
-        if (patch := _Sum(root, facts, folding.barriers).merged()) is None:
+    def merge(tree: _Sum, sites: list[Site]) -> Proposal | None:
+        if (patch := tree.merged()) is None:
             return None
-        dying = cost.dying(patch.results, patch.inputs(), facts)
+        dying = dict.fromkeys([*cost.dying(patch.results, patch.inputs(), facts), *tree.absorbed])
         sites += [site for node in dying for site in folding.sites.get(node, ())]
-        sites.append(context.findings.site("Branches", root.outputs[0], shared=False))
+        sites.append(context.findings.site("Branches", tree.output, shared=False))
         return Proposal([patch], "folded", patch.steps()[0].op_type)
 
     for node in context.walk("Merging branches", partial(_is_sum, facts=facts)):
         if node not in folding.barriers and not _goes_into_a_sum(node, facts):
-            sites: list[Site] = []
-            yield Job(partial(plan, node, sites), sites)
+            tree, sites = _Sum(node, facts, folding.barriers), list[Site]()
+            yield Job(partial(merge, tree, sites), sites)
+            if refusal := next(iter(tree.refusals.values()), None):
+                output = facts.current(tree.output)
+                leave(context.findings.site("Branches", output, shared=False), refusal)
 
 
 def _is_sum(node: ir.Node | None, facts: Facts) -> bool:
@@ -81,13 +83,6 @@ def _is_sum(node: ir.Node | None, facts: Facts) -> bool:
     return is_float and all(map(facts.is_activation, nodes.operands(node)))
 
 
-def _work(node: ir.Node, window: Window) -> float:
-    """A pool only adds, and an affine beside a layer would be folded into it anyway."""
-    if node.op_type == "AveragePool":
-        return math.prod(window.shape) + _PASS * window.outputs
-    return window.work + _PASS * window.outputs if node.op_type in nodes.LINEAR_OPS else 0
-
-
 def _goes_into_a_sum(node: ir.Node, facts: Facts) -> bool:
     reader = nodes.sole_reader(node.outputs[0])
     while reader is not None and chains.quiet_link(reader, facts):
@@ -95,21 +90,43 @@ def _goes_into_a_sum(node: ir.Node, facts: Facts) -> bool:
     return _is_sum(reader, facts)
 
 
+def _require_unshared(path: list[ir.Node]) -> None:
+    """What a branch computes may lead only to its end, and that only into the sum."""
+    if not path:
+        return
+    start, end = path[0].outputs[0], path[-1].outputs[0]
+    pending = [start if path[0].op_type == "Identity" else nodes.origin(start, frames.WRITING)]
+    for value in pending:
+        readers = nodes.readers(value)
+        if value is end:
+            is_own = nodes.sole_reader(value) is not None
+        else:
+            is_own = all(node in path or nodes.op(node) in _OF_A_BORDER for node in readers)
+            pending += [node.outputs[0] for node in readers if node.outputs[0] not in pending]
+        if value.is_graph_output() or not is_own:
+            raise Refusal(
+                Reason.ACTIVATION_SHARED, f"'{value.name}' is also needed outside its branch"
+            )
+
+
 class _Sum:
     """A tree of sums and affines, as terms and a shift. Nothing else reads what is inside it."""
 
     def __init__(self, root: ir.Node, facts: Facts, barriers: set[ir.Node]) -> None:
-        self._facts, self._barriers, self._output = facts, barriers, root.outputs[0]
+        self._facts, self._barriers, self.output = facts, barriers, root.outputs[0]
         self._terms: list[_Term] = []
         self._shifts: list[ChannelAffine] = []
+        self.absorbed: list[ir.Node] = []  # The layers of the branches that were merged.
+        self.refusals: dict[_Term, Refusal] = {}  # For branches that stay beside another.
         self._add_operands(root, IDENTITY)
 
-    def _inner(self, value: ir.Value) -> ir.Node | None:
+    def _maker(self, value: ir.Value) -> ir.Node | None:
         node = value.producer()
-        is_own = (
-            node is not None and node.graph is self._output.graph and node not in self._barriers
-        )
-        return node if is_own and nodes.sole_reader(value) is not None else None
+        is_own = node is not None and node.graph is self.output.graph
+        return node if is_own and node not in self._barriers else None
+
+    def _inner(self, value: ir.Value) -> ir.Node | None:
+        return self._maker(value) if nodes.sole_reader(value) is not None else None
 
     def _add_operands(self, node: ir.Node, scale: ChannelAffine) -> None:
         for index, value in enumerate(nodes.operands(node)):
@@ -132,7 +149,7 @@ class _Sum:
             self._add_operands(node, total.scale_only())
             return
         path, current = list[tuple[ir.Node, ir.Value]](), value
-        while (node := self._inner(current)) and len(path) < _MAX_DEPTH:
+        while (node := self._maker(current)) and len(path) < _MAX_DEPTH:
             if (source := layers.source(node, self._facts)) is None:
                 break
             path.append((node, current := source))
@@ -157,19 +174,23 @@ class _Sum:
                     results.append(
                         self._layer(source, kernel, sum((s.shift for s in own), kernel.bias))
                     )
-                except Refusal:  # Its type does not hold the weight.
+                except Refusal as refusal:  # Its type does not hold the weight.
+                    self.refusals[used[0]] = refusal
                     return None
+                for term in used:
+                    self.absorbed += term.nodes_from(source) or ()
+                    self.refusals.pop(term, None)
                 rest = [term for term in rest if term not in used]
         if not results:
             return None
-        dtype = absorb.float_type(self._output, self._facts)
+        dtype = absorb.float_type(self.output, self._facts)
         results += (absorb.plain(term.value, term.scale, dtype) for term in rest)
         total = results[0]
         for other in results[1:]:
             total = make("Add", total, other)
         for shift in shifts:
             total = absorb.plain(total, shift, dtype)
-        return Patch({self._output: total})
+        return Patch({self.output: total})
 
     def _best(self, source: ir.Value, terms: list[_Term]) -> tuple[Kernel, list[_Term]] | None:
         """The largest branch, with every other that it takes in for less than that one costs."""
@@ -177,7 +198,8 @@ class _Sum:
         kinds = {node.op_type for path in paths.values() for node in path}
         shape = self._facts.shape(source) or ()
         rank = 0 if kinds & layers.DENSE else len(shape) - 2
-        if len(paths) < 2 or not kinds & nodes.LINEAR_OPS or rank < 0 or not shape:
+        firsts = {path[0] if path else None for path in paths.values()}
+        if len(firsts) < 2 or not kinds & nodes.LINEAR_OPS or rank < 0 or not shape:
             return None
         told = (layers.input_channels(path[0], self._facts) for path in paths.values() if path)
         if not isinstance(channels := next(filter(None, told), shape[-1 - rank]), int):
@@ -189,13 +211,21 @@ class _Sum:
             for other in branches[at + 1 :]:
                 if self._line_up(kernel, other, first):
                     window = kernel.window.beside(other.kernel.window)
-                    if window.work + _PASS * window.outputs < work + other.work:
+                    if window.work + PASS * window.outputs < work + other.work:
                         kernel, used = kernel.plus(other.kernel), [*used, other.term]
-                        work = window.work + _PASS * window.outputs
+                        work = window.work + PASS * window.outputs
             has_layer = any(n.op_type in nodes.LINEAR_OPS for term in used for n in paths[term])
             if used[1:] and has_layer and min(kernel.window.pads, default=0) >= 0:
                 return kernel, used
+        if len(branches) == len(paths):
+            self.refusals.setdefault(branches[0].term, self._why_apart(branches))
         return None
+
+    def _why_apart(self, branches: list[_Branch]) -> Refusal:
+        first, *others = branches
+        if any(self._line_up(first.kernel, other, first) for other in others):
+            return Refusal(Reason.NO_FASTER_FORM, "one layer would be more work than these")
+        return Refusal(Reason.PADDING, "their windows do not line up for every size of input")
 
     def _line_up(self, merged: Kernel, other: _Branch, first: _Branch) -> bool:
         """Whether the two give the same number of outputs, at the same places, for any input."""
@@ -206,25 +236,23 @@ class _Sum:
         return own.slack == window.slack or (shapes[0] is not None and shapes[0] == shapes[1])
 
     def _branch(self, term: _Term, path: list[ir.Node], channels: int, rank: int) -> _Branch | None:
-        kernel, work = Kernel.diagonal(np.ones(1), np.zeros(1), channels, rank), 0.0
-        with suppress(Refusal):
-            for at, node in enumerate(path):
-                step = layers.kernel(node, kernel.window.outputs, rank, self._facts)
-                if step is None or np.prod(step.window.after(kernel.window).shape) > _MAX_WEIGHT:
-                    return None
-                # The zeros that a layer pads with would have to pass through those before it.
-                if any(step.window.pads) and (kernel.bias.any() or not kernel.window.is_pointwise):
-                    return None
-                work += _work(node, step.window)
-                kernel = step.after(kernel) if at else step
-            scale, outputs = term.scale, kernel.window.outputs
-            if scale.runs_along(-1 - rank) and scale.scale.size in (1, outputs):
-                scaled = Kernel.diagonal(scale.scale, np.zeros(1), outputs, rank).after(kernel)
-                return _Branch(term, scaled, work or _PASS * outputs)
-        return None
+        try:
+            _require_unshared(path)
+            found = series.composed(path, channels, rank, self._facts)
+        except Refusal as refusal:
+            self.refusals.setdefault(term, refusal)
+            return None
+        if found is None:
+            return None
+        (kernel, work), scale = found, term.scale
+        outputs = kernel.window.outputs
+        if not scale.runs_along(-1 - rank) or scale.scale.size not in (1, outputs):
+            return None
+        scaled = Kernel.diagonal(scale.scale, np.zeros(1), outputs, rank).after(kernel)
+        return _Branch(term, scaled, work or PASS * outputs)
 
     def _layer(self, source: ir.Value, kernel: Kernel, bias: tensors.Array) -> Operand:
-        dtype, window = absorb.float_type(self._output, self._facts), kernel.window
+        dtype, window = absorb.float_type(self.output, self._facts), kernel.window
         shift = [weights.rounded(bias, dtype)] if bias.any() else []
         if window.offsets:
             return make(

@@ -1,19 +1,19 @@
-"""Read a Conv, a pool, a Pad, a dense layer or an affine as a kernel."""
+"""Read a Conv, a pool, a dense layer or an affine as a kernel."""
 
 import math
-from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 
-from normfold.analysis.affine import chains
+from normfold.analysis.affine import borders, chains
 from normfold.analysis.affine.windows import Kernel, Window
 from normfold.graph import nodes
 from normfold.graph.facts import dims
 from normfold.graph.facts.facts import Facts
 from normfold.passes import weights
+from normfold.remarks import Reason, Refusal
 
-SPATIAL, DENSE = frozenset({"Conv", "AveragePool", "Pad"}), frozenset({"MatMul", "Gemm"})
+SPATIAL, DENSE = frozenset({"Conv", "AveragePool"}), frozenset({"MatMul", "Gemm"})
 
 
 def source(node: ir.Node, facts: Facts) -> ir.Value | None:
@@ -22,6 +22,8 @@ def source(node: ir.Node, facts: Facts) -> ir.Value | None:
         return link.input
     if nodes.op(node) == "Identity":
         return nodes.operand(node)
+    if nodes.op(node) in borders.LAST_OPS:
+        return borders.source(node, facts)
     is_layer = nodes.op(node) in SPATIAL | DENSE and not nodes.attribute(node, "transA")
     is_fixed = is_layer and all(map(facts.is_constant, nodes.operands(node)[1:]))
     return nodes.operand(node) if is_fixed and facts.is_activation(nodes.operand(node)) else None
@@ -34,11 +36,9 @@ def kernel(node: ir.Node, channels: int, rank: int, facts: Facts) -> Kernel | No
         fits = affine.runs_along(-1 - rank) and affine.scale.size in (1, channels)
         return Kernel.diagonal(affine.scale, affine.shift, channels, rank) if fits else None
     if node.op_type == "Identity":
-        return Kernel.diagonal(np.ones(1), np.zeros(1), channels, rank)
+        return Kernel.identity(channels, rank)
     if (node.op_type in DENSE) != (rank == 0):
         return None
-    if node.op_type == "Pad":
-        return _zero_padding(node, channels, rank, facts)
     if node.op_type == "AveragePool":
         return _pool(node, channels, facts)
     stored = nodes.operand(node, 1)
@@ -73,26 +73,13 @@ def input_channels(node: ir.Node, facts: Facts) -> int | None:
     return shape[1] * nodes.attribute(node, "group", 1) if shape and shape[1:] else None
 
 
-def _zero_padding(node: ir.Node, channels: int, rank: int, facts: Facts) -> Kernel | None:
-    pads, has_axes = facts.ints(node, "pads", 1), nodes.optional_operand(node, 3) is not None
-    if not pads or len(pads) != 2 * (rank + 2) or has_axes or not facts.pads_with_zeros(node):
-        return None
-    first, last = pads[: rank + 2], pads[rank + 2 :]
-    if min(pads) < 0 or any((*first[:2], *last[:2])):
-        return None
-    same = Kernel.diagonal(np.ones(1), np.zeros(1), channels, rank)
-    offsets = tuple(range(-count, 1 - count) for count in first[2:])
-    slack = tuple(a + b - 1 for a, b in zip(first[2:], last[2:]))
-    return replace(same, window=replace(same.window, offsets=offsets, slack=slack))
-
-
 def _pool(node: ir.Node, channels: int, facts: Facts) -> Kernel | None:
     sizes = tuple(nodes.attribute(node, "kernel_shape"))
     window = _window(node, channels, channels, channels, sizes, facts)
     if window is None or nodes.attribute(node, "ceil_mode"):
         return None
     if any(window.pads) and not nodes.attribute(node, "count_include_pad"):
-        return None  # At the edges it divides by fewer.
+        raise Refusal(Reason.PADDING, "a branch's pool divides by fewer elements at the edges")
     return Kernel(window, np.full(window.shape, 1 / math.prod(sizes)), np.zeros(channels))
 
 
