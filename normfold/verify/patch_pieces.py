@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from normfold.graph import extract, nodes
 from normfold.graph.extract import Piece
-from normfold.graph.facts import dims
+from normfold.graph.facts import derive, dims
 from normfold.graph.facts.facts import Facts
 from normfold.graph.patch import Lowering, Patch
 from normfold.io import tensors
@@ -21,6 +21,8 @@ MAX_PROBE_ELEMENTS = 1 << 28  # A gigabyte in float32.
 _POSITIONLESS = nodes.ARITHMETIC | {"Conv", "ConvTranspose", "BatchNormalization", "Relu", "Cast"}
 _JOINING = ("Concat", "ScatterND")  # The sizes of their operands must fit each other.
 _CROP = 12  # Wider than the usual kernels, so that some positions see no padding.
+_IMAGE_SIDE = 128  # Four positions are left after the usual total stride of 32.
+_VOLUME_SIDE = 32  # Twice as many elements as such an image has.
 
 
 class PatchPieces:
@@ -35,7 +37,7 @@ class PatchPieces:
         self._cut = [value for value in self._read if facts.is_activation(value)]
         self._twins: dict[ir.Value, ir.Value] = {}
         made = (step.op_type for step in patch.steps() if step.twin is None)
-        self.writes_a_norm = not nodes.FUSED_NORMS.isdisjoint(made)
+        self.new_norms = nodes.FUSED_NORMS.intersection(made)
         self._cut_out(self._is_size, nodes.data_operands)
         self._measures = self._has_sizes_that_must_fit()
         if self._measures:
@@ -64,8 +66,6 @@ class PatchPieces:
             if not (facts.is_constant(value) or self._is_size(value))
         ]
         self.size_lists = list(filter(self._is_size, self._sources))
-        made = (step.op_type for step in patch.steps() if step.twin is None)
-        self.new_norms = nodes.FUSED_NORMS.intersection(made)
 
     def _has_sizes_that_must_fit(self) -> bool:
         """Whether only the old nodes read sizes, and build from them what they join to a tensor.
@@ -101,11 +101,23 @@ class PatchPieces:
         if kinds <= _POSITIONLESS and kinds & nodes.LINEAR_OPS:
             yield Sizes(fixed, _CROP, 0), True
         yield Sizes(fixed, 5, 1), False
-        for size in (8,) if self._measures else (8, 32, 96):  # A larger one would fit no better.
-            yield Sizes(fixed, size, 0), False
+        yield Sizes(fixed, 8, 0), False
+        if self._measures:
+            fitting = derive.sizes_of(self.inputs, self._facts, self._large_enough)
+            yield Sizes((*fixed, fitting), 1, 0), False
+        else:
+            yield from ((Sizes(fixed, size, 0), False) for size in (32, 96))
         # Sizes that look unrelated may have to fit each other, as they did in a real run.
         yield Sizes((*fixed, seen), 1, 0), False
         yield Sizes(fixed, 1, 0), False
+
+    def _large_enough(self, shape: dims.Shape) -> dims.Shape:
+        """For an input of the model, so that its strides leave some positions."""
+        side = _VOLUME_SIDE if len(shape) > 4 else _IMAGE_SIDE
+        return tuple(
+            dim if isinstance(dim, int) else self._facts.implied.get(dim, side if axis else 1)
+            for axis, dim in enumerate(shape)
+        )
 
     def blank_inputs(self, sizes: "Sizes", crop: bool) -> dict[str, tensors.Array] | None:
         blank = {}

@@ -1,4 +1,4 @@
-"""A border of fixed numbers around an image: a Pad, a Concat, or a Pad that is then written over."""
+"""A border of fixed numbers around an image: a Pad, a Concat, or a Pad that is written over."""
 
 from dataclasses import dataclass
 from itertools import islice
@@ -7,13 +7,13 @@ import numpy as np
 import onnx_ir as ir
 
 from normfold.analysis.affine import repeats
-from normfold.analysis.affine.frames import WRITING, Frame, unproved
+from normfold.analysis.affine.frames import SCATTERS, WRITING, Frame, unproved
 from normfold.graph import nodes
 from normfold.graph.facts import dims
 from normfold.graph.facts.facts import Facts
 from normfold.io.tensors import Array
 
-LAST_OPS = frozenset({"Pad", "Concat", "ScatterND", "Transpose"})  # A border ends in one of these.
+LAST_OPS = frozenset({"Pad", "Concat", "Transpose", *SCATTERS})  # A border ends in one of these.
 _MAX_RUN = 64  # Exporters spend up to six ops on each of a volume's six sides.
 
 
@@ -41,7 +41,7 @@ def source(node: ir.Node, facts: Facts) -> ir.Value | None:
     *written, padded = islice(nodes.upstream(node.outputs[0], WRITING), _MAX_RUN)
     if (pad := padded.producer()) is None or nodes.op(pad) != "Pad":
         return None
-    if written and all(nodes.op(value.producer()) != "ScatterND" for value in written):
+    if written and all(nodes.op(value.producer()) not in SCATTERS for value in written):
         return None
     return nodes.operand(pad) if all(map(facts.is_constant, nodes.operands(pad)[1:])) else None
 

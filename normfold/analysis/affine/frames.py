@@ -1,4 +1,4 @@
-"""Which part of a padded image a ScatterND writes, for every size that the image may have."""
+"""Which part of a padded image a scatter writes, for every size that the image may have."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -14,12 +14,13 @@ from normfold.analysis.affine import repeats
 from normfold.graph import nodes
 from normfold.graph.facts import shapes
 from normfold.graph.facts.dims import Dim
-from normfold.graph.facts.facts import Facts
+from normfold.graph.facts.facts import SLICE_END, Facts
 from normfold.io.tensors import Array
 from normfold.remarks import Reason, Refusal
 
 _TURNING = frozenset({"Transpose", "Identity"})
-WRITING = _TURNING | {"ScatterND"}  # Exporters turn the axis that they write on to the front.
+SCATTERS = frozenset({"ScatterND", "ScatterElements"})
+WRITING = _TURNING | SCATTERS  # Exporters turn the axis that they write on to the front.
 VIEWS = WRITING | {"Slice"}  # They may also cut a part out, write into that and put it back.
 # Positions that stand for the inside of an axis of unknown length. One would do for an axis
 # alone; two also tell a diagonal from a whole side.
@@ -55,7 +56,7 @@ class _Axis:
         if not starts or not ends or starts[1:] or facts.ints(node, "steps", 4) not in ((), [1]):
             return None
         is_anchored = all(
-            -self.after <= bound <= self.before or abs(bound) >= shapes.SLICE_END
+            -self.after <= bound <= self.before or abs(bound) >= SLICE_END
             for bound in (*starts, *ends)
         )
         if is_anchored or isinstance(self.dim, int):
@@ -87,7 +88,7 @@ class Frame:
         self._axes[1] = _Axis(channels, channels - 1, 0)  # Each channel is a cell.
         if any(axis.length <= axis.before + axis.after for axis in self._axes):
             raise unproved()  # The image is empty.
-        self._inside = (slice(None), slice(None), *before[2:])
+        self._inside: tuple[slice | int, ...] = (slice(None), slice(None), *before[2:])
         self._filled = np.zeros([axis.before + 1 + axis.after for axis in self._axes], bool)
 
     @property
@@ -116,17 +117,24 @@ class Frame:
     ) -> Iterator[tuple[Array, Array]]:
         """Those between two values, which are a `view` of the image that is `cut` on some axes."""
         for value in takewhile(lambda item: item is not start, nodes.upstream(end, WRITING)):
-            if (scatter := value.producer()) is None or nodes.op(scatter) != "ScatterND":
+            if (scatter := value.producer()) is None or nodes.op(scatter) not in SCATTERS:
                 continue
-            order = self._order(value)
-            positions = self._positions(nodes.operand(scatter, 1), order)
+            order, updates = self._order(value), nodes.operand(scatter, 2)
+            numbers = repeats.numbers(updates, self._facts)
+            if scatter.op_type == "ScatterND":
+                positions = self._positions(nodes.operand(scatter, 1), order)
+            elif numbers is not None:  # It is a ScatterND, once its axis is turned to the front.
+                at = nodes.attribute(scatter, "axis", 0) % len(order)
+                positions = [self._one_position(scatter, at, self._axes[order[at]])]
+                order, numbers = [order.pop(at), *order], np.moveaxis(numbers, at, 0)
+            else:
+                raise unproved()
             named = set(order[: len(positions)])
             if named & cut or nodes.attribute(scatter, "reduction", "none") != "none":
                 raise unproved()
             own = self._part(positions, order)
             part = _Part(own.touched & view.touched, own.filled & view.filled)
-            updates = nodes.operand(scatter, 2)
-            if (numbers := repeats.numbers(updates, self._facts)) is None:
+            if numbers is None:
                 taken = self._taken_out(scatter, positions, order)
                 yield from self._writes(updates, taken, part, cut | named)
             elif part.touched[self._inside].any():
@@ -208,6 +216,15 @@ class Frame:
         if 0 in shape or unknown != Counter(counted):
             raise unproved()
         return found
+
+    def _one_position(self, scatter: ir.Node, at: int, axis: _Axis) -> Array:
+        """Of a ScatterElements that fills one position of its axis, as for `y[:, :, 0] = b`."""
+        data, indices = (self._facts.shape(value) or () for value in nodes.operands(scatter)[:2])
+        position = repeats.numbers(nodes.operand(scatter, 1), self._facts)
+        is_whole = indices == (*data[:at], 1, *data[at + 1 :])
+        if position is None or position.size > 1 or not is_whole or not axis.holds(position):
+            raise unproved()
+        return position.ravel()
 
     def _counting(self, value: ir.Value, axis: _Axis, lengths: list[Dim]) -> Array | None:
         """Fixed positions, or `arange(axis)[start:stop]`, whose length goes into `lengths`."""

@@ -20,7 +20,7 @@ _MAX_DEPTH = 4  # Of Casts and arithmetic; `ones(shape).to(x) * scale + bias` ha
 
 
 def numbers(value: ir.Value, facts: Facts, depth: int = 0) -> Array | None:
-    """The floats in a constant, or in a constant that is spread to a run-time shape."""
+    """The numbers in a constant, or in a constant that is spread to a run-time shape."""
 
     def origin(start: ir.Value) -> Array | None:
         node, dtype = start.producer(), facts.dtype(start)
@@ -57,7 +57,7 @@ def stored(value: ir.Value, facts: Facts) -> Array | None:
 def spread(
     value: ir.Value, facts: Facts, origin: Callable[[ir.Value], Array | None]
 ) -> Array | None:
-    """Follows the ops that move and repeat elements. `origin` reads the value that they start at."""
+    """Follows the ops that move and repeat elements. `origin` reads where they start."""
     moved = []
     while not facts.is_constant(value) and (node := value.producer()) and nodes.op(node) in _MOVES:
         moved.append(node)
@@ -95,7 +95,7 @@ def _after(node: ir.Node, array: Array, facts: Facts) -> Array | None:
 
 
 def _restates_expand(reshape: ir.Node, facts: Facts) -> bool:
-    """Whether it asks for the sizes that the Expand before it did. It then fails or does nothing."""
+    """Whether it asks for the same sizes as the Expand before it, and so fails or does nothing."""
     expand = nodes.operand(reshape).producer()
     if expand is None or nodes.op(expand) != "Expand":
         return False

@@ -1,9 +1,12 @@
 """Work out the facts of a model, node by node."""
 
+from collections.abc import Callable
+
 import onnx_ir as ir
 
-from normfold.graph import nodes
+from normfold.graph import extract, nodes
 from normfold.graph.facts import constants, shape_values, shapes
+from normfold.graph.facts.dims import Dim, Shape
 from normfold.graph.facts.facts import Facts
 
 _NEVER_EMPTY = ("Conv", "ConvTranspose")  # These fail rather than give an image with no pixels.
@@ -13,6 +16,23 @@ def facts_of(model: ir.Model) -> Facts:
     facts = Facts(model)
     _learn_graph(model.graph, None, facts)
     return facts
+
+
+def sizes_of(
+    values: list[ir.Value], facts: Facts, chosen: Callable[[Shape], Shape]
+) -> dict[Dim, int]:
+    """What the dimensions of some values come to, if the inputs have the `chosen` shapes."""
+    earlier, sources = extract.behind(values, ir.Value.producer, extract.needs)
+    fixed = Facts(facts.model)
+    for value in sources:
+        if facts.is_constant(value):
+            fixed.learn_initializer(value)
+        elif (shape := facts.shape(value)) is not None:
+            fixed.dtypes[value], fixed.shapes[value] = facts.dtype(value), chosen(shape)
+    for node in earlier:
+        learn_node(node, fixed)
+    pairs = (zip(facts.shape(value) or (), fixed.shape(value) or ()) for value in values)
+    return {dim: size for pair in pairs for dim, size in pair if isinstance(size, int) and size > 0}
 
 
 def learn_node(node: ir.Node, facts: Facts) -> None:

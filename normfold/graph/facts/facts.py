@@ -18,6 +18,7 @@ from normfold.io.tensors import Array, Tensor
 from normfold.remarks import Reason, Refusal
 
 MAX_ENTRIES = 32  # Of a list of sizes; no tensor has more axes.
+SLICE_END = 2**31 - 1  # Exporters write this, or more, for "to the end".
 _CACHED_ELEMENTS = 1 << 14  # Biases and scales are kept in memory, and weights are not.
 
 
@@ -199,7 +200,12 @@ class Facts:
         return self._broadcasts[members]
 
     def sliced(self, dim: Dim, span: slice) -> Dim:
-        """Equal slices of equal lengths are equally long."""
+        """The length of a slice. Equal slices of equal lengths get the same symbol."""
+        is_an_end = (span.start, span.stop) == (0, 1) or (
+            span.start == -1 and span.stop >= SLICE_END
+        )
+        if is_an_end and span.step == 1 and not self.may_be_zero(dim):
+            return 1
         return self._slices.setdefault((dim, span.start, span.stop, span.step), dims.fresh())
 
     def imply(self, dim: Dim, size: Dim) -> None:

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from normfold.graph import nodes
 from normfold.graph.facts import constants, dims, onnx_shapes
 from normfold.graph.facts.dims import Dim, Shape, Typed
-from normfold.graph.facts.facts import Facts
+from normfold.graph.facts.facts import SLICE_END, Facts
 from normfold.io import tensors
 from normfold.ops import table
 from normfold.ops.record import Trait
@@ -21,7 +21,6 @@ _BROADCASTING = _SAME_TYPED | {"Pow", "PRelu", "Where"}
 _SHAPE_KEEPING = nodes.UNARY_OPS | nodes.CASTS | nodes.FUSED_NORMS | {"BatchNormalization"}
 _TYPE_KEEPING = nodes.ARITHMETIC | nodes.UNARY_OPS | nodes.REDUCTIONS | nodes.LAYOUT_OPS | {"Pow"}
 _MAX_RANK = 32  # A longer list of sizes is no shape.
-SLICE_END = 2**31 - 1  # Exporters write this, or more, for "to the end".
 
 
 def infer(node: ir.Node, facts: Facts) -> list[Typed]:

@@ -26,7 +26,8 @@ from normfold.remarks import Reason, Refusal
 
 _MAX_TERMS = 64  # Of one sum; a longer one is merged in parts.
 _MAX_DEPTH = 12  # Layers, borders and affines in one branch.
-_OF_A_BORDER = frames.VIEWS | {"Pad"}  # A path names only the last node of a border.
+# A path names only the last node of a border. A Gather there is read only for its shape.
+_OF_A_BORDER = frames.VIEWS | {"Pad", "Gather"}
 
 
 @dataclass(eq=False)

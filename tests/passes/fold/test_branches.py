@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import normfold
-from tests.helpers import graph, noise, op_types, rewritten
+from tests.helpers import graph, noise, op_types, reasons, rewritten
 
 C = 16
 
@@ -142,6 +142,29 @@ KEPT = {
 @pytest.mark.parametrize("name", KEPT)
 def test_near_miss_stays(name):
     assert not [item for item in rewritten(KEPT[name]).report.rewrites if item.rule == "branches"]
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("bias before padding", "padding"),
+        ("pool that skips its padding", "padding"),
+        ("read twice", "activation-shared"),
+        ("low rank", "no-faster-form"),
+    ],
+)
+def test_branches_that_stay_are_a_site(name, reason):
+    (site,) = rewritten(KEPT[name]).report.sites
+    assert (site.kind, site.outcome, site.reason) == ("Branches", "left", reason)
+
+
+def test_residual_block_is_no_site():
+    def build(g):
+        x = g.bn(conv(g, image(g)), C)
+        inner = g.Add(x, conv(g, g.Relu(conv(g, x))))
+        return g.Add(conv(g, inner, 1), conv(g, g.Relu(conv(g, inner))))
+
+    assert reasons(rewritten(build)) == []
 
 
 def test_channels_that_only_the_weights_tell():
