@@ -48,8 +48,13 @@ def _require_fit(largest: float, dtype: ir.DataType) -> None:
         )
 
 
+def is_quantized(value: ir.Value) -> bool:
+    """Exporters put a Transpose between a dense layer's quantized weight and its MatMul."""
+    return nodes.op(nodes.origin(value, {"Transpose"}).producer()) == "DequantizeLinear"
+
+
 def weight_shape(value: ir.Value, facts: Facts) -> tuple[int, ...]:
-    if nodes.op(value.producer()) != "DequantizeLinear":
+    if not is_quantized(value):
         facts.require_constant(value)
     shape = dims.static(facts.shape(value))
     if shape is None or len(shape) < 2 or 0 in shape:
@@ -58,7 +63,7 @@ def weight_shape(value: ir.Value, facts: Facts) -> tuple[int, ...]:
 
 
 def float_tensor(value: ir.Value, facts: Facts) -> Tensor:
-    if nodes.op(value.producer()) == "DequantizeLinear":
+    if is_quantized(value):
         raise _quantized(value)
     tensor = facts.tensor(value)
     if tensor.dtype not in tensors.FLOAT_TYPES:
@@ -78,8 +83,13 @@ def scaled(value: ir.Value, factor: Array, facts: Facts) -> Operand:
     if (factor == 1).all():
         return value
     producer = value.producer()
-    if producer is not None and nodes.op(producer) == "DequantizeLinear":
-        return _scaled_quantized(producer, factor, facts)
+    if producer is not None and is_quantized(value):
+        if producer.op_type == "DequantizeLinear":
+            return _scaled_quantized(producer, factor, facts)
+        size = math.prod(weight_shape(value, facts))  # In bytes, if it is stored as int8.
+        require_cheap_copy(value, size, facts)
+        turned = factor.transpose(np.argsort(nodes.permutation(producer, factor.ndim)))
+        return Made(copy_of(producer, {0: scaled(nodes.operand(producer), turned, facts)}))
     tensor = float_tensor(value, facts)
     require_cheap_copy(value, tensor.nbytes, facts)
     result = ScaledTensor(tensor, [factor])

@@ -1,6 +1,6 @@
 """A constant scale and shift per channel, however the graph spells it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 import numpy as np
@@ -199,6 +199,22 @@ def chain_from(first: Link, facts: Facts, barriers: set[ir.Node]) -> Chain:
         links.append(following)
         total = longer
     return Chain(links, first.input, links[-1].node.outputs[0], total)
+
+
+def as_shift(chain: Chain, facts: Facts) -> Chain | None:
+    """The chain without its scale, if it has factors that undo each other but for their rounding.
+
+    Each of the two is worked out in four operations at most, as γ · (1/√(σ² + ε)) is, in float32
+    or wider. It is stored as two numbers at most, as γ and σ² are. Each rounding costs half a step.
+    """
+    dtype = facts.dtype(chain.input)
+    if dtype is None or len([link for link in chain.links if link.affine.scales]) < 2:
+        return None
+    stored = float(tensors.limits(dtype).eps)
+    worked_out = min(stored, float(np.finfo(np.float32).eps))
+    allowance = 2 * (4 * worked_out + 2 * stored) / 2
+    is_one = (np.abs(chain.affine.scale - 1) <= allowance).all()
+    return replace(chain, affine=chain.affine.shift_only()) if is_one else None
 
 
 def chain_after(value: ir.Value, facts: Facts, barriers: set[ir.Node]) -> Chain | None:

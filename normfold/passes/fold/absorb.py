@@ -125,8 +125,8 @@ def _matrix_side(node: ir.Node, facts: Facts) -> tuple[int, int]:
     """Which operand of a Gemm or MatMul is the weight, and which of its axes is summed over."""
     side = 0 if facts.is_constant(node.inputs[0]) else 1
     weight = nodes.operand(node, side)
-    made_by = nodes.op(weight.producer())
-    if not facts.is_constant(weight) and made_by not in ("", "DequantizeLinear"):
+    is_computed = nodes.op(weight.producer()) and not facts.is_constant(weight)
+    if is_computed and not weights.is_quantized(weight):
         raise crossings.blocked_by(node)
     transposed = bool(nodes.attribute(node, "transB" if side else "transA"))
     return side, -2 if bool(side) != transposed else -1

@@ -9,7 +9,9 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
+from normfold.analysis.affine import chains
 from normfold.analysis.affine.chains import Chain, ChannelAffine
+from normfold.analysis.affine.picks import KnownPicks
 from normfold.graph import nodes
 from normfold.graph.facts.facts import Facts
 from normfold.graph.patch import Operand, Patch, make
@@ -45,7 +47,15 @@ class Folder:
 
     def fold(self, chain: Chain) -> Fold:
         refusals: list[Refusal] = []
-        for whole in (*self._with_casts(chain), chain):
+        spellings = [*self._with_casts(chain), chain]
+        if shift := chains.as_shift(chain, self._facts):
+            if self._facts.dtype(chain.input) in tensors.HALF_TYPES:
+                spellings.append(
+                    shift
+                )  # Its steps are coarse, so a weight takes the rest if it can.
+            else:
+                chain = spellings[-1] = shift
+        for whole in spellings:
             if patch := self._first_gain(whole, (self._backward, self._forward), refusals):
                 return Fold(patch, None)
         reason = next((r for r in refusals if r.reason is not Reason.NO_LINEAR_NEIGHBOUR), None)
@@ -171,7 +181,8 @@ class Folder:
         if chain.links[1:] and np.abs(affine.shift).max() > max_shift(dtype):
             raise Refusal(Reason.ILL_CONDITIONED, "scaling before centring would lose precision")
         rank = self._facts.rank(chain.input) or 0
-        if self._is_fastest_as_batch_norm(chain) or (chain.batch_norms and affine.axis == 1 - rank):
+        was_one = chain.batch_norms and affine.scales and affine.axis == 1 - rank
+        if was_one or self._is_fastest_as_batch_norm(chain):
             zeros = np.zeros_like(affine.scale)
             # A variance and an epsilon that add up to exactly 1, with an epsilon that cuDNN takes.
             vectors = affine.scale, affine.shift, zeros, zeros + (1 - 2**-8)
