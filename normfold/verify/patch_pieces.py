@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
 from normfold.graph import extract, nodes
@@ -162,9 +163,28 @@ class PatchPieces:
                     piece.add_constant(proto.input[1], ir.Tensor(np.zeros((), dtype.numpy())))
                 elif value.const_value is not None:
                     piece.add_constant(value.name or "", value.const_value)
+            if self.outputs[1:] and nodes.op(node) == "BatchNormalization":
+                self._centre_exactly(node, proto, piece)
         for value in self.outputs:
             piece.add_output(value.name or "")
         return piece.model
+
+    def _centre_exactly(self, node: ir.Node, proto: onnx.NodeProto, piece: Piece) -> None:
+        """Move a BatchNorm's mean into its bias in float64, where a runtime would in float32.
+
+        Among many results of a few channels each, some have a mean that cancels the bias, and then
+        the runtime's own rounding is past the limit. Behind a Conv no float64 run can show that.
+        """
+        found = [self._facts.small(value) for value in node.inputs[1:]]
+        vectors = [a.astype(np.float64) for a in found if a is not None and a.dtype == np.float32]
+        if len(vectors) < 4 or len({a.shape for a in vectors}) > 1 or nodes.is_training(node):
+            return
+        scale, bias, mean, variance = vectors
+        with np.errstate(all="ignore"):
+            centred = bias - mean * scale / np.sqrt(variance + nodes.epsilon(node))
+        for index, vector in ((2, centred), (3, np.zeros_like(mean))):
+            proto.input[index] = f"normfold/{nodes.place(node)}/centred_{index}"
+            piece.add_constant(proto.input[index], ir.Tensor(vector.astype(np.float32)))
 
     def new(self, sizes: "Sizes", opset: int | None) -> StoredModel:
         piece = self._start(sizes, opset)

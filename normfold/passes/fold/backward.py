@@ -6,15 +6,17 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
-from normfold.analysis.affine import chains, crossings
+from normfold.analysis.affine import chains, crossings, picks
 from normfold.analysis.affine.chains import IDENTITY, Chain, ChannelAffine
+from normfold.analysis.affine.picks import KnownPicks, Picks
 from normfold.graph import nodes
 from normfold.graph.facts import dims
 from normfold.graph.facts.facts import Facts
 from normfold.graph.patch import Made, Operand, copy_of, outputs_of
 from normfold.io import tensors
 from normfold.passes import weights
-from normfold.passes.fold import absorb
+from normfold.passes.fold import absorb, companions
+from normfold.passes.fold.companions import Companion
 from normfold.remarks import Reason, Refusal
 
 MAX_HOPS = 16  # Ops that an affine may cross; it bounds the search from each.
@@ -22,13 +24,15 @@ _JOINS = ("Add", "Sub", "Sum", "Mul", "Mean", "Max", "Min")
 
 
 class Backward:
-    """With `together`, chains on the other parts of a Split come along as `companions`.
+    """With `together`, chains on the other parts of a Split or a sliced tensor come along.
 
-    Taking n of them one by one would rewrite the Split and its weights n times.
+    Taking n of them one by one would rewrite all the parts and the weights n times.
     """
 
-    def __init__(self, facts: Facts, barriers: set[ir.Node], together: bool = False) -> None:
-        self._facts, self._barriers, self._together = facts, barriers, together
+    def __init__(
+        self, facts: Facts, barriers: set[ir.Node], known: KnownPicks, together: bool = False
+    ) -> None:
+        self._facts, self._barriers, self._known, self._together = facts, barriers, known, together
         self.companions: list[Chain] = []
         self.side_results: dict[ir.Value, Operand] = {}
 
@@ -66,28 +70,55 @@ class Backward:
             return self._split(node, value, affine, hops + 1)
         if kind in _JOINS and facts.dtype(value) not in tensors.HALF_TYPES:
             return self._branches(node, affine, hops + 1)
+        if (result := self._picked(value, affine, hops + 1)) is not None:
+            return result
         run, moved = crossings.cross(node, affine, facts, forward=False)
-        x = nodes.operand(run[0])
-        if others := self._other_slices(node, moved):
-            changed = self._into_producer(x, moved, hops + 1)
-            self.side_results |= {other.outputs[0]: copies([other], changed) for other in others}
-            return copies(run, changed)
-        return copies(run, self.carry(x, moved, hops + 1))
+        return copies(run, self.carry(nodes.operand(run[0]), moved, hops + 1))
 
-    def _other_slices(self, node: ir.Node, affine: ChannelAffine) -> list[ir.Node]:
-        """The other readers of a Slice's input, if none takes a channel that the affine changes."""
-        x = nodes.operand(node)
-        if nodes.op(node) != "Slice" or affine.axis is None or x.is_graph_output():
-            return []
-        others = [reader for reader in nodes.readers(x) if reader is not node]
-        for other in others:
-            is_slice = nodes.op(other) == "Slice" and other.graph is node.graph
-            taken = crossings.picked_channels(other, affine.axis, self._facts) if is_slice else None
-            if taken is None or not affine.picked(taken).is_identity:
-                return []
-        if any(output in self.side_results for n in (node, *others) for output in n.outputs):
-            return []
-        return others
+    def _picked(self, part: ir.Value, affine: ChannelAffine, hops: int) -> Operand | None:
+        """Through Slices and Gathers, if no other takes a channel that the affine changes."""
+        facts, axis = self._facts, affine.axis
+        known = None if axis is None else self._known.around(part, axis)
+        if known is None or (alone := known.widened(part, affine)) is None:
+            return None
+        whole = facts.current(known.whole)
+        if self._together and (refusal := self._refusal(whole, alone, hops)):
+            raise refusal
+        found = picks.picks_of(whole, known.axis, facts)
+        if found is None or not found.widened(part, affine):
+            return None
+        if any(value in self.side_results for value in found.parts):
+            return None
+        others = self._picked_companions(found, part, hops) if self._together else {}
+        self.companions += [other.chain for other in others.values()]
+        affines = {part: affine} | {value: other.affine for value, other in others.items()}
+        made = {whole: self._into_producer(whole, found.joined(affines), hops)}
+        for node in found.pickers:
+            made[node.outputs[0]] = copies([node], made[nodes.operand(node)])
+        self._replace_parts({v: made[v] for v in found.parts if v is not part}, others)
+        return made[part]
+
+    def _picked_companions(
+        self, found: Picks, own: ir.Value, hops: int
+    ) -> dict[ir.Value, Companion]:
+        """Those that could each fold alone, so that one which cannot holds no other back."""
+        others = self._companions_after([part for part in found.parts if part is not own])
+        others = {part: item for part, item in others.items() if found.widened(part, item.affine)}
+
+        def can_fold(*parts: ir.Value) -> bool:
+            joined = found.joined({part: others[part].affine for part in parts})
+            return self._refusal(found.whole, joined, hops) is None
+
+        if not others or can_fold(*others):
+            return others
+        return {part: item for part, item in others.items() if can_fold(part)}
+
+    def _refusal(self, whole: ir.Value, affine: ChannelAffine, hops: int) -> Refusal | None:
+        try:
+            Backward(self._facts, self._barriers, self._known)._into_producer(whole, affine, hops)
+        except Refusal as refusal:
+            return refusal
+        return None
 
     def _concat(self, node: ir.Node, affine: ChannelAffine, hops: int) -> Operand:
         inputs, self._together = _distinct_operands(node), False  # The paths might meet again.
@@ -102,24 +133,29 @@ class Backward:
         if any(output in self.side_results for output in node.outputs):
             raise crossings.blocked_by(node)
         others = [output for output in node.outputs if output is not value]
-        chains = self._companions_after(others, axis)
-        parts = {value: affine} | {output: chain.affine for output, chain in chains.items()}
+        found = self._companions_after(others) if self._together else {}
+        found = {part: item for part, item in found.items() if item.affine.runs_along(axis)}
+        self.companions += [item.chain for item in found.values()]
+        parts = {value: affine} | {part: item.affine for part, item in found.items()}
         whole = widened(parts, list(node.outputs), axis, self._facts)
         step = copy_of(node, {0: self.carry(nodes.operand(node), whole, hops)})
-        for old, new in outputs_of(step).items():
-            if old is not value:
-                self.side_results[chains[old].output if old in chains else old] = new
+        self._replace_parts(
+            {v: new for v, new in outputs_of(step).items() if v is not value}, found
+        )
         return Made(step, value.index() or 0)
 
-    def _companions_after(self, values: list[ir.Value], axis: int) -> dict[ir.Value, Chain]:
-        found = {
-            value: chain
-            for value in (values if self._together else ())
-            if (chain := chains.chain_after(value, self._facts, self._barriers))
-            if chain.affine.runs_along(axis)
-        }
-        self.companions += found.values()
-        return found
+    def _companions_after(self, parts: list[ir.Value]) -> dict[ir.Value, Companion]:
+        found = ((part, companions.behind(part, self._facts, self._barriers)) for part in parts)
+        return {part: item for part, item in found if item is not None}
+
+    def _replace_parts(
+        self, made: dict[ir.Value, Operand], folded: dict[ir.Value, Companion]
+    ) -> None:
+        for part, new in made.items():
+            if item := folded.get(part):
+                self.side_results[item.chain.output] = copies(item.between, new)
+            else:
+                self.side_results[part] = new
 
     def _branches(self, node: ir.Node, affine: ChannelAffine, hops: int) -> Operand:
         """A sum needs the scale in every branch and the shift in one; a product, one scale."""

@@ -86,6 +86,7 @@ class _Sweep:
             if fold.patch is None
             else cost.dying(fold.patch.results, fold.patch.inputs(), facts)
         )
+        self.handled.update(concerned)  # If the patch is refused, theirs would be the same.
         sites[:] = [site for item in concerned for site in known.get(item, ())]
         if fold.patch is None:
             assert fold.remainder is not None

@@ -1,10 +1,9 @@
 """Fold a chain of constant scales and shifts away, or else leave it in its cheapest form."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -44,6 +43,8 @@ class Folder:
         self._folds_any_scale = recipe.fold_scales
         self._costs = cost.Costs(facts, recipe.target)
         self._dead_ends: DeadEnds = {}
+        self._picks = KnownPicks(facts)
+        self._too_lossy: dict[Hashable, Refusal] = {}  # By the way and the value to replace.
 
     def fold(self, chain: Chain) -> Fold:
         refusals: list[Refusal] = []
@@ -74,15 +75,26 @@ class Folder:
     ) -> Patch | None:
         for way in ways:
             try:
-                patch = way(chain)
-                if not self._folds_any_scale and int8.is_plain_scale(chain):
-                    int8.require_no_loss(patch)
+                is_judged = not self._folds_any_scale and int8.is_plain_scale(chain)
+                patch = self._without_int8_loss(chain, way) if is_judged else way(chain)
             except Refusal as refusal:
                 refusals.append(refusal)
                 continue
             if self._costs.saving(patch) > cost.NOTICEABLE:
                 return patch
         return None
+
+    def _without_int8_loss(self, chain: Chain, way: Callable[[Chain], Patch]) -> Patch:
+        """Scales that fold together are refused together."""
+        if refusal := self._too_lossy.get((way, chain.output)):
+            raise refusal.with_traceback(None)
+        patch = way(chain)
+        try:
+            int8.require_no_loss(patch)
+        except Refusal as loss:
+            self._too_lossy |= {(way, value): loss for value in patch.results}
+            raise
+        return patch
 
     def _with_casts(self, chain: Chain) -> Iterator[Chain]:
         """A half-precision tensor that is widened only for the affine, and narrowed after it."""
@@ -125,7 +137,7 @@ class Folder:
         )
 
     def _backward(self, chain: Chain, together: bool = True) -> Patch:
-        backward = Backward(self._facts, self._barriers, together)
+        backward = Backward(self._facts, self._barriers, self._picks, together)
         try:
             result = backward.carry(chain.input, chain.affine)
         except Refusal:
@@ -144,9 +156,14 @@ class Folder:
     def _carry_forward(
         self, chain: Chain, moving: Callable[[Chain], tuple[Operand, ChannelAffine]]
     ) -> Patch:
+        going_back: set[ir.Value] = set()  # Of chains that have a linear op of their own.
+
         def take(other: Chain) -> tuple[Operand, ChannelAffine] | None:
-            if self._first_gain(other, (partial(self._backward, together=False),), []):
-                return None  # It has a linear op of its own.
+            if other.output in going_back:
+                return None
+            if patch := self._first_gain(other, (self._backward,), []):
+                going_back.update(patch.results)
+                return None
             with suppress(Refusal):
                 return moving(other)
             return None
