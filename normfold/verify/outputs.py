@@ -20,6 +20,7 @@ from normfold.runners.runtime import Placement
 from normfold.verify import metrics, precision
 from normfold.verify.excuses import Excuses
 from normfold.verify.jitter import Jitter
+from normfold.verify.lossy.formats import Format
 from normfold.verify.metrics import Gap
 from normfold.verify.outcome import Outcome
 from normfold.verify.precision import Precision
@@ -196,6 +197,9 @@ class OutputCheck:
         while (not jitter.runs or self._limit(name) < gap.error) and jitter.measure_more():
             pass
         limit, moved = self._limit(name), jitter.by_output[name]
+        if subject.scope == "shipped" and held_to.is_quantized:
+            # The optimizer computes such layers in integers, which round to whole codes.
+            limit = max(limit, metrics.JITTER_FACTOR * Format.INT8.step)
         if not jitter.runs and not gap.problem:
             failure = f"the reference fails when its numbers move slightly: {jitter.failures[0]}"
             if gap.error > limit:

@@ -66,3 +66,18 @@ def test_steps_behind_a_transpose_take_a_real_scale():
     after = normfold.optimize(before, strict=True).model
     assert op_types(after)[2:] == ["Transpose", "MatMul", "Add"]
     np.testing.assert_array_equal(codes(after), codes(before))
+
+
+def test_result_may_be_a_code_off_where_the_runtime_then_computes_in_integers():
+    text = """(float[n,6] x) => (float[n,32] y) {
+        fed = QuantizeLinear(x, step, middle) real = DequantizeLinear(fed, step, middle)
+        weight = DequantizeLinear(W, step, zero) h = Gemm<transB=1>(real, weight)
+        plain = Div(h, scale) z = BatchNormalization(plain, gamma, beta, mean, variance)
+        codes = QuantizeLinear(z, wide, middle) y = DequantizeLinear(codes, wide, middle) }"""
+    norm = {"gamma": GAMMA, "beta": noise(32, seed=3), "mean": noise(32), "variance": VARIANCE}
+    steps = {"step": 0.05, "wide": 0.1, "zero": np.int8(0), "middle": np.uint8(128)}
+    result = normfold.optimize(
+        graph(text, W=np.int8(noise(32, 6) * 20), scale=SCALE, **norm, **steps), strict=True
+    )
+    errors = {item.scope: item.error for item in result.report.comparisons}
+    assert errors["output"] == 0 < errors["shipped"]
