@@ -26,11 +26,10 @@ from normfold.records import Report, Timing, Verdict
 from normfold.report.files import write_report
 from normfold.runners.model import ModelRunner
 from normfold.runners.runtime import Runtime
-from normfold.verify import interface
-from normfold.verify.adapt import matching
-from normfold.verify.adapt.adapter import Adapter
-from normfold.verify.adapt.matching import Matches
-from normfold.verify.outputs import fallback
+from normfold.verify.measure.outputs import fallback
+from normfold.verify.pair import interface, matching
+from normfold.verify.pair.adapter import Adapter
+from normfold.verify.pair.matching import Matches
 
 # Two sessions of one model differ by a few per cent for as long as they live, by where their
 # weights land in memory. So the uncertainty is taken between fresh sessions, not between runs.

@@ -22,10 +22,11 @@ from normfold.report import stale
 from normfold.report.files import write_report
 from normfold.runners.runtime import Runtime
 from normfold.runners.torch import TorchRunner
-from normfold.verify import interface, submodules
-from normfold.verify.adapt.adapter import Adapter
 from normfold.verify.gate import Rigour
 from normfold.verify.lossy.check import Demands
+from normfold.verify.measure import submodules
+from normfold.verify.pair import interface
+from normfold.verify.pair.adapter import Adapter
 
 
 class CheckOptions(RunOptions, total=False):

@@ -15,7 +15,7 @@ from normfold.passes.half.safety import LEFT, Safety
 from normfold.passes.recipe import Recipe
 from normfold.records import Comparison, Report, Rewrite, Risk
 from normfold.runners.runtime import Runtime
-from normfold.verify import scaling
+from normfold.verify.rewrites import scaling
 
 
 class Lowered(NamedTuple):

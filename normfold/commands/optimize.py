@@ -32,10 +32,10 @@ from normfold.report.files import write_report
 from normfold.runners.runtime import Runtime
 from normfold.targets import reach
 from normfold.targets.target import OLDEST_RUNNABLE_OPSET
-from normfold.verify import interface
 from normfold.verify.gate import Rigour
 from normfold.verify.lossy.check import Demands
 from normfold.verify.outcome import Outcome
+from normfold.verify.pair import interface
 
 Model = TypeVar("Model", bound=onnx.ModelProto | ir.Model | Program)
 

@@ -8,7 +8,7 @@ from normfold.commands.destinations import Destinations, is_replaceable
 from normfold.errors import InputError
 from normfold.io import neighbours, save, tensors
 from normfold.io.stored_model import StoredModel
-from normfold.verify import interface
+from normfold.verify.pair import interface
 
 
 class Naming(Enum):

@@ -22,8 +22,9 @@ from normfold.report.files import write_report
 from normfold.runners.model import ModelRunner
 from normfold.runners.recorded import Limits
 from normfold.runners.runtime import Runtime
-from normfold.verify import extreme_sizes, gate
-from normfold.verify.outputs import OutputCheck
+from normfold.verify import gate
+from normfold.verify.inputs import extreme_sizes
+from normfold.verify.measure.outputs import OutputCheck
 
 _ROOM = 3  # Times what the runtime's optimizer changes, which a later one may change too.
 

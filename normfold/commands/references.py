@@ -21,8 +21,8 @@ from normfold.runners.recorded import RecordedRunner
 from normfold.runners.runner import Runner
 from normfold.runners.runtime import Runtime, widened
 from normfold.runners.torch import TorchRunner
-from normfold.verify import interface
-from normfold.verify.adapt.adapter import Adapter
+from normfold.verify.pair import interface
+from normfold.verify.pair.adapter import Adapter
 
 
 class Pair(NamedTuple):

@@ -14,9 +14,9 @@ from normfold.providers import HOME
 from normfold.records import Comparison, Report, Rewrite, Verdict
 from normfold.runners.model import ModelRunner
 from normfold.runners.runtime import Runtime
-from normfold.verify import interface
 from normfold.verify.gate import Rigour, gate
 from normfold.verify.outcome import first
+from normfold.verify.pair import interface
 
 
 def simplified(

@@ -16,8 +16,8 @@ from normfold.providers import HOME
 from normfold.records import Comparison, Report, Rewrite, Verdict
 from normfold.remarks import Reason, Refusal
 from normfold.runners.runtime import Runtime
-from normfold.verify.real_values import RealValues
-from normfold.verify.rewrite import RewriteCheck
+from normfold.verify.rewrites.check import RewriteCheck
+from normfold.verify.rewrites.real_values import RealValues
 
 
 class Driver:

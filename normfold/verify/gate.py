@@ -11,14 +11,14 @@ from normfold.runners.model import ModelRunner
 from normfold.runners.recorded import RecordedRunner
 from normfold.runners.runner import Runner
 from normfold.runners.runtime import Placement
-from normfold.verify import extreme_sizes, interface
-from normfold.verify.layers import witnesses
-from normfold.verify.layers.alone import LayerCheck
-from normfold.verify.lossy import formats
+from normfold.verify.inputs import extreme_sizes, witnesses
 from normfold.verify.lossy.check import Demands, LossyCheck
+from normfold.verify.measure import formats
+from normfold.verify.measure.layers import LayerCheck
+from normfold.verify.measure.outputs import OutputCheck
+from normfold.verify.measure.second_opinions import sharpened
 from normfold.verify.outcome import Outcome
-from normfold.verify.outputs import OutputCheck
-from normfold.verify.second_opinions import sharpened
+from normfold.verify.pair import interface
 
 
 @dataclass(frozen=True)

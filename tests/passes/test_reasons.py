@@ -6,7 +6,7 @@ import pytest
 import normfold
 from normfold.passes import weights
 from normfold.remarks import Reason
-from normfold.verify import patch_pieces
+from normfold.verify.rewrites import patch_pieces
 from tests.cases import REGISTRY
 from tests.cases.builder import F16, rms_scale
 from tests.helpers import ROOT, case_of, op_types, parse, reasons

@@ -17,14 +17,15 @@ from normfold.options import Feeds
 from normfold.records import Comparison, Fidelity, Loss, Verdict
 from normfold.runners.model import ModelRunner
 from normfold.runners.runner import Runner
-from normfold.verify import extreme_sizes, metrics, overflow, ties
-from normfold.verify.excuses import Excuses
-from normfold.verify.layers import thresholds, witnesses
-from normfold.verify.lossy import branches, figures, noise, tables
-from normfold.verify.lossy.judge import Layer
-from normfold.verify.lossy.walk import Walk
+from normfold.verify.inputs import extreme_sizes, thresholds, witnesses
+from normfold.verify.lossy import tables
+from normfold.verify.measure import figures, metrics, noise, overflow, ties
+from normfold.verify.measure.excuses import Excuses
+from normfold.verify.measure.losses import Layer
+from normfold.verify.measure.outputs import failed_run, judge_placement
 from normfold.verify.outcome import Outcome
-from normfold.verify.outputs import failed_run, judge_placement
+from normfold.verify.pair import branches
+from normfold.verify.pair.walk import Walk
 
 _THRESHOLD_DIGITS = 2  # Half precision keeps about as many of a threshold.
 _NOTHING_LEFT = 3  # dB, at which an output is half noise.

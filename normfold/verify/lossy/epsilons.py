@@ -13,9 +13,9 @@ from normfold.options import Feeds
 from normfold.providers import HOME
 from normfold.runners import half
 from normfold.runners.model import ModelRunner
-from normfold.verify.layers.thresholds import numbers
-from normfold.verify.lossy.judge import Span
-from normfold.verify.lossy.noise import Noise
+from normfold.verify.inputs.thresholds import numbers
+from normfold.verify.measure.losses import Span
+from normfold.verify.measure.noise import Noise
 
 WRONG_EPSILON = "wrong ε"
 LEAST_SNR = 20  # dB. An ε that is twice as large leaves 15.

@@ -7,11 +7,10 @@ from normfold.graph.dataflow import Dataflow
 from normfold.options import Feeds
 from normfold.records import Comparison, Verdict
 from normfold.runners.model import ModelRunner
-from normfold.verify import metrics
-from normfold.verify.layers import tables
-from normfold.verify.layers.tables import Table
-from normfold.verify.lossy import codes, formats
-from normfold.verify.metrics import Gap
+from normfold.verify.measure import formats, metrics, tables
+from normfold.verify.measure.metrics import Gap
+from normfold.verify.measure.tables import Table
+from normfold.verify.pair import codes
 
 
 def failures(reference: ModelRunner, candidate: ModelRunner, feeds: Feeds) -> Iterator[Comparison]:

@@ -3,9 +3,9 @@
 import numpy as np
 
 from normfold.graph.dataflow import Dataflow
-from normfold.verify.decisions import is_discrete
-from normfold.verify.layers import thresholds
-from normfold.verify.layers.pairing import Signatures
+from normfold.verify.inputs import thresholds
+from normfold.verify.measure.decisions import is_discrete
+from normfold.verify.pair.twins import Signatures
 
 _ROUNDED = 2**-8  # How far half precision moves a threshold.
 

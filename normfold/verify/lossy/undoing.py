@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from normfold.graph.dataflow import Dataflow
-from normfold.verify.layers.segments import FORGETFUL
-from normfold.verify.lossy import noise
-from normfold.verify.lossy.judge import Judge, Layer
-from normfold.verify.lossy.steps import Steps
+from normfold.verify.measure import noise
+from normfold.verify.measure.losses import Judge, Layer
+from normfold.verify.pair.segments import FORGETFUL
+from normfold.verify.pair.steps import Steps
 
 _CANCELLED = 20  # dB by which one op must lift the ratio for a difference to count as cancelled.
 _CLEAN = 45  # dB from which that is told apart from a fault that other noise drowns.

@@ -18,16 +18,18 @@ from normfold.runners.model import ModelRunner
 from normfold.runners.runtime import Runtime
 from normfold.targets import catalog
 from normfold.targets.target import Target
-from normfold.verify import metrics, patch_pieces, precision, probes
-from normfold.verify.observed import Observed
-from normfold.verify.patch_pieces import PatchPieces, Sizes
-from normfold.verify.pieces import (
+from normfold.verify.inputs import probes
+from normfold.verify.measure import metrics, precision
+from normfold.verify.measure.pieces import (
     ReferenceFails,
     compare_pieces,
     extremes,
     gaps_side_by_side,
 )
-from normfold.verify.real_values import RealValues
+from normfold.verify.rewrites import patch_pieces
+from normfold.verify.rewrites.observed import Observed
+from normfold.verify.rewrites.patch_pieces import PatchPieces, Sizes
+from normfold.verify.rewrites.real_values import RealValues
 
 _MAX_TOGETHER = 1 << 26  # Elements of all the probes in one session.
 

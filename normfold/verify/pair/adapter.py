@@ -13,8 +13,8 @@ from normfold.inputs.declared import declared_shape, required_inputs
 from normfold.io import protos, tensors
 from normfold.io.stored_model import StoredModel
 from normfold.options import Feeds
-from normfold.verify.adapt import matching, wrapping
-from normfold.verify.adapt.matching import Infos, Matches
+from normfold.verify.pair import matching, wrapping
+from normfold.verify.pair.matching import Infos, Matches
 
 Models = tuple[StoredModel, StoredModel]
 

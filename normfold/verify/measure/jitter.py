@@ -11,8 +11,8 @@ from normfold.options import Feeds
 from normfold.runners import rounding
 from normfold.runners.model import ModelRunner
 from normfold.runners.runner import Runner
-from normfold.verify import metrics
-from normfold.verify.excuses import Excuses
+from normfold.verify.measure import metrics
+from normfold.verify.measure.excuses import Excuses
 
 
 class Jitter:

@@ -25,9 +25,9 @@ from normfold.options import Feeds
 from normfold.records import Comparison, Verdict
 from normfold.runners import stepwise
 from normfold.runners.model import ModelRunner
-from normfold.verify import metrics, padding
-from normfold.verify.layers import unusual_inputs
-from normfold.verify.layers.thresholds import Threshold
+from normfold.verify.inputs import unusual
+from normfold.verify.inputs.thresholds import Threshold
+from normfold.verify.measure import metrics, padding
 from normfold.verify.outcome import Outcome
 
 Span = tuple[float, float]
@@ -55,7 +55,7 @@ class Search:
     def run(self, thresholds: list[Threshold], read_inputs: set[str]) -> Outcome:
         """`read_inputs` are those of the model's inputs that the differing nodes read."""
         doubts = []
-        other_weights = unusual_inputs.with_other_weights(self._old, self._new, self._feeds)
+        other_weights = unusual.with_other_weights(self._old, self._new, self._feeds)
         for feeds, why in (*self._other_masks(read_inputs), *self._past_guards(), *other_weights):
             with suppress(RunError):
                 if found := self._witness(feeds, why):
@@ -107,7 +107,7 @@ class Search:
     def _past_guards(self) -> list[tuple[Feeds, str]]:
         """The unusual inputs on which the candidate gives NaN or infinity."""
         ranges = self._settings.ranges
-        tries = list(unusual_inputs.against_guards(self._old, self._new, self._feeds, ranges))
+        tries = list(unusual.against_guards(self._old, self._new, self._feeds, ranges))
         found: list[tuple[Feeds, str]] = []
         if not tries:
             return found

@@ -15,9 +15,9 @@ from normfold.records import Verdict
 from normfold.runners import half
 from normfold.runners.float64 import in_float64
 from normfold.runners.model import ModelRunner
-from normfold.verify import decisions, metrics, overflow, precision, saturation
+from normfold.verify.measure import decisions, metrics, overflow, precision, saturation
+from normfold.verify.measure.outputs import CHAOS, OutputCheck
 from normfold.verify.outcome import Outcome
-from normfold.verify.outputs import CHAOS, OutputCheck
 
 _BLUNT_LIMIT = 0.01  # In float32, a sound model's limit is a hundred times less.
 

@@ -11,9 +11,10 @@ from normfold.io import tensors
 from normfold.options import Feeds
 from normfold.runners.model import ModelRunner
 from normfold.runners.scratch import fetched
-from normfold.verify.lossy import codes, noise
-from normfold.verify.lossy.activations import Activations
-from normfold.verify.lossy.unsigned import with_unsigned_weights
+from normfold.verify.measure import noise
+from normfold.verify.measure.unsigned import with_unsigned_weights
+from normfold.verify.pair import codes
+from normfold.verify.pair.activations import Activations
 
 
 class Steps:

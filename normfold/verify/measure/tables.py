@@ -14,9 +14,9 @@ from normfold.graph.dataflow import Dataflow
 from normfold.io.tensors import Array
 from normfold.records import Worst
 from normfold.runners.model import ModelRunner
-from normfold.verify import metrics, precision
-from normfold.verify.layers.thresholds import numbers
-from normfold.verify.metrics import Gap
+from normfold.verify.inputs.thresholds import numbers
+from normfold.verify.measure import metrics, precision
+from normfold.verify.measure.metrics import Gap
 
 _PACKED = "GatherBlockQuantized"
 _LOOKUPS = ("Gather", "GatherND", "GatherElements", "Slice", _PACKED)

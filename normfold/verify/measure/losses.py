@@ -14,13 +14,13 @@ from normfold.io import protos, tensors
 from normfold.io.tensors import Array
 from normfold.runners.model import ModelRunner
 from normfold.runners.rounding import nudged_feeds
-from normfold.verify import metrics, probes, ties
-from normfold.verify.lossy import formats, noise
-from normfold.verify.lossy.activations import Activations
-from normfold.verify.lossy.formats import Format
-from normfold.verify.lossy.noise import Noise
-from normfold.verify.lossy.steps import Steps
-from normfold.verify.padding import Padding
+from normfold.verify.inputs import probes
+from normfold.verify.measure import formats, metrics, noise, ties
+from normfold.verify.measure.formats import Format
+from normfold.verify.measure.noise import Noise
+from normfold.verify.measure.padding import Padding
+from normfold.verify.pair.activations import Activations
+from normfold.verify.pair.steps import Steps
 
 _JITTER_MARGIN = 12  # dB below what one rounding step of its inputs costs a layer.
 _RANGE_MARGIN = 6  # dB below an ideal 8-bit range, as a calibrated one may be twice as wide.

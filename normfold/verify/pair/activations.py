@@ -13,7 +13,7 @@ from normfold.options import Feeds
 from normfold.runners import stepwise
 from normfold.runners.model import ModelRunner
 from normfold.runners.scratch import fetched
-from normfold.verify.lossy.noise import Noise
+from normfold.verify.measure.noise import Noise
 
 _SAMPLED = 512  # Elements by which a tensor's likely partners are found.
 _SHORTLIST = 3  # Tensors that are then compared in full.

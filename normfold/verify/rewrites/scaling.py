@@ -12,7 +12,7 @@ from normfold.providers import HOME
 from normfold.records import Comparison, Verdict
 from normfold.runners import half, stepwise
 from normfold.runners.runtime import Runtime
-from normfold.verify import metrics, precision
+from normfold.verify.measure import metrics, precision
 
 
 def check(

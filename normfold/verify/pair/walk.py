@@ -14,14 +14,15 @@ from normfold.io import tensors
 from normfold.options import Feeds
 from normfold.progress import track
 from normfold.runners.model import ModelRunner
-from normfold.verify.lossy import codes, epsilons
-from normfold.verify.lossy.activations import Activations
-from normfold.verify.lossy.formats import Format
-from normfold.verify.lossy.judge import Judge, Layer, Span
-from normfold.verify.lossy.steps import Steps
+from normfold.verify.lossy import epsilons
 from normfold.verify.lossy.twins import Twins
 from normfold.verify.lossy.undoing import Undoing
-from normfold.verify.padding import Padding
+from normfold.verify.measure.formats import Format
+from normfold.verify.measure.losses import Judge, Layer, Span
+from normfold.verify.measure.padding import Padding
+from normfold.verify.pair import codes
+from normfold.verify.pair.activations import Activations
+from normfold.verify.pair.steps import Steps
 
 _NEAR = 64  # Tensors after a layer's inputs, among which a faulty tensor's partner is sought.
 _LIKELY = 0.5  # The cosine from which a tensor is taken for a faulty copy of another.

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from normfold.io.tensors import MASKED, SMALLEST_HALF, Array
-from normfold.verify.lossy.formats import Format
+from normfold.verify.measure.formats import Format
 
 _EXPLAINED = 0.6  # The share of the noise that a cause must account for.
 _FEW_LEVELS = 24  # Of 256, below which a range is far too wide.

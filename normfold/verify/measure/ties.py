@@ -16,7 +16,7 @@ from normfold.io.tensors import MASKED, Array
 from normfold.options import Feeds
 from normfold.runners import stepwise
 from normfold.runners.model import ModelRunner
-from normfold.verify import metrics
+from normfold.verify.measure import metrics
 
 _ROUNDINGS = ("Round", "Floor", "Ceil", "Cast")
 _RANKINGS = ("ArgMax", "ArgMin", "TopK")

@@ -21,8 +21,9 @@ from normfold.runners import half
 from normfold.runners.float64 import in_float64
 from normfold.runners.model import ModelRunner
 from normfold.runners.rounding import nudged_feeds
-from normfold.verify import metrics, overflow, precision, probes
-from normfold.verify.metrics import Gap, judge
+from normfold.verify.inputs import probes
+from normfold.verify.measure import metrics, overflow, precision
+from normfold.verify.measure.metrics import Gap, judge
 
 Pieces: TypeAlias = tuple[ModelRunner, ModelRunner]
 """The old piece and the new one."""

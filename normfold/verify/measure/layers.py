@@ -20,14 +20,14 @@ from normfold.records import Comparison, Verdict
 from normfold.runners import stepwise
 from normfold.runners.model import ModelRunner
 from normfold.runners.scratch import fetched
-from normfold.verify import metrics, probes, ties
-from normfold.verify.layers import tables, thresholds
-from normfold.verify.layers.pairing import Pairer
-from normfold.verify.layers.segments import Cutter, Segment
-from normfold.verify.layers.thresholds import Threshold
+from normfold.verify.inputs import probes, thresholds
+from normfold.verify.inputs.thresholds import Threshold
+from normfold.verify.measure import metrics, tables, ties
+from normfold.verify.measure.padding import Padding
+from normfold.verify.measure.pieces import ReferenceFails, compare_pieces
 from normfold.verify.outcome import Outcome
-from normfold.verify.padding import Padding
-from normfold.verify.pieces import ReferenceFails, compare_pieces
+from normfold.verify.pair.segments import Cutter, Segment
+from normfold.verify.pair.twins import Pairer
 
 _ROUNDS = 6  # Of giving up doubtful cut points; each round runs the new segments.
 _CANCELLED = 100  # Times by which an error must shrink in a longer segment to count as cancelled.

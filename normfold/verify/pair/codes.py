@@ -5,7 +5,7 @@ import onnx
 from normfold.graph.dataflow import Dataflow
 from normfold.io import protos
 from normfold.io.stored_model import StoredModel
-from normfold.verify.lossy import formats
+from normfold.verify.measure import formats
 
 # Where each op on codes has the scale of its output; the zero point follows it.
 _OUTPUT_SCALE = {

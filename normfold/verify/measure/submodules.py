@@ -15,7 +15,7 @@ from normfold.providers import HOME
 from normfold.runners import stepwise
 from normfold.runners.runtime import Runtime
 from normfold.runners.torch import Call, TorchRunner
-from normfold.verify import metrics, precision
+from normfold.verify.measure import metrics, precision
 
 _PILED_UP = 10  # Times one layer's limit, as the rounding of all earlier layers is in each tensor.
 

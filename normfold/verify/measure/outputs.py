@@ -17,13 +17,13 @@ from normfold.records import Comparison, Verdict
 from normfold.runners.model import ModelRunner
 from normfold.runners.runner import Runner
 from normfold.runners.runtime import Placement
-from normfold.verify import metrics, precision
-from normfold.verify.excuses import Excuses
-from normfold.verify.jitter import Jitter
-from normfold.verify.lossy.formats import Format
-from normfold.verify.metrics import Gap
+from normfold.verify.measure import metrics, precision
+from normfold.verify.measure.excuses import Excuses
+from normfold.verify.measure.formats import Format
+from normfold.verify.measure.jitter import Jitter
+from normfold.verify.measure.metrics import Gap
+from normfold.verify.measure.precision import Precision
 from normfold.verify.outcome import Outcome
-from normfold.verify.precision import Precision
 
 CHAOS = (
     0.05  # Jitter beyond which no difference would mean anything; in float32, also such a limit.

@@ -9,9 +9,9 @@ from normfold.io import tensors
 from normfold.io.tensors import Array
 from normfold.options import Feeds
 from normfold.records import Fidelity
-from normfold.verify.lossy import noise
-from normfold.verify.lossy.noise import Noise
-from normfold.verify.padding import Padding
+from normfold.verify.measure import noise
+from normfold.verify.measure.noise import Noise
+from normfold.verify.measure.padding import Padding
 
 Run = tuple[Feeds, Feeds, Padding | None]
 """The expected and the actual outputs for one input, and what its mask hides."""

@@ -9,8 +9,8 @@ from normfold.graph.dataflow import Dataflow
 from normfold.io import protos, tensors
 from normfold.ops import table
 from normfold.options import Feeds
-from normfold.verify.layers.thresholds import numbers
-from normfold.verify.probes import WHITE
+from normfold.verify.inputs.probes import WHITE
+from normfold.verify.inputs.thresholds import numbers
 
 _UNSAFE = ("Exp", "Log", "Div", "Reciprocal")
 _LARGEST_GUARD = 1e-3  # A larger constant is no ε.

@@ -15,7 +15,7 @@ from normfold.io import protos, tensors
 from normfold.io.stored_model import StoredModel
 from normfold.options import Feeds
 from normfold.runners.model import ModelRunner
-from normfold.verify.layers.pairing import Signatures
+from normfold.verify.pair.twins import Signatures
 
 DISCRETE_OPS = nodes.COMPARISONS | (
     {"Round", "Floor", "Ceil", "Sign", "Hardmax", "ArgMax", "ArgMin", "TopK", "NonMaxSuppression"}

@@ -13,7 +13,7 @@ from normfold.inputs import roles
 from normfold.io.tensors import Array
 from normfold.options import Feeds
 from normfold.runners.model import ModelRunner
-from normfold.verify import metrics
+from normfold.verify.measure import metrics
 
 _UNMOVED = 5e-3  # What hidden tokens may change elsewhere: a rounding step or two of float16.
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from normfold.graph.dataflow import Dataflow
 from normfold.ops import table
 from normfold.ops.record import Trait
-from normfold.verify.layers.pairing import Pairer, Pairs
+from normfold.verify.pair.twins import Pairer, Pairs
 
 _MAX_WIDENINGS = 48  # Steps by which a segment may grow to start from common tensors.
 _MAX_LONGER = 32  # Nodes by which it may grow to end at a later one.

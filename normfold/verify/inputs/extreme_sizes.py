@@ -9,8 +9,8 @@ from normfold.io import tensors
 from normfold.runners.model import ModelRunner
 from normfold.runners.prepare import is_random
 from normfold.runners.runner import Runner
+from normfold.verify.measure.outputs import OutputCheck
 from normfold.verify.outcome import Outcome
-from normfold.verify.outputs import OutputCheck
 
 
 def check(reference: Runner, candidate: ModelRunner, samples: Samples, usual: Outcome) -> Outcome:

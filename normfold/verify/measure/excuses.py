@@ -6,9 +6,9 @@ from normfold.graph.dataflow import Dataflow
 from normfold.options import Feeds
 from normfold.runners.model import ModelRunner
 from normfold.runners.runner import Runner
-from normfold.verify import metrics
-from normfold.verify.padding import Padding
-from normfold.verify.ties import Ties
+from normfold.verify.measure import metrics
+from normfold.verify.measure.padding import Padding
+from normfold.verify.measure.ties import Ties
 
 _WORTH_IT = 3  # Times by which the error must shrink before a mask is put to the test.
 

@@ -1,1 +1,0 @@
-"""Give two models one interface, so that they can be compared."""

@@ -1,0 +1,1 @@
+"""Make up the inputs on which a difference would show."""

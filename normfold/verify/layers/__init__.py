@@ -1,1 +1,0 @@
-"""Cut two models into matching segments, and compare those that differ."""

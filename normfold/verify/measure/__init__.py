@@ -1,0 +1,1 @@
+"""Run both sides, and hold their difference to its limit."""

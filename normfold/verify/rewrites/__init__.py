@@ -1,0 +1,1 @@
+"""Check normfold's own changes, each alone."""
