@@ -110,14 +110,12 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     flag("--reference-provider", metavar="NAME", help="default: the same as the candidate's")
     flag = check.add_argument_group("float16 and quantized candidates").add_argument
     flag("--lossy", action="store_true", help="allow the loss that the number formats must cause")
-    flag(
-        "--min-snr",
-        type=float,
-        metavar="DB",
-        help="signal-to-noise of each output; implies --lossy",
-    )
-    flag("--min-cosine", type=float, metavar="X", help="likewise, the centred cosine")
-    flag("--min-top1", type=float, metavar="X", help="likewise, top-1 agreement, from 0 to 1")
+    for figure, number, meaning in (
+        ("snr", "DB", "signal-to-noise of each output, or of one; repeatable; implies --lossy"),
+        ("cosine", "X", "likewise, the centred cosine"),
+        ("top1", "X", "likewise, top-1 agreement, from 0 to 1"),
+    ):
+        flag(f"--min-{figure}", action="append", metavar=f"[OUTPUT:]{number}", help=meaning)
     _add_run_flags(check)
 
     record = command(

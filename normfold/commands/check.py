@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from normfold import providers
-from normfold.commands import folders, judging, reporting, saved_inputs
+from normfold.commands import demands, folders, judging, reporting, saved_inputs
 from normfold.commands.destinations import Destinations
 from normfold.commands.references import Pair, Pairing
 from normfold.errors import InputError
@@ -20,10 +20,9 @@ from normfold.options import PathLike, RunOptions, Settings, listed
 from normfold.records import ModelInfo, Report, Verdict
 from normfold.report import stale
 from normfold.report.files import write_report
+from normfold.runners.runner import Runner
 from normfold.runners.runtime import Runtime
-from normfold.runners.torch import TorchRunner
 from normfold.verify.gate import Rigour
-from normfold.verify.lossy.check import Demands
 from normfold.verify.measure import submodules
 from normfold.verify.pair import interface
 from normfold.verify.pair.adapter import Adapter
@@ -35,9 +34,9 @@ class CheckOptions(RunOptions, total=False):
     eval: bool
     save_inputs: PathLike | None
     lossy: bool
-    min_snr: float | None
-    min_cosine: float | None
-    min_top1: float | None
+    min_snr: demands.Least | None
+    min_cosine: demands.Least | None
+    min_top1: demands.Least | None
     adapt: bool
     output: str | Sequence[str] | None
     reference_provider: str | None
@@ -67,11 +66,9 @@ class _Check:
     ) -> None:
         own = CheckOptions.__annotations__.keys() - RunOptions.__annotations__.keys()
         shared: Any = {name: value for name, value in options.items() if name not in own}
-        self._options, self._settings, self._demands = (
-            options,
-            Settings.of(shared),
-            _demands(options),
-        )
+        self._options, self._settings = options, Settings.of(shared)
+        asked = demands.parsed(options)
+        self._rigour = Rigour(lossy=bool(options.get("lossy") or asked), demands=asked)
         given = options.get("reference_provider")
         self._reference_provider = given and providers.short_name(given)
         self._reference = _opened(reference)
@@ -128,7 +125,7 @@ class _Check:
 
     def _pair(self, reference: object, runtime: Runtime, report: Report) -> Pair:
         adapter = Adapter(self._options.get("adapt", False), listed(self._options.get("output")))
-        to_eval, is_lossy = self._options.get("eval", False), self._demands is not None
+        to_eval, is_lossy = self._options.get("eval", False), self._rigour.lossy
         pairing = Pairing(runtime, report, adapter, to_eval=to_eval, bridges_floats=is_lossy)
         if isinstance(reference, StoredModel):
             pair = pairing.of_models(reference, self._candidate, self._reference_provider)
@@ -146,18 +143,20 @@ class _Check:
             judging.refuse(report, runtime, found)
             report.notes += self._hints(pair, report)
             return
+        named = pair.reference if isinstance(pair.reference, StoredModel) else pair.candidate.model
+        demands.require_outputs(self._rigour.demands, named)
         outcomes = judging.judge(
             report,
             runtime,
             pair.reference,
             pair.candidate.model,
             pair.candidate.implied,
-            Rigour(lossy=self._demands),
+            self._rigour,
             found=found,
             reference_provider=self._reference_provider,
         )
         failure = next((item for item in outcomes if item.has(Verdict.DIFFER)), None)
-        if isinstance(pair.reference, TorchRunner):
+        if isinstance(pair.reference, Runner):
             report.notes += pair.reference.notes
             if failure is not None and failure.feeds and not failure.candidate_fails:
                 report.explanation += submodules.first_differing(
@@ -175,7 +174,7 @@ class _Check:
         is_interface = any(item.name == interface.NAME for item in report.comparisons)
         if is_interface and not report.fidelity and not self._options.get("adapt"):
             yield "--adapt compares across other names, order, types and sizes."
-        if report.fidelity and self._demands is None:
+        if report.fidelity and not self._rigour.lossy:
             worst = min(
                 report.fidelity, key=lambda item: math.inf if item.snr is None else item.snr
             )
@@ -194,12 +193,3 @@ def _opened(reference: Any) -> StoredModel | Path | object:
     if _is_folder(reference):
         return Path(reference)
     return reference if hasattr(reference, "named_modules") else load(reference)
-
-
-def _demands(options: CheckOptions) -> Demands | None:
-    demands = Demands(options.get("min_snr"), options.get("min_cosine"), options.get("min_top1"))
-    if not math.isfinite(demands.snr or 0) or not all(
-        0 <= (n or 0) <= 1 for n in (demands.cosine, demands.top1)
-    ):
-        raise InputError("--min-snr must be finite, and --min-cosine and --min-top1 from 0 to 1")
-    return demands if options.get("lossy") or demands != Demands() else None

@@ -12,6 +12,7 @@ from normfold.runners import kernels
 from normfold.runners.model import ModelRunner
 from normfold.runners.runner import Runner
 from normfold.runners.runtime import Runtime
+from normfold.verify import explain
 from normfold.verify.gate import Rigour, gate
 from normfold.verify.outcome import Outcome, first
 
@@ -42,7 +43,7 @@ def judge(
     reporting.note_providers(report, runtime)
     if reference_provider not in (None, HOME):
         reporting.note_version(report, runtime, reference_provider)
-    report.notes += dict.fromkeys(note for outcome in outcomes for note in outcome.notes)
+    report.notes += explain.grouped(note for outcome in outcomes for note in outcome.notes)
     report.losses = [loss for outcome in outcomes for loss in outcome.losses]
     report.fidelity = [item for outcome in outcomes for item in outcome.fidelity]
     places = [_place(runtime, *item) for item in zip(runtime.settings.providers, outcomes)]
@@ -91,18 +92,20 @@ def _conclude(report: Report, comparisons: list[Comparison], where: str) -> None
             report.verdict, report.explanation = verdict, f"{lead} {found.describe()}."
             return
     report.verdict = Verdict.AGREE
-    if report.fidelity:
+    outputs = [item for item in comparisons if item.is_of_an_output]
+    if report.losses or any(item.limit is None for item in outputs):
         layers = (
             f": layer '{c.name}' is closest, at {c.detail}"
             for c in comparisons
             if c.scope == "loss"
         )
         lost = (
-            "loses no more than its number formats must" if report.losses else "meets the demands"
+            "loses no more than its number formats must"
+            if report.losses or any(c.scope == "layer" for c in comparisons)
+            else "meets the demands"
         )
         report.explanation = f"The candidate {lost} on {where}{next(layers, '')}."
         return
-    outputs = [item for item in comparisons if item.is_of_an_output]
     closest = max(outputs, key=Comparison.share)
     report.explanation = (
         f"The models agree on {where}: output error {closest.error:.2g}, limit {closest.limit:.2g}."

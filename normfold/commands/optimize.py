@@ -33,7 +33,6 @@ from normfold.runners.runtime import Runtime
 from normfold.targets import reach
 from normfold.targets.target import OLDEST_RUNNABLE_OPSET
 from normfold.verify.gate import Rigour
-from normfold.verify.lossy.check import Demands
 from normfold.verify.outcome import Outcome
 from normfold.verify.pair import interface
 
@@ -190,9 +189,7 @@ def _checked(
     lossy = []
     if converted is not None and report.verdict is not Verdict.DIFFER:
         doubt = None if report else report.explanation
-        lossy = judging.judge(
-            report, runtime, candidate, converted, implied, Rigour(lossy=Demands())
-        )
+        lossy = judging.judge(report, runtime, candidate, converted, implied, Rigour(lossy=True))
         if doubt and report:
             report.verdict, report.explanation = Verdict.INCONCLUSIVE, doubt
     if any(o.candidate_fails for o in (*outcomes, *lossy)):  # The input runs, and this does not.

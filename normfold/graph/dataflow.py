@@ -98,6 +98,17 @@ class Dataflow:
         numbers = self.numbers(name)
         return numbers[0] if len(numbers) == 1 else None
 
+    def inside(self, body: onnx.GraphProto) -> "Dataflow":
+        """A body of one of its nodes as a model, with the constants that it takes from outside."""
+        model = onnx.ModelProto(graph=body, opset_import=self.model.proto.opset_import)
+        read = {name for node in body.node for name in protos.reads(node)}
+        for name in sorted(read - self.dynamic):
+            if (stored := self.stored(name)) is not None:
+                model.graph.initializer.append(stored)
+                model.graph.initializer[-1].name = name
+        fed = (read & self.dynamic).union(info.name for info in body.input)
+        return Dataflow(StoredModel(model, self.model.weights), fed)
+
     def behind(self, outputs: Iterable[str], stops: Container[str]) -> tuple[list[int], set[str]]:
         """The nodes that compute the outputs, and the stops or inputs from which they start."""
         ends = set(outputs)

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import onnx
 
 from normfold.graph.dataflow import Dataflow
+from normfold.io import protos
 from normfold.ops import table
 
 LARGEST = 1e-2  # Trained norms have up to 1e-3. A larger constant is no ε.
@@ -21,6 +22,12 @@ def among(flow: Dataflow, indices: Iterable[int]) -> list[float]:
             found += (a.f for a in node.attribute if a.name == "min")
             found += filter(None, map(flow.number, node.input[:2]))
     return [number for number in found if 0 < number < LARGEST]
+
+
+def within(flow: Dataflow) -> list[float]:
+    """Of all nodes, also those inside an If, a Loop or a Scan."""
+    bodies = (flow.inside(body) for node in flow.nodes for body in protos.subgraphs(node))
+    return [*among(flow, range(len(flow.nodes))), *(n for body in bodies for n in within(body))]
 
 
 def of_norm(node: onnx.NodeProto) -> float | None:

@@ -51,6 +51,7 @@ LINES = {
     "DynamicQuantizeLSTM": Op(Trait.QUANTIZED | Trait.QUANTIZER | Trait.RECURRENT),
     "DynamicQuantizeMatMul": Op(_PRODUCT_OF_CODES | Trait.QUANTIZER),
     "MatMulIntegerToFloat MatMulNBits MatMulBnb4 QMoE": Op(_PRODUCT_OF_CODES),
+    "MatMulNBits MatMulBnb4": Op(bits=4),
     "GatherBlockQuantized": Op(Trait.QUANTIZED | Trait.LOOKUP),
     "QGemm": Op(_PRODUCT_OF_CODES, output_scale=7, weight_codes=(3, 5)),
     "QLinearConv": Op(_PRODUCT_OF_CODES, output_scale=6, weight_codes=(3, 5)),

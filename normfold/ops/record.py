@@ -58,6 +58,7 @@ class Op:
     bounds: tuple[float, float] | None = None  # Of its result.
     output_scale: int | None = None  # The input that is the scale of the codes that it gives.
     weight_codes: tuple[int, int] | None = None  # The inputs that are a weight and its zero point.
+    bits: int = 0  # Of its packed weights, unless it says so itself.
     size_axis: int = 1  # The axis that its size thresholds are about, unless it names one.
     expansion: Expansion | None = None
 

@@ -14,7 +14,7 @@ _PRODUCT_OF_CODES = Trait.LINEAR | Trait.QUANTIZED
 LINES = {
     "Reshape Flatten Squeeze Unsqueeze": Op(Trait.RESHAPE | Trait.LAYOUT | Trait.PICKS),
     "Transpose Identity": Op(Trait.LAYOUT | Trait.PICKS),
-    "Slice Gather Split MaxPool ReduceMax": Op(Trait.PICKS),
+    "Slice Gather Split Expand Tile MaxPool ReduceMax": Op(Trait.PICKS),
     "Gather GatherND GatherElements Slice": Op(Trait.LOOKUP, size_axis=0),
     "Cast CastLike": Op(Trait.CAST),
     "Add Sub Mul Div": Op(Trait.ARITHMETIC),

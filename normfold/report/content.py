@@ -74,8 +74,12 @@ def mode_warning(report: Report) -> str | None:
 
 def parity_lines(report: Report) -> list[str]:
     lines = []
+    # A witness may show a fault in a layer that had passed, so "all passed" would mislead.
+    failing = {c.scope for c in report.comparisons if c.verdict is not Verdict.AGREE}
+    failing &= {"layer", "loss"}
     for scope in ("rewrite", "layer"):
-        if found := [item for item in report.comparisons if item.scope == scope]:
+        found = [item for item in report.comparisons if item.scope == scope]
+        if found and (scope == "rewrite" or scope in failing or not failing):
             passed = [item for item in found if item.verdict is Verdict.AGREE]
             line = f"{len(passed)} of {counted(len(found), f'{scope} check')} passed"
             if passed:
@@ -83,8 +87,8 @@ def parity_lines(report: Report) -> list[str]:
                 line += f" (closest: error {closest.error:.2g}, limit {closest.limit:.2g})"
             failed = scope == "rewrite" and len(passed) < len(found)
             lines.append(line + ("; the other rewrites were not applied." if failed else "."))
-    if report.losses:
-        passed_count = sum(item.verdict is Verdict.AGREE for item in report.losses)
+    passed_count = sum(item.verdict is Verdict.AGREE for item in report.losses)
+    if passed_count < len(report.losses) or (report.losses and not failing):
         lines.append(f"{passed_count:,} of {counted(len(report.losses), 'lossy layer')} passed.")
     is_written = report.command == "optimize" and report.candidate and report.candidate.path
     if is_written and not report.parts and report.verdict is Verdict.INCONCLUSIVE:

@@ -32,6 +32,14 @@ class ModelRunner(Runner):
         """Another model, run in the same way."""
         return replace(self, model=model)
 
+    def graph(self) -> StoredModel:
+        return self.model
+
+    def beside(self, other: Runner) -> "ModelRunner | None":
+        """The other side of a comparison as one that can run pieces, if it has a graph."""
+        model = other.graph()
+        return None if model is None else replace(self, provider=other.provider, model=model)
+
     @contextmanager
     def open(self, *, optimized: bool = False, budget: int = 0) -> Iterator[Running]:
         with ExitStack() as cleanup:

@@ -27,6 +27,9 @@ class RecordedRunner(Runner):
     limits: dict[str, Limits]
     provider: str  # Where they were recorded, if that is just where the candidate runs.
 
+    def stored(self) -> list[tuple[Feeds, Feeds]]:
+        return self.sets
+
     def limit(self, output: str, *, shipped: bool) -> float | None:
         found = self.limits.get(output)
         return found and (found.shipped if shipped else found.plain)

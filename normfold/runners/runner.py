@@ -3,10 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from normfold.io.stored_model import StoredModel
+from normfold.io.tensors import Array
 from normfold.options import Feeds
 from normfold.runners.runtime import Placement
 
@@ -19,10 +21,37 @@ class Running(Protocol):
     def run(self, feeds: Feeds) -> Feeds: ...
 
 
+class Call(NamedTuple):
+    """One call of a submodule. `arguments` and `result` tell tensors apart, and hold no values."""
+
+    name: str
+    kind: str
+    arguments: set[int]
+    result: int
+    size: int
+    sample: Array
+
+    def holds(self, other: "Call") -> bool:
+        return other.name.startswith(f"{self.name}.")
+
+
 class Runner(ABC):
     """Whatever fails in a runner raises `RunError`."""
 
     provider: str
+    notes: Sequence[str] = ()  # On what it has left unjudged.
+
+    def graph(self) -> StoredModel | None:
+        """The model, if its layers can be run alone."""
+        return None
+
+    def stored(self) -> list[tuple[Feeds, Feeds]]:
+        """Inputs with their outputs, if it answers only to those."""
+        return []
+
+    def calls(self, feeds: Feeds) -> list[Call]:
+        """Those of its submodules, if it has any."""
+        return []
 
     def limit(self, output: str, *, shipped: bool) -> float | None:
         """The limit that comes with an output, if one does."""

@@ -6,32 +6,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, is_dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import onnx
 
 from normfold.errors import InputError, RunError
-from normfold.io.tensors import Array
 from normfold.options import Feeds
 from normfold.runners import rounding
 from normfold.runners.child.server import sampled_places
-from normfold.runners.runner import Runner, Running
+from normfold.runners.runner import Call, Runner, Running
 from normfold.runners.runtime import Placement
-
-
-class Call(NamedTuple):
-    """One call of a submodule. `arguments` and `result` tell tensors apart, and hold no values."""
-
-    name: str
-    kind: str
-    arguments: set[int]
-    result: int
-    size: int
-    sample: Array
-
-    def holds(self, other: "Call") -> bool:
-        return other.name.startswith(f"{self.name}.")
 
 
 class TorchRunner(Runner):
@@ -44,7 +29,6 @@ class TorchRunner(Runner):
     ) -> None:
         self._module, self._inputs, self._outputs = _copied(module).cpu().eval(), inputs, outputs
         self.judged = [info.name for info in outputs]
-        self.notes: list[str] = []
 
     def open(self, *, optimized: bool = False, budget: int = 0) -> AbstractContextManager[Running]:
         return nullcontext(_Session(self))

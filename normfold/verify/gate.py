@@ -1,32 +1,39 @@
-"""The gate: do two runners compute the same? Every command that judges ends here."""
+"""The gate: do two runners compute the same? Every command that judges ends here.
 
+A layer differs if some input makes it err by more than its own number formats explain.
+"""
+
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from normfold.errors import Crash, OutOfMemory, RunError
+from normfold.graph.dataflow import Dataflow
 from normfold.inputs.generate import Sample
 from normfold.inputs.samples import Samples, gather
 from normfold.inputs.sizes import Implied
-from normfold.records import Verdict
+from normfold.records import Comparison, Verdict
 from normfold.runners.model import ModelRunner
-from normfold.runners.recorded import RecordedRunner
+from normfold.runners.prepare import is_random
 from normfold.runners.runner import Runner
 from normfold.runners.runtime import Placement
+from normfold.verify import explain, limits
 from normfold.verify.inputs import extreme_sizes, witnesses
-from normfold.verify.lossy.check import Demands, LossyCheck
-from normfold.verify.measure import formats
+from normfold.verify.measure import demands, formats, metrics, overflow
+from normfold.verify.measure.demands import Demand
 from normfold.verify.measure.layers import LayerCheck
 from normfold.verify.measure.outputs import OutputCheck
-from normfold.verify.measure.second_opinions import sharpened
+from normfold.verify.measure.second_opinions import SecondOpinions
 from normfold.verify.outcome import Outcome
 from normfold.verify.pair import interface
 
 
 @dataclass(frozen=True)
 class Rigour:
-    """Whether the layers that differ are compared too; and the demands, if loss is allowed."""
+    """Whether the layers that differ are compared too, and coarser number formats are permitted."""
 
     layers: bool = True
-    lossy: Demands | None = None
+    lossy: bool = False
+    demands: Sequence[Demand] = ()
 
 
 def gate(reference: Runner, candidate: ModelRunner, implied: Implied, rigour: Rigour) -> Outcome:
@@ -34,27 +41,20 @@ def gate(reference: Runner, candidate: ModelRunner, implied: Implied, rigour: Ri
 
     A reference that is no ONNX model has only outputs to compare.
     """
-    provider, settings = candidate.provider, candidate.runtime.settings
-    if isinstance(reference, ModelRunner):
-        differences = interface.differences(reference.model.proto, candidate.model.proto)
-        if differences:
-            return Outcome([interface.failure(detail, provider) for detail in differences])
-    settings.progress(f"Comparing whole models on {provider}", 0, 3)
+    provider, model = candidate.provider, candidate.beside(reference)
+    if model and (found := interface.differences(model.model.proto, candidate.model.proto)):
+        return Outcome([interface.failure(detail, provider) for detail in found])
+    candidate.runtime.settings.progress(f"Comparing whole models on {provider}", 0, 3)
     try:
-        samples = _samples(reference, candidate, implied)
+        samples = (
+            gather(model, implied)
+            if model
+            else _samples_without_a_graph(reference, candidate, implied)
+        )
     except RunError as error:
         return unrunnable(provider, error)
-    if rigour.lossy is not None:
-        return LossyCheck(reference, candidate, samples).run(rigour.lossy, implied)
-    outcome = plain = OutputCheck(reference, candidate, samples).run()
-    if outcome.comparisons[0].scope != "output":
-        return outcome
-    if isinstance(reference, ModelRunner):
-        outcome = _Graphs(reference, candidate, samples, implied, plain).run(rigour.layers)
-    if not outcome.has(Verdict.DIFFER):
-        outcome.add(extreme_sizes.check(reference, candidate, samples, plain))
-    if rigour.layers and outcome.has(Verdict.DIFFER) and _is_converted(reference, candidate):
-        outcome.fidelity = LossyCheck(reference, candidate, samples).outputs(Demands()).fidelity
+    outcome = _Gate(reference, candidate, samples, rigour).run(implied)
+    explain.add_causes(outcome, is_made_up=samples.generator is not None)
     return outcome
 
 
@@ -65,66 +65,129 @@ def unrunnable(provider: str, error: RunError) -> Outcome:
     return Outcome().stop(provider, Verdict.INCONCLUSIVE, detail)
 
 
-def _is_converted(reference: Runner, candidate: ModelRunner) -> bool:
-    old = formats.of_model(reference.model) if isinstance(reference, ModelRunner) else set()
-    return old != formats.of_model(candidate.model)
+def _samples_without_a_graph(
+    reference: Runner, candidate: ModelRunner, implied: Implied
+) -> Samples:
+    if stored := reference.stored():
+        return Samples([Sample(*pair) for pair in stored], Placement())
+    samples = gather(candidate, implied)  # Only a graph declares its inputs.
+    return replace(samples, usual=list(map(Sample, samples.feeds, reference.run(samples.feeds))))
 
 
-@dataclass
-class _Graphs:
-    """What can be checked beyond the `plain` outputs where both sides are ONNX models."""
+class _Gate:
+    """One comparison, of two runners that have the same interface."""
 
-    reference: ModelRunner
-    candidate: ModelRunner
-    samples: Samples
-    implied: Implied
-    plain: Outcome
+    def __init__(
+        self, reference: Runner, candidate: ModelRunner, samples: Samples, rigour: Rigour
+    ) -> None:
+        self._reference, self._candidate, self._samples = reference, candidate, samples
+        self._model, self._rigour = candidate.beside(reference), rigour
+        self._provider, self._tolerance = candidate.provider, candidate.runtime.settings.tolerance
+        flows = [
+            Dataflow(side.model, samples.feeds[0]) for side in (candidate, self._model) if side
+        ]
+        self._formats = [set(formats.of_nodes(flow, range(len(flow.nodes)))) for flow in flows]
+        self._is_converted = self._formats[0] != (self._formats[1] if self._model else set())
+        permitted = flows if rigour.lossy and not self._tolerance else []
+        self._coarse = {name for flow in permitted for name in formats.coarse_outputs(flow)}
+        self._outputs = OutputCheck(reference, candidate, samples, self._coarse)
+        self._accepted: dict[str, float] = {}
 
-    def run(self, layers: bool) -> Outcome:
-        outcome = sharpened(self.reference, self.candidate, self.samples, self.plain)
-        if layers and outcome.feeds is not None:
-            self._add_layers(outcome)
+    def run(self, implied: Implied) -> Outcome:
+        rigour, figures = self._rigour, self._outputs.figures
+        outcome = self._outputs.run(ships_all=bool(self._coarse or rigour.demands))
+        if not figures.actual:
+            return outcome
+        self._accepted = {c.name: c.limit or 0 for c in outcome.comparisons if c.scope == "output"}
+        if self._model:
+            opinions = SecondOpinions(self._model, self._candidate, self._samples, self._coarse)
+            outcome = opinions.sharpened(outcome)
+            if rigour.layers:
+                self._add_layers(outcome, self._model, implied)
+        if not outcome.has(Verdict.DIFFER):
+            # Many models mean nothing at such sizes, so only what is clearly wrong counts.
+            outcome.add(self._failures(extreme_sizes.accepted(self._reference, self._samples)))
+        if rigour.lossy or (rigour.layers and self._is_converted and outcome.has(Verdict.DIFFER)):
+            self._add_figures(outcome)
         return outcome
 
-    def _add_layers(self, outcome: Outcome) -> None:
-        reference, candidate, feeds = self.reference, self.candidate, outcome.feeds or {}
-        tolerance, differs = candidate.runtime.settings.tolerance, outcome.has(Verdict.DIFFER)
-        if (differs or tolerance) and _is_converted(reference, candidate):
-            if tolerance:  # Its tensors can be paired only step by step.
-                lossy = LossyCheck(reference, candidate, self.samples)
-                outcome.put_first(lossy.layers(feeds, tolerance=tolerance))
-                if not outcome.has(Verdict.DIFFER):
-                    outcome.add(lossy.witnesses(reference, self.implied))
-            return
-        layers = LayerCheck(reference, candidate, feeds)
-        found = layers.run()
-        if differs and found.agrees and reference.provider != candidate.provider:
-            lossy = LossyCheck(reference, candidate, self.samples)
-            every = lossy.layers(feeds, tolerance=tolerance, every_node=True)
-            found.comparisons += [c for c in every.comparisons if c.verdict is Verdict.DIFFER]
+    def _add_layers(self, outcome: Outcome, model: ModelRunner, implied: Implied) -> None:
+        is_permitted, differs = self._rigour.lossy, outcome.has(Verdict.DIFFER)
+        is_lossy = (
+            any(self._formats) if is_permitted else self._is_converted and bool(self._tolerance)
+        )
+        if differs and self._is_converted and not is_lossy:
+            return  # The formats say more than the first layer that has them.
+        feeds = outcome.feeds or self._samples.feeds[0]
+        if self._coarse and not differs:
+            feeds = outcome.feeds = self._outputs.figures.worst_input()
+        layers = LayerCheck((model, self._candidate), is_lossy, is_permitted)
+        found = layers.run(feeds, self._samples.feeds)
+        if differs and found.agrees and model.provider != self._provider:
+            every = layers.run(feeds, self._samples.feeds, doubts_twins=True)
+            found = every if every.has(Verdict.DIFFER) else found
         if found.feeds and not differs:  # Of a probe, what is an input of the whole model.
             outcome.feeds = {name: found.feeds.get(name, value) for name, value in feeds.items()}
         outcome.put_first(found)
-        outcome.layer_feeds = found.feeds
+
+        def judge(sample: Sample) -> Outcome:
+            seen = self._failures([sample])
+            seen.put_first(layers.aimed(sample.feeds))
+            return seen
+
         if not outcome.has(Verdict.DIFFER) and not outcome.candidate_fails:
-            search = witnesses.Search(
-                (reference, candidate), self.samples, self.implied, self._judge
-            )
+            search = witnesses.Search((model, self._candidate), self._samples, implied, judge)
             outcome.add(search.run(layers.unprobed, layers.read_inputs))
 
-    def _judge(self, sample: Sample) -> Outcome:
-        samples = replace(self.samples, usual=[sample])
-        seen = extreme_sizes.failures(self.reference, self.candidate, samples, self.plain)
-        seen.put_first(
-            LayerCheck(self.reference, self.candidate, sample.feeds, only_aimed=True).run()
+    def _failures(self, further: list[Sample]) -> Outcome:
+        """What is clearly wrong with the outputs on these samples."""
+        if not further:
+            return Outcome()
+        if self._model and is_random(self._model.model.proto):
+            # As the candidate gets them, so that both draw alike.
+            feeds = [sample.feeds for sample in further]
+            further = list(map(Sample, feeds, self._reference.run(feeds)))
+        samples = Samples(further, self._samples.placement)
+        found = OutputCheck(self._reference, self._candidate, samples, self._coarse).failures(
+            self._accepted
         )
-        return seen
+        for item in found.comparisons[:1] if found.feeds and not found.candidate_fails else ():
+            cause = overflow.first(self._candidate, found.feeds or {})
+            item.detail = metrics.joined(f"the candidate {cause}" if cause else "", item.detail)
+        return found
 
+    def _add_figures(self, outcome: Outcome) -> None:
+        figures, asked = self._outputs.figures, self._rigour.demands
+        by_scope = {scope: figures.of(scope) for scope in figures.actual}
+        outcome.fidelity = by_scope["output"]
+        described = {
+            (scope, i.output): i.describe() for scope, own in by_scope.items() for i in own
+        }
+        for item in outcome.comparisons:
+            if item.is_of_an_output and item.name in self._coarse and item.verdict is Verdict.AGREE:
+                item.detail = described.get((item.scope, item.name), "")
+        if self._coarse:
+            outcome.notes += explain.optimizer_costs(outcome.fidelity, by_scope.get("shipped", []))
+        missed = [
+            item for scope, own in by_scope.items() for item in demands.unmet(asked, scope, own)
+        ]
+        doubts = self._doubts(outcome) if outcome.agrees else ()
+        outcome.comparisons += explain.spread_out(outcome, [*missed, *doubts])
 
-def _samples(reference: Runner, candidate: ModelRunner, implied: Implied) -> Samples:
-    if isinstance(reference, ModelRunner):
-        return gather(reference, implied)
-    if isinstance(reference, RecordedRunner):
-        return Samples([Sample(*pair) for pair in reference.sets], Placement())
-    samples = gather(candidate, implied)  # Only a graph declares its inputs.
-    return replace(samples, usual=list(map(Sample, samples.feeds, reference.run(samples.feeds))))
+    def _doubts(self, outcome: Outcome) -> Iterator[Comparison]:
+        """About lossy outputs of which nothing has shown that they are sound."""
+        for item in (item for item in outcome.fidelity if item.output in self._coarse):
+            if self._model is None and not self._rigour.demands:
+                detail = (
+                    "this reference has no layers, and outputs alone do not tell a healthy "
+                    "conversion from a broken one; give --min-snr, --min-cosine or --min-top1"
+                )
+            elif self._model and self._outputs.figures.holds_measurements(item.output):
+                is_lost = item.snr is not None and item.snr < limits.HOPELESS_DB
+                detail = f"it has only {item.describe()}" * is_lost
+            else:
+                detail = ""
+            if detail:
+                yield Comparison(
+                    "output", item.output, self._provider, Verdict.INCONCLUSIVE, detail=detail
+                )

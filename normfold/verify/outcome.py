@@ -18,6 +18,7 @@ class Outcome:
     layer_feeds: Feeds | None = None  # Those of the faulty layer.
     placement: Placement = field(default_factory=Placement)  # Of the candidate.
     losses: list[Loss] = field(default_factory=list)
+    spread: str = ""  # Which kinds of layer those come from.
     fidelity: list[Fidelity] = field(default_factory=list)
     candidate_fails: bool = False  # It does not run, although the reference does.
 
@@ -30,7 +31,8 @@ class Outcome:
 
     def put_first(self, layers: "Outcome") -> None:
         """A faulty layer says more than the outputs that it spoils."""
-        self.comparisons, self.losses = [*layers.comparisons, *self.comparisons], layers.losses
+        self.comparisons = [*layers.comparisons, *self.comparisons]
+        self.losses, self.spread, self.layer_feeds = layers.losses, layers.spread, layers.feeds
 
     def add(self, further: "Outcome") -> None:
         """Take in what a further check found, with its inputs."""

@@ -92,7 +92,10 @@ def test_names_are_not_needed(convert):
 def test_float32_layer_of_a_quantized_model_stays_strict(convert):
     candidate = convert(dense(), "dynamic int8")
     initializer(candidate, "b").CopyFrom(onnx.numpy_helper.from_array(noise(64) / 3.9, "b"))
-    assert faults(normfold.check(dense(), candidate, lossy=True))[0][0] == "a"
+    report = normfold.check(dense(), candidate, lossy=True)
+    assert [(c.scope, c.name) for c in report.comparisons if c.verdict != "agree"] == [
+        ("layer", "a")
+    ]
 
 
 @pytest.mark.parametrize(
@@ -121,11 +124,14 @@ def test_bfloat16_and_float16_at_the_ends():
 
 
 def test_unexercised_difference_is_found_beside_the_loss(convert):
-    assert normfold.check(decoder(), convert(decoder(), "float16"), lossy=True)
-    wrong = convert(decoder(window=200), "float16")
-    assert "has 200" in normfold.check(decoder(), wrong, lossy=True).explanation
-    short = convert(decoder(table=noise(500, 8)[:499] / 2), "float16")
-    assert normfold.check(decoder(), short, lossy=True).verdict == "differ"
+    def verdict(**changes):
+        looked_up = {"positions": "f = Gather(places, p)", "places": noise(2000)}
+        candidate = convert(decoder(**looked_up, **changes), "float16")
+        return normfold.check(decoder(**looked_up), candidate, lossy=True)
+
+    assert verdict()
+    assert "has 200" in verdict(window=200).explanation
+    assert verdict(table=noise(500, 8)[:499] / 2).verdict == "differ"
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The outputs at the ends of what a model accepts: one row, one token, a long text."""
+"""Inputs at the ends of what a model accepts: one row, one token, a long text."""
 
 from contextlib import ExitStack
 
@@ -6,33 +6,7 @@ from normfold.errors import Crash, RunError
 from normfold.inputs.generate import Sample
 from normfold.inputs.samples import Samples
 from normfold.io import tensors
-from normfold.runners.model import ModelRunner
-from normfold.runners.prepare import is_random
 from normfold.runners.runner import Runner
-from normfold.verify.measure.outputs import OutputCheck
-from normfold.verify.outcome import Outcome
-
-
-def check(reference: Runner, candidate: ModelRunner, samples: Samples, usual: Outcome) -> Outcome:
-    """Many models mean nothing at such sizes, so only a mismatch or a failed candidate counts."""
-    if not (found := accepted(reference, samples)):
-        return Outcome()
-    return failures(reference, candidate, Samples(found, samples.placement), usual)
-
-
-def failures(
-    reference: Runner, candidate: ModelRunner, samples: Samples, usual: Outcome
-) -> Outcome:
-    """What is clearly wrong on these further samples."""
-    chosen = samples.usual
-    if isinstance(reference, ModelRunner) and is_random(reference.model.proto):
-        # As the candidate gets them, so that both draw alike.
-        feeds = [sample.feeds for sample in chosen]
-        chosen = list(map(Sample, feeds, reference.run(feeds)))
-    limits = {item.name: item.limit or 0 for item in usual.comparisons if item.scope == "output"}
-    found = OutputCheck(reference, candidate, Samples(chosen, samples.placement)).failures(limits)
-    found.notes.clear()
-    return found
 
 
 def accepted(reference: Runner, samples: Samples) -> list[Sample]:

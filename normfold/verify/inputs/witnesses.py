@@ -11,6 +11,7 @@ from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
+import onnx_ir as ir
 
 from normfold.errors import Crash, OutOfMemory, RunError
 from normfold.graph.dataflow import Dataflow
@@ -25,6 +26,7 @@ from normfold.options import Feeds
 from normfold.records import Comparison, Verdict
 from normfold.runners import stepwise
 from normfold.runners.model import ModelRunner
+from normfold.verify import limits
 from normfold.verify.inputs import unusual
 from normfold.verify.inputs.thresholds import Threshold
 from normfold.verify.measure import metrics, padding
@@ -32,8 +34,7 @@ from normfold.verify.outcome import Outcome
 
 Span = tuple[float, float]
 _FIRST_LONG = 256  # From here lengths double, so that the reference's own limit is met cheaply.
-_BOXES_PER_PICK, _FEWEST_BOXES = 8, 1024  # Of random ones, so that enough survive and overlap.
-_LONGEST = 2**20  # No input is this long.
+_FEWEST_BOXES = 1024  # Of random ones, so that enough survive and overlap.
 
 
 class Search:
@@ -55,8 +56,13 @@ class Search:
     def run(self, thresholds: list[Threshold], read_inputs: set[str]) -> Outcome:
         """`read_inputs` are those of the model's inputs that the differing nodes read."""
         doubts = []
-        other_weights = unusual.with_other_weights(self._old, self._new, self._feeds)
-        for feeds, why in (*self._other_masks(read_inputs), *self._past_guards(), *other_weights):
+        free = sorted(read_inputs - self._settings.ranges.keys())
+        for feeds, why in (
+            *self._other_masks(free),
+            *self._past_guards(),
+            *unusual.other_integers(self._old, free, self._feeds),
+            *unusual.with_other_weights(self._old, self._new, self._feeds),
+        ):
             with suppress(RunError):
                 if found := self._witness(feeds, why):
                     return found
@@ -78,13 +84,18 @@ class Search:
                 doubts.append(replace(subject, detail=detail))
         return Outcome(doubts)
 
-    def _witness(self, feeds: Feeds, why: str) -> Outcome | None:
+    def _witness(self, feeds: Feeds, aim: Threshold | str) -> Outcome | None:
         """Raises `RunError` if the reference does not take the input."""
+        why, merged = (
+            (aim, None) if isinstance(aim, str) else (aim.describe(), self._merged(aim, feeds))
+        )
+        if merged is not None and not merged.comparisons:
+            return None
         with self._reference.open(budget=self._budget) as running:
             outputs = running.run(feeds)
         if tensors.has_nan(list(outputs.values())):
             return None
-        found = self._judge(Sample(feeds, outputs))
+        found = merged or self._judge(Sample(feeds, outputs))
         failed = [item for item in found.comparisons if item.verdict is Verdict.DIFFER]
         for item in failed:
             shown = (
@@ -93,12 +104,29 @@ class Search:
             item.detail = metrics.joined(why, item.detail, shown)
         return replace(found, comparisons=failed, notes=[], feeds=feeds) if failed else None
 
-    def _other_masks(self, read_inputs: set[str]) -> Iterator[tuple[Feeds, str]]:
+    def _merged(self, threshold: Threshold, feeds: Feeds) -> Outcome | None:
+        """For a Cast of counts to half precision, whether it makes different ones the same.
+
+        No ratio of signal to noise shows that.
+        """
+        if threshold.half is None or threshold.is_inner:
+            return None
+        values = np.unique(self._operand(threshold, feeds)).astype(np.float64)
+        counts = values[(values == np.rint(values)) & (values > -tensors.MASKED)]
+        with np.errstate(over="ignore"):
+            kept = np.unique(counts.astype(ir.DataType(threshold.half).numpy()).astype(np.float64))
+        detail = f"half precision leaves {len(kept)} of its {len(counts)} different counts"
+        found = Comparison(
+            "layer", threshold.place, self._candidate.provider, Verdict.DIFFER, detail=detail
+        )
+        return Outcome([found] * (len(kept) < len(counts)))
+
+    def _other_masks(self, names: list[str]) -> Iterator[tuple[Feeds, str]]:
         """Made-up masks have these layouts already."""
         if self._settings.inputs is None:
             return
         for name in padding.mask_inputs(self._old, self._feeds):
-            if name in read_inputs and name not in self._settings.ranges:
+            if name in names:
                 shape, dtype = self._feeds[name].shape, self._feeds[name].dtype
                 for number, layout in ((2, "pads on the left"), (3, "has holes")):
                     why = f"where '{name}' {layout}, which --range {name}:1,1 rules out"
@@ -123,7 +151,7 @@ class Search:
     def _aim(self, threshold: Threshold, tried: set[tuple[int, int]]) -> Outcome | None:
         for feeds in self._with_values_at(threshold):
             with suppress(RunError):
-                if found := self._witness(feeds, threshold.describe()):
+                if found := self._witness(feeds, threshold):
                     return found
         if threshold.op_type == "Equal":  # Only the number itself exercises it.
             return None
@@ -133,10 +161,13 @@ class Search:
             spans = [self._span(threshold, feeds) for feeds in self._samples.feeds]
             seen = min(low for low, _ in spans), max(high for _, high in spans)
             if seen[0] < _limit(threshold) < seen[1]:
-                return None
+                merged = (
+                    self._witness(f, threshold) for f in self._samples.feeds if threshold.half
+                )
+                return next(filter(None, merged), None)
             sizes = list(self._sizes_past(threshold))
         except RunError as error:
-            if threshold.other is None:  # The reference takes no other sizes.
+            if threshold.other in (None, threshold.limit):  # The reference takes no other sizes.
                 return None
             raise _Unexercised(f"no other sizes could be tried, as {error}") from None
         for batch, length in sizes:
@@ -144,7 +175,7 @@ class Search:
                 tried.add((batch, length))
                 if found := self._at_size(threshold, batch, length):
                     return found
-        is_moved = threshold.other is not None and not threshold.is_on_size
+        is_moved = threshold.other not in (None, threshold.limit) and not threshold.is_on_size
         if is_moved and self._is_deep(threshold):
             raise _Unexercised(
                 f"its input stayed within {seen[0]:.3g} to {seen[1]:.3g}; try other --inputs"
@@ -189,18 +220,23 @@ class Search:
             between = (limit + (limit if threshold.other is None else threshold.other)) / 2
             numbers = [between, limit, limit + 1, limit - 1, *[2 * limit, limit / 2] * is_float]
             held = np.finfo(like.dtype) if is_float else np.iinfo(like.dtype)
-            least = held.min if is_float or like.min(initial=0) < 0 else 0  # Ids are not negative.
+            # Ids are not negative, unless a model is ready for that.
+            is_ready = limit < 0 or (limit == 0 and threshold.op_type != "Equal")
+            least = held.min if is_float or is_ready or like.min(initial=0) < 0 else 0
             low, high = self._settings.ranges.get(name, (float(least), float(held.max)))
             for own in (numbers, numbers[1:2]):  # Past the limit may be past a table too.
                 values = np.resize(np.clip(own, low, high), like.shape).astype(like.dtype)
                 is_aimed = np.resize([True, False], like.shape)
                 yield self._feeds | {name: np.where(is_aimed, values, like)}
 
-    def _span(self, threshold: Threshold, feeds: Feeds) -> Span:
+    def _operand(self, threshold: Threshold, feeds: Feeds) -> tensors.Array:
         runner = self._reference if threshold.is_old else self._candidate
         flow, name = self._flow(threshold), threshold.operand
         traced = stepwise.trace(runner.runtime, runner.provider, flow, feeds, {name})
-        value = np.asarray(next(found[name] for found in traced if name in found))
+        return np.asarray(next(found[name] for found in traced if name in found))
+
+    def _span(self, threshold: Threshold, feeds: Feeds) -> Span:
+        value = self._operand(threshold, feeds)
         if threshold.is_on_size:
             axes = [axis for axis in threshold.axes if -value.ndim <= axis < value.ndim]
             return 0, max((value.shape[axis] for axis in axes), default=0)
@@ -225,7 +261,7 @@ class Search:
             growth = second[end] - first[end]
             if growth * (limit - first[end] or end - 0.5) > 0:
                 needed = (1 + (limit - first[end]) / growth) * (1 if batch > 1 else base) + 2
-                if needed < (_FIRST_LONG if batch > 1 else _LONGEST):
+                if needed < (_FIRST_LONG if batch > 1 else limits.OUT_OF_REACH):
                     yield (math.ceil(needed), base) if batch > 1 else (1, math.ceil(needed))
 
     def _at_size(self, threshold: Threshold, batch: int, length: int) -> Outcome | None:
@@ -248,11 +284,11 @@ class Search:
 
     def _with_each_mask(self, threshold: Threshold, batch: int, length: int) -> Outcome | None:
         """A position that only picks from a mask shows nothing while that is all ones."""
-        found = self._witness(self._generator.sized(batch, length), threshold.describe())
+        found = self._witness(self._generator.sized(batch, length), threshold)
         if found is None and any(padding.mask_inputs(self._old, self._feeds)):
             with suppress(RunError):
                 holed = self._generator.sized(batch, length, holes=True)
-                return self._witness(holed, threshold.describe())
+                return self._witness(holed, threshold)
         return found
 
 
@@ -262,5 +298,5 @@ class _Unexercised(Exception):
 
 def _limit(threshold: Threshold) -> float:
     if threshold.op_type == "NonMaxSuppression" and threshold.is_on_size:
-        return max(_BOXES_PER_PICK * threshold.limit, _FEWEST_BOXES)
+        return max(limits.SMALL_COUNT * threshold.limit, _FEWEST_BOXES)
     return abs(threshold.limit) if threshold.is_on_size else threshold.limit

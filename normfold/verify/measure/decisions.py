@@ -9,17 +9,16 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
-from normfold.graph import nodes
 from normfold.graph.dataflow import Dataflow, declared_like
+from normfold.graph.signatures import Signatures
 from normfold.io import protos, tensors
 from normfold.io.stored_model import StoredModel
+from normfold.ops.record import Trait
+from normfold.ops.table import standard_ops
 from normfold.options import Feeds
 from normfold.runners.model import ModelRunner
-from normfold.verify.pair.twins import Signatures
 
-DISCRETE_OPS = nodes.COMPARISONS | (
-    {"Round", "Floor", "Ceil", "Sign", "Hardmax", "ArgMax", "ArgMin", "TopK", "NonMaxSuppression"}
-)
+_DISCRETE_OPS = standard_ops(Trait.COMPARISON | Trait.BREAKS_TIES) | {"Sign", "NonMaxSuppression"}
 
 
 class Shared(NamedTuple):
@@ -51,7 +50,7 @@ def shared(reference: ModelRunner, candidate: ModelRunner, feeds: list[Feeds]) -
 
 def is_discrete(node: onnx.NodeProto) -> bool:
     to_integer = any(a.name == "to" and a.i not in tensors.FLOAT_TYPES for a in node.attribute)
-    return node.op_type in DISCRETE_OPS or (node.op_type == "Cast" and to_integer)
+    return node.op_type in _DISCRETE_OPS or (node.op_type == "Cast" and to_integer)
 
 
 def _decisions(

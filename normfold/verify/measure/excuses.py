@@ -1,58 +1,39 @@
 """Set aside the differences between outputs that mean nothing to whoever reads them."""
 
-from functools import cached_property
-
 from normfold.graph.dataflow import Dataflow
 from normfold.options import Feeds
 from normfold.runners.model import ModelRunner
-from normfold.runners.runner import Runner
+from normfold.verify import limits
 from normfold.verify.measure import metrics
-from normfold.verify.measure.padding import Padding
+from normfold.verify.measure.padding import Padding, blanked
 from normfold.verify.measure.ties import Ties
-
-_WORTH_IT = 3  # Times by which the error must shrink before a mask is put to the test.
 
 
 class Excuses:
     """For one input."""
 
     def __init__(
-        self, reference: Runner, candidate: ModelRunner, flow: Dataflow, feeds: Feeds
+        self, trusted: ModelRunner, candidate: ModelRunner, flow: Dataflow, feeds: Feeds
     ) -> None:
-        """`flow` is the candidate's."""
-        self._trusted = reference if isinstance(reference, ModelRunner) else candidate
-        self._flow, self._feeds = flow, feeds
-        self._ties = Ties(candidate, flow, feeds)
+        """`flow` is the candidate's. What a mask hides is learnt from the `trusted` model."""
+        self.ties, self.padding = Ties(candidate, flow, feeds), Padding(trusted, flow, feeds)
 
     def applied(self, expected: Feeds, actual: Feeds, notes: list[str] | None = None) -> Feeds:
         """`actual` with the expected values in such places. `notes` gets a word on each."""
         notes = [] if notes is None else notes
-        result = self._ties.settled(expected, actual)
+        result = self.ties.settled(expected, actual)
         for name, value in expected.items():
             error = metrics.gap(value, result[name]).error
             if result[name] is not actual[name] and error < metrics.gap(value, actual[name]).error:
                 notes.append(f"'{name}' differs in near ties, or in the order of its rows.")
-            if not error or self._suspected is None:
-                continue
-            hidden = self._suspected.where(value)
-            if hidden is not None and hidden.any() and not value[hidden].any():
-                continue  # The reference clears them, and a caller may rely on that.
-            blanked = self._suspected.blanked(value, result[name])
-            if metrics.gap(value, blanked).error * _WORTH_IT < error and (padding := self.padding):
-                result[name] = blanked
+            hidden = self.padding.suspected(value) if error else None
+            if hidden is None or not value[hidden].any():
+                continue  # Where the reference clears them, a caller may rely on that.
+            rest = blanked(value, result[name], hidden)
+            is_worth_a_run = metrics.gap(value, rest).error * limits.CLEARLY_MORE < error
+            if is_worth_a_run and self.padding.where(value) is not None:
+                result[name] = rest
                 notes.append(
-                    f"'{name}' was not judged at the positions that '{padding.name}' hides."
+                    f"'{name}' was not judged at the positions that '{self.padding.name}' hides."
                 )
         return result
-
-    def in_order(self, expected: Feeds, actual: Feeds) -> Feeds:
-        return self._ties.in_order(expected, actual)
-
-    @cached_property
-    def _suspected(self) -> Padding | None:
-        return Padding.suspected(self._flow, self._feeds)
-
-    @cached_property
-    def padding(self) -> Padding | None:
-        found = self._suspected
-        return found if found and found.is_real(self._trusted, self._feeds) else None

@@ -2,69 +2,173 @@
 
 import math
 from collections.abc import Iterator
+from functools import cache, cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from normfold.graph.dataflow import Dataflow
+from normfold.inputs.generate import Sample
 from normfold.io import tensors
 from normfold.io.tensors import Array
+from normfold.ops import table
+from normfold.ops.record import Trait
 from normfold.options import Feeds
 from normfold.records import Fidelity
-from normfold.verify.measure import noise
-from normfold.verify.measure.noise import Noise
-from normfold.verify.measure.padding import Padding
-
-Run = tuple[Feeds, Feeds, Padding | None]
-"""The expected and the actual outputs for one input, and what its mask hides."""
+from normfold.verify.measure import metrics, noise, ties
+from normfold.verify.measure.excuses import Excuses
+from normfold.verify.measure.metrics import Gap
 
 _FEWEST_TO_CENTRE = 3  # Two numbers less their mean always have a cosine of 1 or -1.
 
 
-def fidelity(name: str, provider: str, runs: list[Run]) -> Fidelity:
-    """Over all runs together. A figure is None where it means nothing."""
-    signal = error = product = old_energy = new_energy = 0.0
-    same = ranked = 0
-    for old, new in (pair for run in runs for pair in _rows(name, run)):
-        if old.dtype.kind != "f":
-            same, ranked = same + int((old == new).sum()), ranked + old.size
-        elif old.shape[1] > 1:
-            same, ranked = same + int((old.argmax(1) == new.argmax(1)).sum()), ranked + len(old)
-        found = Noise(old, new)
-        signal, error = signal + found.signal, error + found.noise
-        with np.errstate(all="ignore"):
-            a, b = (_centred(rows, ~noise.is_fill(old, new)) for rows in (old, new))
-            product += float((a * b).sum())
-            old_energy, new_energy = (
-                old_energy + float((a * a).sum()),
-                new_energy + float((b * b).sum()),
-            )
-    cosine = product / math.sqrt(old_energy * new_energy) if new_energy * old_energy else 0.0
-    return Fidelity(
-        name,
-        provider,
-        noise.decibels(signal, error) if signal or error or ranked else None,
-        cosine if old_energy else None,
-        same / ranked if ranked else None,
+class _Sums(NamedTuple):
+    """Those of several inputs add up. The last three are taken after centring."""
+
+    same: float = 0
+    ranked: float = 0
+    signal: float = 0
+    noise: float = 0
+    product: float = 0
+    old_energy: float = 0
+    new_energy: float = 0
+
+
+class Figures:
+    """`actual` holds the candidate's outputs, for each scope in which it has run."""
+
+    def __init__(
+        self, provider: str, flow: Dataflow, samples: list[Sample], excuses: list[Excuses]
+    ) -> None:
+        self._provider, self._flow, self._samples, self._excuses = provider, flow, samples, excuses
+        self.actual: dict[str, list[Feeds]] = {}
+        self._sums = cache(self._summed)
+
+    def breakage(self, name: str, expected: Any, actual: Any) -> Gap:
+        """What no number format excuses. The number of detections may change."""
+        is_alike = not isinstance(expected, np.ndarray) or expected.shape == np.shape(actual)
+        if not is_alike and name in self._lists:
+            return Gap()
+        fills = noise.fills(expected, actual) if is_alike and tensors.is_float(expected) else None
+        found = metrics.gap(
+            expected, actual if fills is None else np.where(fills, expected, actual)
+        )
+        return found if found.problem else Gap()
+
+    def of(self, scope: str) -> list[Fidelity]:
+        """Over all inputs together. A figure is None where it means nothing."""
+        runs = self._sums(scope)
+        return [self._fidelity(name, sum(run[name] for run in runs)) for name in runs[0]]
+
+    def worst_input(self) -> Feeds:
+        def least(run: dict[str, Array]) -> float:
+            found = (self._fidelity(name, sums).snr for name, sums in run.items())
+            return min((snr for snr in found if snr is not None), default=math.inf)
+
+        ratios = list(map(least, self._sums("output")))
+        return self._samples[ratios.index(min(ratios))].feeds
+
+    def holds_measurements(self, name: str) -> bool:
+        """Classes and detections have no noise to speak of."""
+        return name not in self._lists and tensors.is_float(self._samples[0].outputs[name])
+
+    @cached_property
+    def _lists(self) -> set[str]:
+        return ties.lists(self._flow)
+
+    def _summed(self, scope: str) -> list[dict[str, Array]]:
+        """For each input and output, the sums of all channels and of those in the finest units."""
+        runs = []
+        for sample, own, actual in zip(self._samples, self._excuses, self.actual[scope]):
+            actual = own.ties.in_order(sample.outputs, actual)
+            runs.append({name: np.zeros((2, len(_Sums()))) for name in sample.outputs})
+            for name, expected in sample.outputs.items():
+                for old, new in zip(tensors.arrays_in(expected), tensors.arrays_in(actual[name])):
+                    if old.shape == new.shape and old.size and old.dtype.kind in "fiub":
+                        hidden, louder = own.padding.where(old), noise.louder_channels(old)
+                        runs[-1][name][0] += _sums(old, new, hidden)
+                        runs[-1][name][1] += (
+                            0 if louder is None else _sums(old, new, hidden, louder)
+                        )
+        return runs
+
+    def _fidelity(self, name: str, parts: Any) -> Fidelity:
+        """Each figure is that of the channels in which it is worse."""
+        figures = zip(*(_figures(_Sums(*map(float, part))) for part in parts))
+        snr, cosine, top1 = (
+            min((n for n in own if n is not None), default=None) for own in figures
+        )
+        return Fidelity(name, self._provider, snr, cosine, None if name in self._caches else top1)
+
+    @cached_property
+    def _caches(self) -> set[str]:
+        """The outputs that hold a state for the next call, and no classes."""
+        flow, read_on = self._flow, set[str]()
+        for node, reads in zip(reversed(flow.nodes), reversed(flow.reads)):
+            if Trait.LINEAR | Trait.ATTENTION in table.of(node) or read_on.intersection(
+                node.output
+            ):
+                read_on.update(reads)
+
+        def is_cache(output: str) -> bool:
+            sources = [*_same_elements(output, flow)]
+            maker = flow.nodes[flow.position[sources[-1]]] if sources[-1] in flow.position else None
+            if maker and Trait.ATTENTION | Trait.RECURRENT in table.of(maker):
+                return sources[-1] in maker.output[1:]
+            return np.ndim(self._samples[0].outputs[output]) > 3 and not read_on.isdisjoint(sources)
+
+        return set(filter(is_cache, filter(self.holds_measurements, self._samples[0].outputs)))
+
+
+def _same_elements(name: str, flow: Dataflow) -> Iterator[str]:
+    yield name
+    while name in flow.position:
+        node = flow.nodes[flow.position[name]]
+        if Trait.PICKS | Trait.CAST not in table.of(node):
+            return
+        yield (name := node.input[0])
+
+
+def _figures(sums: _Sums) -> tuple[float | None, ...]:
+    energy = math.sqrt(sums.old_energy * sums.new_energy)
+    return (
+        noise.decibels(sums.signal, sums.noise)
+        if sums.signal or sums.noise or sums.ranked
+        else None,
+        (sums.product / energy if energy else 0.0) if sums.old_energy else None,
+        sums.same / sums.ranked if sums.ranked else None,
     )
 
 
-def _rows(name: str, run: Run) -> Iterator[tuple[Array, Array]]:
-    """The numbers as rows of classes: the channels of an image, and otherwise the last axis."""
-    expected, actual, padding = run
-    for old, new in zip(tensors.arrays_in(expected[name]), tensors.arrays_in(actual[name])):
-        if old.shape != new.shape or not old.size or old.dtype.kind not in "fiub":
-            continue
-        if padding is not None and padding.where(old) is not None:
-            old, new = padding.visible(old), padding.visible(new)
-        elif (old.ndim > 3 and old.shape[1] <= old.shape[-1]) or old.shape[2:] == (1, 1):
-            old, new = np.moveaxis(old, 1, -1), np.moveaxis(new, 1, -1)
-        width = old.shape[-1] if old.ndim > 1 else 1
-        if old.size:
-            yield old.reshape(-1, width), new.reshape(-1, width)
+def _sums(old: Array, new: Array, hidden: Array | None, louder: Array | None = None) -> _Sums:
+    """A row of classes is the channels of an image, and otherwise the last axis."""
+    is_image = (old.ndim > 3 and old.shape[1] <= old.shape[-1]) or old.shape[2:] == (1, 1)
+    axis = 1 if is_image and hidden is None else -1
+    width = old.shape[axis] if old.ndim > 1 else 1
+    counts: Array = np.ones(old.shape, bool)
+    for ignored in (hidden, louder):
+        counts &= True if ignored is None else ~ignored
+    old, new, counts = (
+        np.moveaxis(np.atleast_1d(a), axis, -1).reshape(-1, width) for a in (old, new, counts)
+    )
+    if not (kept := counts.any(1)).all():
+        old, new, counts = old[kept], new[kept], counts[kept]
+    if old.dtype.kind != "f":
+        same = old == new
+    else:
+        firsts = (np.where(counts, rows, -np.inf).argmax(1) for rows in (old, new))
+        same = np.equal(*firsts) if width > 1 else np.empty(0)
+    if (fills := noise.fills(old, new)) is not None:
+        counts = counts & ~fills
+    with np.errstate(all="ignore"):
+        a, b = (np.where(counts, rows, 0).astype(np.float64) for rows in (old, new))
+        c, d = _centred(a, counts), _centred(b, counts)
+        pairs = (a, a), (b - a, b - a), (c, d), (c, c), (d, d)
+        return _Sums(same.sum(), same.size, *(float(np.vdot(*pair)) for pair in pairs))
 
 
 def _centred(rows: Array, counts: Array) -> Array:
     """A shift that all classes share changes no decision, and would flatter the cosine."""
     axis = 1 if rows.shape[1] >= _FEWEST_TO_CENTRE else None
-    kept = np.where(counts, rows, 0).astype(np.float64)
-    mean = kept.sum(axis, keepdims=True) / np.maximum(counts.sum(axis, keepdims=True), 1)
-    return np.where(counts, kept - mean, 0)
+    mean = rows.sum(axis, keepdims=True) / np.maximum(counts.sum(axis, keepdims=True), 1)
+    return np.where(counts, rows - mean, 0)

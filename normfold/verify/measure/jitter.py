@@ -62,7 +62,7 @@ class Jitter:
         """Each with the outputs that it is a variant of."""
         expected = [sample.outputs for sample in self._samples]
         yield from ((variant, expected) for variant in self._reference.variants(self._rng))
-        if not isinstance(self._reference, ModelRunner):  # Only a graph can add in other orders.
+        if self._reference.graph() is None:  # Only a graph can add in other orders.
             own = self._candidate.run([sample.feeds for sample in self._samples])
             stand_ins = self._candidate.other_summations if self.runs else self._candidate.variants
             yield from ((variant, own) for variant in stand_ins(self._rng))

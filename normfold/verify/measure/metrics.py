@@ -10,18 +10,17 @@ import onnx_ir as ir
 from normfold.io import tensors
 from normfold.io.tensors import MASKED, Array
 from normfold.records import Comparison, Verdict, Worst
+from normfold.verify import limits
 
-JITTER_FACTOR = 10  # Correct rewrites reached 3.9 times the jitter, in 340 trials.
-GAIN_LIMIT = 1e-6  # A wrong ε of 1e-6 for 1e-5 moves a gain by 4.5e-6 at unit variance.
-_MASK_GAP = 30  # Masked entries must stand this far above all others to count as such.
 _GAIN_POINTS = 2048  # For each channel; rounding averages out to below the limit over these.
-_GAIN_SIGMAS = 8  # So that no channel among a model's thousands fails by chance.
 PIECE_LIMITS = {
-    ir.DataType.BFLOAT16: 3.2e-2,
-    ir.DataType.FLOAT16: 4e-3,
-    ir.DataType.FLOAT: 1e-5,
-    ir.DataType.DOUBLE: 1e-12,
+    ir.DataType.BFLOAT16: limits.FLOAT16_ERROR * 2**3,
+    ir.DataType.FLOAT16: limits.FLOAT16_ERROR,
+    ir.DataType.FLOAT: limits.FLOAT32_ERROR,
+    ir.DataType.DOUBLE: limits.FLOAT64_ERROR,
 }
+# Another runtime, or all the layers before a tensor, round otherwise in every op.
+WHOLE_MODEL_ERROR = limits.JITTER_FACTOR * limits.FLOAT32_ERROR
 
 
 @dataclass
@@ -83,9 +82,9 @@ def _scale(size: Array, dtype: "np.dtype[Any]") -> Array | float:
     """The largest entry, apart from masked ones, which would hide every other difference."""
     largest = float(size.max())
     if largest >= MASKED:
-        is_masked = size >= max(MASKED, largest / 1e3)
+        is_masked = size >= max(MASKED, largest / limits.FAR_MORE)
         rest = float(size.max(where=~is_masked, initial=0))
-        if 0 < rest * _MASK_GAP < size.min(where=is_masked, initial=largest):
+        if 0 < rest * limits.OWN_UNITS < size.min(where=is_masked, initial=largest):
             return np.where(is_masked, size, rest)
     return max(largest, float(np.finfo(dtype).smallest_normal))
 
@@ -108,7 +107,7 @@ def gain_error(reference: Array, candidate: Array, axis: int) -> tuple[int, floa
         np.moveaxis(array, axis, 0).reshape(array.shape[axis], -1)[:, :_GAIN_POINTS].astype(float)
         for array in (reference, candidate)
     )
-    if (count := old.shape[1]) < 16:
+    if (count := old.shape[1]) < limits.MANY_NUMBERS:
         return 0, 0.0
     signal, apart = old - old.mean(1, keepdims=True), new - old
     with np.errstate(all="ignore"):
@@ -116,8 +115,8 @@ def gain_error(reference: Array, candidate: Array, axis: int) -> tuple[int, floa
         gain = (signal * apart).sum(1) / energy
         doubt = np.sqrt((apart - gain[:, None] * signal).var(1) / energy)
         # A signal that moves by only a few rounding steps says nothing about gain.
-        is_resolved = np.sqrt(energy / count) > 1e-2 * np.abs(old).max(1)
-        certain = np.where(is_resolved, np.abs(gain) - _GAIN_SIGMAS * doubt, 0)
+        is_resolved = np.sqrt(energy / count) * limits.FAR_MORE > np.abs(old).max(1)
+        certain = np.where(is_resolved, np.abs(gain) - limits.GAIN_SIGMAS * doubt, 0)
     channel = int(np.nan_to_num(certain).argmax())
     return channel, float(certain[channel])
 

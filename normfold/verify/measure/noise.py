@@ -6,10 +6,9 @@ from functools import cached_property
 import numpy as np
 
 from normfold.io.tensors import MASKED, SMALLEST_HALF, Array
+from normfold.verify import limits
 from normfold.verify.measure.formats import Format
 
-_EXPLAINED = 0.6  # The share of the noise that a cause must account for.
-_FEW_LEVELS = 24  # Of 256, below which a range is far too wide.
 MOST_DB = 200.0  # Stands for no noise at all.
 
 OVERFLOW, UNDERFLOW, CLIPPED, WRONG_SCALE = "overflow", "underflow", "clipped range", "wrong scale"
@@ -22,25 +21,48 @@ def decibels(signal: float, noise: float) -> float:
     return -math.inf if is_lost else min(10 * math.log10(signal / noise), MOST_DB)
 
 
-def is_fill(expected: Array, actual: Array) -> Array:
-    """Where both hold a mask's fill, whose size does not matter, or the same infinity."""
+def fills(expected: Array, actual: Array) -> Array | None:
+    """Where, if anywhere, both hold the same infinity or a mask's fill of any size."""
+    if (
+        expected.dtype.kind != "f"
+        or -MASKED < expected.min(initial=0) <= expected.max(initial=0) < np.inf
+    ):
+        return None
     with np.errstate(invalid="ignore"):
         is_masked = (expected <= -MASKED) & (actual <= -MASKED)
-        return np.asarray(
-            is_masked | (~np.isfinite(expected) & ((expected == actual) | np.isnan(expected)))
-        )
+        is_alike = ~np.isfinite(expected) & ((expected == actual) | np.isnan(expected))
+    return np.asarray(is_masked | is_alike)
+
+
+def louder_channels(values: Array) -> Array | None:
+    """Where channels have units of their own, as boxes in pixels beside scores: all but the finest.
+
+    Channels that stay within 1 share one scale, and those that stay near 0 are dead.
+    """
+    if values.ndim < 2 or values.dtype.kind != "f" or not values.size:
+        return None
+    sizes = np.abs(np.where(np.isfinite(values) & (values > -MASKED), values, 0))
+    for axis in dict.fromkeys((1, values.ndim - 1)):
+        peaks = sizes.max(tuple(a for a in range(values.ndim) if a != axis), keepdims=True)
+        ranked = np.sort(peaks, None).astype(np.float64)
+        below, above = ranked[:-1], ranked[1:]
+        is_gap = (above >= limits.OWN_UNITS * below) & (above > 1) & (below > limits.OWN_UNITS**-2)
+        if is_gap.any():
+            return np.broadcast_to(peaks > below[is_gap][0], values.shape)
+    return None
 
 
 class Noise:
-    """Fills, and the elements in `hidden`, do not count."""
+    """Fills, and the elements in any of `hidden`, do not count."""
 
-    def __init__(self, expected: Array, actual: Array, hidden: Array | None = None) -> None:
+    def __init__(self, expected: Array, actual: Array, *hidden: Array | None) -> None:
         old, new = (np.asarray(a, np.float64).reshape(-1) for a in (expected, actual))
-        ignored = is_fill(old, new) if hidden is None else is_fill(old, new) | hidden.reshape(-1)
-        self._old, self._new = (old[~ignored], new[~ignored]) if ignored.any() else (old, new)
+        if ignored := [h.reshape(-1) for h in (fills(old, new), *hidden) if h is not None]:
+            kept = ~np.logical_or.reduce(ignored)
+            old, new = old[kept], new[kept]
         with np.errstate(all="ignore"):
-            self._apart = self._new - self._old
-            self.signal, self.noise = _energy(self._old), _energy(self._apart)
+            self._old, self._new, self._apart = old, new, new - old
+            self.signal, self.noise = _energy(old), _energy(self._apart)
 
     @property
     def snr(self) -> float:
@@ -54,22 +76,15 @@ class Noise:
     def worst(self) -> float:
         return float(np.abs(self._apart).max(initial=0))
 
-    @property
-    def cosine(self) -> float:
-        """Of the finite elements."""
-        new = np.where(np.isfinite(self._new), self._new, self._old)
-        with np.errstate(all="ignore"):
-            return float(
-                np.nan_to_num(_product(self._old, new) / np.sqrt(self.signal * _energy(new)))
-            )
-
     @cached_property
     def gain(self) -> float | None:
         """The one factor by which the tensor is off, if that is most of what is wrong."""
         if not self.signal or not 0 < self.noise < math.inf:
             return None
         excess = _product(self._old, self._apart) / self.signal
-        return 1 + excess if excess**2 * self.signal > _EXPLAINED * self.noise else None
+        # A factor above 1 has made the rest of the noise louder too.
+        rest = (self.noise - excess**2 * self.signal) / max(1 + excess, 1) ** 2
+        return 1 + excess if rest < (1 - limits.EXPLAINED) * self.noise else None
 
     def cause(self, used: Format, *, has_fixed_range: bool) -> tuple[str, str]:
         """A few words for it, and the figures that show it."""
@@ -82,17 +97,14 @@ class Noise:
             return UNDERFLOW, f"it stays below {peak:.3g}"
         if has_fixed_range and new.size:
             low, high = float(new.min()), float(new.max())
-            is_stuck = (new == low) | (new == high)
-            if (
-                _energy(self._apart[is_stuck & (np.abs(old) > np.abs(new))])
-                > _EXPLAINED * self.noise
-                and low < high
-            ):
+            is_cut = ((new == low) | (new == high)) & (np.abs(old) > np.abs(new))
+            if low < high and _energy(self._apart[is_cut]) > limits.EXPLAINED * self.noise:
                 spans = f"{old.min():.3g} to {old.max():.3g} is cut to {low:.3g} to {high:.3g}"
                 return CLIPPED, spans
         if (gain := self.gain) is not None:
             return WRONG_SCALE, f"it is {gain:.3g} times what it should be"
-        if has_fixed_range and (levels := len(np.unique(new))) < min(_FEW_LEVELS, new.size / 8):
+        levels = len(np.unique(new))
+        if has_fixed_range and levels < min(2 * limits.MANY_NUMBERS, new.size / limits.SMALL_COUNT):
             return "range too wide", f"it uses only {levels} levels"
         return "other values", f"more than {used.label} explains"
 

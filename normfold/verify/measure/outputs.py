@@ -1,49 +1,39 @@
 """Compare two runners output by output, against the reference's own sensitivity to rounding."""
 
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import replace
 from functools import cached_property
 
+from normfold import providers
 from normfold.errors import Killed, LoadError, OutOfMemory, RunError, TimedOut
-from normfold.graph import nodes
 from normfold.graph.dataflow import Dataflow
 from normfold.inputs import files
 from normfold.inputs.generate import Sample
 from normfold.inputs.samples import Samples
 from normfold.io import tensors
+from normfold.ops import table
+from normfold.ops.record import Trait
 from normfold.options import Feeds
 from normfold.providers import HOME
 from normfold.records import Comparison, Verdict
 from normfold.runners.model import ModelRunner
 from normfold.runners.runner import Runner
 from normfold.runners.runtime import Placement
+from normfold.verify import limits
 from normfold.verify.measure import metrics, precision
 from normfold.verify.measure.excuses import Excuses
+from normfold.verify.measure.figures import Figures
 from normfold.verify.measure.formats import Format
 from normfold.verify.measure.jitter import Jitter
 from normfold.verify.measure.metrics import Gap
 from normfold.verify.measure.precision import Precision
 from normfold.verify.outcome import Outcome
 
-CHAOS = (
-    0.05  # Jitter beyond which no difference would mean anything; in float32, also such a limit.
-)
-# Another runtime rounds otherwise in every op, which jitter does not show in full.
-_OTHER_KERNELS = 1e-4
 _SHIPPED_SAMPLES = 2  # A runtime's fusions go wrong by shape, not by value, so few inputs will do.
-_LIKE_THE_REFERENCE = 3  # An error within this many times the reference's own may have its cause.
-_HEAVY = nodes.LINEAR_OPS | nodes.FUSED_NORMS | {"LSTM", "GRU", "Attention"}
-
-
-def failed_run(
-    outcome: Outcome, provider: str, error: RunError, *, is_shipped: bool = False
-) -> Outcome:
-    """A missing op or a lack of memory may be this machine's fault. A refused input is not."""
-    level = " at the default optimization level" if is_shipped else ""
-    is_unclear = isinstance(error, LoadError | OutOfMemory | Killed | TimedOut)
-    outcome.candidate_fails = True
-    verdict = Verdict.INCONCLUSIVE if is_unclear else Verdict.DIFFER
-    return outcome.stop(provider, verdict, f"the candidate does not run{level}: {error}")
+_HEAVY = table.standard_ops(
+    Trait.LINEAR | Trait.NORM | Trait.RECURRENT | Trait.ATTENTION, Trait.QUANTIZED
+)
 
 
 def fallback(placement: Placement, provider: str) -> str | None:
@@ -56,43 +46,49 @@ def fallback(placement: Placement, provider: str) -> str | None:
     return None
 
 
-def judge_placement(outcome: Outcome, provider: str) -> None:
-    if detail := fallback(outcome.placement, provider):
-        outcome.stop(provider, Verdict.INCONCLUSIVE, detail)
-
-
 class OutputCheck:
     """One comparison of the whole models on some samples."""
 
     def __init__(
-        self, reference: Runner, candidate: ModelRunner, samples: Samples, *, is_exact: bool = False
+        self,
+        reference: Runner,
+        candidate: ModelRunner,
+        samples: Samples,
+        coarse: Collection[str] = (),
+        *,
+        is_exact: bool = False,
     ) -> None:
-        """If the reference `is_exact` on purpose, the candidate's rounding sets the limits."""
-        self._is_exact = is_exact
+        """The `coarse` outputs must only not be broken, as their layers decide.
+
+        If the reference `is_exact` on purpose, the candidate's rounding sets the limits.
+        """
+        self._coarse, self._is_exact = coarse, is_exact
         is_same = reference.provider in (candidate.provider, HOME) or is_exact
-        self._least_limit = 0 if is_same else _OTHER_KERNELS
+        self._least_limit = 0 if is_same else metrics.WHOLE_MODEL_ERROR
         self._reference, self._candidate, self._provider = reference, candidate, candidate.provider
         self._samples, self._placement = samples.usual, samples.placement
         self._settings = candidate.runtime.settings
-        self._precisions = self._own_precisions = precision.by_output(candidate.model)
+        self._trusted = candidate.beside(reference) or candidate
         flow = Dataflow(candidate.model, samples.feeds[0])
-        self._excuses = [Excuses(reference, candidate, flow, feeds) for feeds in samples.feeds]
+        self._excuses = [Excuses(self._trusted, candidate, flow, feeds) for feeds in samples.feeds]
         self._jitter = Jitter(reference, candidate, samples.usual, self._excuses)
-        if isinstance(reference, ModelRunner):
-            self._precisions = precision.by_output(reference.model)
         self._outcome = Outcome(feeds=samples.usual[0].feeds)
         self._accepted: dict[str, float] = {}
+        self.figures = Figures(self._provider, flow, samples.usual, self._excuses)
 
-    def run(self) -> Outcome:
+    def run(self, *, ships_all: bool = False) -> Outcome:
         """With the runtime's optimizer off, and then on as it is in production."""
         outcome, stage = self._outcome, f"Comparing whole models on {self._provider}"
-        has_two_levels = self._provider != "openvino"
-        for step, scope in enumerate(("output", "shipped")[: 1 + has_two_levels], start=1):
+        scopes: dict[str, int | None] = {"output": None}
+        if providers.of(self._provider).engine.can_switch_optimizer:
+            scopes["shipped"] = None if ships_all else _SHIPPED_SAMPLES
+        for step, (scope, count) in enumerate(scopes.items(), start=1):
             self._settings.progress(stage, step, 3)
-            if not self._run_scope(scope):
+            if not self._run_scope(scope, count):
                 return outcome
         self._note_moved_nodes()
-        judge_placement(outcome, self._provider)
+        if detail := fallback(outcome.placement, self._provider):
+            outcome.stop(self._provider, Verdict.INCONCLUSIVE, detail)
         if self._is_constant():
             detail = (
                 "the reference's outputs are constant, so agreement proves nothing; try --inputs"
@@ -114,21 +110,24 @@ class OutputCheck:
             pass
         return {name: min(self._limit(name), 1) for name in self._samples[0].outputs}
 
-    def _run_scope(self, scope: str) -> bool:
+    def _run_scope(self, scope: str, count: int | None = None) -> bool:
         """Whether there is any point in going on."""
         outcome, is_shipped = self._outcome, scope == "shipped"
         try:
             with self._candidate.open(optimized=is_shipped) as running:
-                chosen = self._samples[: _SHIPPED_SAMPLES if is_shipped else None]
-                actual = [running.run(sample.feeds) for sample in chosen]
+                actual = [running.run(sample.feeds) for sample in self._samples[:count]]
                 if not is_shipped:
                     outcome.placement = running.placement()
         except RunError as error:
             self._record_failure(error, is_shipped)
             return False
+        self.figures.actual[scope] = actual
+        exact = [
+            {n: v for n, v in s.outputs.items() if n not in self._coarse} for s in self._samples
+        ]
         actual = [
-            excuses.applied(sample.outputs, outputs, outcome.notes)
-            for excuses, sample, outputs in zip(self._excuses, self._samples, actual)
+            excuses.applied(expected, outputs, outcome.notes)
+            for excuses, expected, outputs in zip(self._excuses, exact, actual)
         ]
         for name in self._samples[0].outputs:
             outcome.comparisons.append(self._compare(scope, name, actual))
@@ -143,11 +142,16 @@ class OutputCheck:
             )
 
     def _record_failure(self, error: RunError, is_shipped: bool) -> None:
+        """A missing op or a lack of memory may be this machine's fault. A refused input is not."""
         if is_shipped and self._reference_as_shipped is None:
             detail = f"neither model runs at the default optimization level: {error}"
             self._outcome.stop(self._provider, Verdict.INCONCLUSIVE, detail)
-        else:
-            failed_run(self._outcome, self._provider, error, is_shipped=is_shipped)
+            return
+        level = " at the default optimization level" if is_shipped else ""
+        is_unclear = isinstance(error, LoadError | OutOfMemory | Killed | TimedOut)
+        verdict = Verdict.INCONCLUSIVE if is_unclear else Verdict.DIFFER
+        self._outcome.stop(self._provider, verdict, f"the candidate does not run{level}: {error}")
+        self._outcome.candidate_fails = True
 
     @cached_property
     def _reference_as_shipped(self) -> list[Feeds] | None:
@@ -163,10 +167,14 @@ class OutputCheck:
         ]
 
     def _compare(self, scope: str, name: str, actual: list[Feeds]) -> Comparison:
-        gaps = self._gaps(name, [sample.outputs for sample in self._samples], actual)
+        expected = [sample.outputs for sample in self._samples]
+        if name in self._coarse:
+            gaps = [self.figures.breakage(name, a[name], b[name]) for a, b in zip(expected, actual)]
+        else:
+            gaps = self._gaps(name, expected, actual)
         gap = metrics.widest(*gaps)
         result = self._judge(Comparison(scope, name, self._provider, Verdict.INCONCLUSIVE), gap)
-        if result.verdict is Verdict.DIFFER and scope == "shipped":
+        if result.verdict is Verdict.DIFFER and scope == "shipped" and name not in self._coarse:
             result = self._held_to_shipped_reference(result, actual)
         if result.verdict is Verdict.DIFFER and not self._outcome.has(Verdict.DIFFER):
             self._outcome.feeds = self._samples[gaps.index(gap)].feeds
@@ -176,14 +184,15 @@ class OutputCheck:
 
     def _judge(self, subject: Comparison, gap: Gap) -> Comparison:
         name = subject.name
-        held_to, jitter = self._standard(name)
-        widest_limit = metrics.JITTER_FACTOR * CHAOS if held_to.is_coarse else CHAOS
         if any(tensors.has_nan(sample.outputs[name]) for sample in self._samples):
             if gap.problem:
                 return metrics.judge(subject, gap, 0)
             return replace(
                 subject, detail="the reference gives NaN or infinity; try other --inputs"
             )
+        if name in self._coarse:
+            verdict = Verdict.DIFFER if gap.problem else Verdict.AGREE
+            return replace(subject, verdict=verdict, detail=gap.problem)
         if self._settings.tolerance is not None:
             return metrics.judge(
                 replace(subject, detail="in units of atol + rtol·|reference|"), gap, 1
@@ -194,19 +203,21 @@ class OutputCheck:
             return metrics.judge(subject, gap, max(recorded, self._least_limit))
         if gap.error <= self._accepted.get(name, -1):
             return metrics.judge(subject, gap, self._accepted[name])
+        held_to, jitter = self._standard(name)
+        widest_limit = limits.CHAOS * (limits.JITTER_FACTOR if held_to.is_coarse else 1)
         while (not jitter.runs or self._limit(name) < gap.error) and jitter.measure_more():
             pass
         limit, moved = self._limit(name), jitter.by_output[name]
         if subject.scope == "shipped" and held_to.is_quantized:
             # The optimizer computes such layers in integers, which round to whole codes.
-            limit = max(limit, metrics.JITTER_FACTOR * Format.INT8.step)
+            limit = max(limit, limits.JITTER_FACTOR * Format.INT8.step)
         if not jitter.runs and not gap.problem:
             failure = f"the reference fails when its numbers move slightly: {jitter.failures[0]}"
             if gap.error > limit:
                 return replace(subject, detail=failure)
             self._outcome.notes.append(f"The strictest limit was used, as {failure}.")
         is_nan = gap.problem and gap.worst is not None
-        if (moved > CHAOS or widest_limit < limit >= gap.error) and not is_nan:
+        if (moved > limits.CHAOS or widest_limit < limit >= gap.error) and not is_nan:
             detail = (
                 f"the reference moves by {moved:.2g} when its numbers move by one "
                 "rounding step, so its outputs tell nothing; try realistic --inputs"
@@ -216,14 +227,18 @@ class OutputCheck:
 
     def _limit(self, name: str) -> float:
         held_to, jitter = self._standard(name)
-        own = metrics.JITTER_FACTOR * max(jitter.by_output[name], held_to.epsilon)
+        own = limits.JITTER_FACTOR * max(jitter.by_output[name], held_to.epsilon)
         return max(own, self._least_limit)
 
     def _standard(self, name: str) -> tuple[Precision, Jitter]:
         """The finer model sets the limit, so that swapping two files changes nothing."""
-        own, other = self._own_precisions[name], self._precisions[name]
+        own, other = (found[name] for found in self._precisions)
         is_finer = own < other and other.is_coarse
         return (own, self._own_jitter) if is_finer or self._is_exact else (other, self._jitter)
+
+    @cached_property
+    def _precisions(self) -> list[dict[str, Precision]]:
+        return [precision.by_output(side.model) for side in (self._candidate, self._trusted)]
 
     @cached_property
     def _own_jitter(self) -> Jitter:
@@ -248,14 +263,14 @@ class OutputCheck:
             return failed
         if gap.error > limit and not self._settings.tolerance:
             moved = self._jitter.as_shipped(name, own)
-            limit = min(max(limit, metrics.JITTER_FACTOR * moved), CHAOS)
+            limit = min(max(limit, limits.JITTER_FACTOR * moved), limits.CHAOS)
         changes = f"onnxruntime's own optimizer changes the reference's '{name}' by {drift:.2g}"
         if gap.error <= limit:
             self._outcome.notes.append(
                 f"{changes}; the candidate is held to the reference as that optimizer leaves it."
             )
             return metrics.judge(replace(failed, detail="", worst=None), gap, limit)
-        if (failed.error or 0) <= _LIKE_THE_REFERENCE * drift:
+        if (failed.error or 0) <= limits.CLEARLY_MORE * drift:
             detail = f"{changes}, and the candidate's in another way"
             return replace(failed, verdict=Verdict.INCONCLUSIVE, detail=detail, worst=None)
         return failed

@@ -21,6 +21,7 @@ from normfold.runners import half
 from normfold.runners.float64 import in_float64
 from normfold.runners.model import ModelRunner
 from normfold.runners.rounding import nudged_feeds
+from normfold.verify import limits
 from normfold.verify.inputs import probes
 from normfold.verify.measure import metrics, overflow, precision
 from normfold.verify.measure.metrics import Gap, judge
@@ -28,9 +29,6 @@ from normfold.verify.measure.metrics import Gap, judge
 Pieces: TypeAlias = tuple[ModelRunner, ModelRunner]
 """The old piece and the new one."""
 
-_MAX_WIDENING = 100  # Of the limit, for a piece that is measurably ill-conditioned.
-_WORSE = 3  # Times the old piece's own rounding error, from which the new one's is a fault.
-_OFFSET = 100.0  # In deviations. A variance taken as E[x²] − E[x]² is off by 1e-3 and more there.
 _AROUND_LINEAR = (
     nodes.ARITHMETIC
     | nodes.LAYOUT_OPS
@@ -114,8 +112,8 @@ def compare_pieces(
     is_judged = noise_at in usable and dtype == ir.DataType.FLOAT and gap.error <= limit
     if noise_at is not None and is_judged and tolerance is None:
         off = _gain_gap(old.model, expected[noise_at], actual[noise_at])
-        if off.error > metrics.GAIN_LIMIT:
-            return judge(subject, off, metrics.GAIN_LIMIT), samples[0][noise_at]
+        if off.error > limits.CHANNEL_GAIN:
+            return judge(subject, off, limits.CHANNEL_GAIN), samples[0][noise_at]
     return judge(subject, gap, limit), widest
 
 
@@ -163,7 +161,7 @@ def _second_look(
         if (nearer := _gap(truth, actual)).error < gap.error / 2:
             gap = replace(nearer, problem="against the reference in float64")
     jitter = max(_gap(expected, variant).error for variant in variants)
-    return gap, min(max(base, metrics.JITTER_FACTOR * jitter), base * _MAX_WIDENING)
+    return gap, min(max(base, limits.JITTER_FACTOR * jitter), base * limits.FAR_MORE)
 
 
 def _if_only_cancelled(
@@ -178,7 +176,7 @@ def _if_only_cancelled(
     On a faint probe 2·Sigmoid(2x) − 1 loses digits that Tanh keeps.
     """
     size = _peak(usual)
-    if size and _gap(*outputs, size).error * metrics.JITTER_FACTOR <= base:
+    if size and _gap(*outputs, size).error * limits.JITTER_FACTOR <= base:
         with suppress(RunError):
             old, new = (_in_float64(p).run_piece([own])[0] for p, own in zip(pieces, feeds))
             return _gap(old, new)
@@ -203,7 +201,9 @@ def _without_rounding(
     except RunError:
         return rounded
     old_loss, new_loss = _gap(old, outputs[0]).error, _gap(new, outputs[1]).error
-    if math.isinf(new_loss) or (not is_faint and new_loss > _WORSE * max(old_loss, base)):
+    if math.isinf(new_loss) or (
+        not is_faint and new_loss > limits.CLEARLY_MORE * max(old_loss, base)
+    ):
         cause = overflow.first(pieces[1], feeds[1])
         return replace(rounded, problem=f"the candidate {cause}") if cause else rounded
     return _gap(old, new)
@@ -214,9 +214,12 @@ def _in_float32(piece: ModelRunner) -> ModelRunner:
 
 
 def extremes(noise: Feeds, base: float, *, may_be_flat: bool) -> list[Extreme]:
+    """So many deviations from zero, a variance taken as E[x²] − E[x]² is off by 1e-3 and more."""
     floats = {name: array for name, array in noise.items() if tensors.is_float(array)}
-    offset = {name: array + np.asarray(_OFFSET, array.dtype) for name, array in floats.items()}
-    found = [Extreme("far from zero", noise | offset, base * _MAX_WIDENING)]
+    offset = {
+        name: array + np.asarray(limits.FAR_MORE, array.dtype) for name, array in floats.items()
+    }
+    found = [Extreme("far from zero", noise | offset, base * limits.FAR_MORE)]
     if may_be_flat:
         white = {name: np.full_like(array, probes.WHITE) for name, array in floats.items()}
         found.append(Extreme("on a flat input", noise | white, base))
@@ -233,7 +236,7 @@ def _at_extreme(
         return Gap(), extreme.limit
     (truth,) = _in_float64(old).run_piece([extreme.feeds])
     gap = replace(_gap(truth, actual, size), problem=f"{extreme.where}, against float64")
-    return gap, max(extreme.limit, metrics.JITTER_FACTOR * _gap(truth, expected, size).error)
+    return gap, max(extreme.limit, limits.JITTER_FACTOR * _gap(truth, expected, size).error)
 
 
 def _in_float64(piece: ModelRunner) -> ModelRunner:

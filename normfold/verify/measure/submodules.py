@@ -13,23 +13,24 @@ from normfold.io.tensors import Array
 from normfold.options import Feeds
 from normfold.providers import HOME
 from normfold.runners import stepwise
+from normfold.runners.runner import Call, Runner
 from normfold.runners.runtime import Runtime
-from normfold.runners.torch import Call, TorchRunner
+from normfold.verify import limits
 from normfold.verify.measure import metrics, precision
 
-_PILED_UP = 10  # Times one layer's limit, as the rounding of all earlier layers is in each tensor.
 
-
-def first_differing(module: TorchRunner, runtime: Runtime, model: StoredModel, feeds: Feeds) -> str:
+def first_differing(module: Runner, runtime: Runtime, model: StoredModel, feeds: Feeds) -> str:
     """A sentence, or nothing. A result that the export folded away is missed by no one after it."""
     with suppress(RunError):
+        if not (calls := module.calls(feeds)):
+            return ""
         by_size: dict[int, list[Array]] = defaultdict(list)
         for found in stepwise.trace(runtime, HOME, Dataflow(model, feeds), feeds, None):
             for shape, values in found.values():
                 by_size[math.prod(shape)].append(values.astype(np.float32))
-        limit = _PILED_UP * metrics.PIECE_LIMITS[precision.of(model)]
-        calls, sound = module.calls(feeds), list[Call]()
-        first = None
+        # The rounding of all earlier layers is in each tensor.
+        limit = limits.JITTER_FACTOR * metrics.PIECE_LIMITS[precision.of(model)]
+        sound, first = list[Call](), None
         for call in reversed(calls):
             errors = (metrics.gap(call.sample, other).error for other in by_size[call.size])
             is_healed = any(call.result in later.arguments or later.holds(call) for later in sound)

@@ -12,27 +12,27 @@ import onnx
 from normfold.errors import RunError
 from normfold.graph.dataflow import Dataflow
 from normfold.io.tensors import Array
+from normfold.ops import table as ops
+from normfold.ops.record import Trait
 from normfold.records import Worst
 from normfold.runners.model import ModelRunner
-from normfold.verify.inputs.thresholds import numbers
-from normfold.verify.measure import metrics, precision
+from normfold.verify import limits
+from normfold.verify.measure import formats, metrics, precision
+from normfold.verify.measure.formats import Format
 from normfold.verify.measure.metrics import Gap
 
 _PACKED = "GatherBlockQuantized"
-_LOOKUPS = ("Gather", "GatherND", "GatherElements", "Slice", _PACKED)
 _RESCALING = ("Cast", "Identity", "DequantizeLinear", "Mul", "Div")
 _ROWS = "normfold/rows"
 _MIN_WIDTH = 4  # Shorter rows can be equal by chance.
-_MIN_NARROW_ROWS = 16  # A shorter list holds sizes or the like.
 _AT_ONCE = 1 << 20  # Elements.
 
 
 @dataclass
 class Table:
-    """`reader` gives rows by their numbers, unpacked and scaled as they are behind `place`."""
+    """`reader` gives rows by their numbers, unpacked and scaled as the model reads them."""
 
     reader: ModelRunner
-    place: str
     dims: tuple[int, ...]
     alike: int = 0  # The wide tables with as many rows, which a tool may have merged into one.
 
@@ -50,11 +50,11 @@ def read_by(runner: ModelRunner, flow: Dataflow, indices: Iterable[int]) -> list
     found: dict[str, Table] = {}
     for index in indices:
         node = flow.nodes[index]
-        if node.op_type not in _LOOKUPS or flow.dynamic.isdisjoint(node.output):
+        if Trait.LOOKUP not in ops.of(node) or flow.dynamic.isdisjoint(node.output):
             continue
         name, dims = node.input[0], _dims(node.input[0], flow)
-        if (_is_wide(dims) or math.prod(dims) >= _MIN_NARROW_ROWS) and name not in found:
-            found[name] = Table(_reader(runner, flow, index), node.output[0], dims)
+        if (_is_wide(dims) or math.prod(dims) >= limits.MANY_NUMBERS) and name not in found:
+            found[name] = Table(_reader(runner, flow, index), dims)
     counts = Counter(table.dims[0] for table in found.values() if _is_wide(table.dims))
     return [replace(table, alike=counts[table.dims[0]]) for table in found.values()]
 
@@ -83,7 +83,7 @@ def _reader(runner: ModelRunner, flow: Dataflow, lookup: int) -> ModelRunner:
     while len(readers := flow.readers.get(end, [])) == 1:
         node = flow.nodes[readers[0]]
         others = (name for name in node.input if name and name != end)
-        if node.op_type not in _RESCALING or any(len(numbers(n, flow)) != 1 for n in others):
+        if node.op_type not in _RESCALING or any(flow.number(n) is None for n in others):
             break
         chain, end = [*chain, readers[0]], node.output[0]
     constants = {name for index in chain for name in flow.reads[index]} - flow.dynamic
@@ -97,37 +97,54 @@ def _reader(runner: ModelRunner, flow: Dataflow, lookup: int) -> ModelRunner:
     return runner.of(piece)
 
 
-@dataclass
-class Rows:
-    """For each row of two tables: the reference's size and the difference, as peak and as RMS."""
-
-    dims: tuple[int, ...]
-    peak: Array
-    rms: Array
-    most_apart: Array
-    rms_apart: Array
-    worst: Worst
-
-    def gap(self, changed: Array, kept: Array) -> Gap:
-        """A table in which no row is as it was has been changed on purpose."""
-        is_narrow = not _is_wide(self.dims)
-        if not changed.any() or not (changed.mean() < 0.5 if is_narrow else kept.any()):
-            return Gap()
-        problem = f"its lookup table {list(self.dims)} differs in {changed.sum()} of its rows"
-        return Gap(float(self.most_apart.max() / (self.peak.max() or 1)), self.worst, problem)
+def changed_rows(old: list[Table], new: list[Table], *, is_lossy: bool) -> tuple[Gap, float] | None:
+    """The gap and the limit of the first new table that is like an old one but for some rows."""
+    for table in new:
+        found = [_compared(other, table, is_lossy) for other in old]
+        faults = [item for item in found if item is not None]
+        if faults and all(gap.error for gap, _ in faults):
+            return faults[0]
+    return None
 
 
-def compared(old: Table, new: Table) -> Rows | None:
-    """None if they are not alike, or if the runtime does not read one in this way."""
-    if (old.dims[0], len(old.dims), old.alike) != (new.dims[0], len(new.dims), new.alike):
+def _compared(old: Table, new: Table, is_lossy: bool) -> tuple[Gap, float] | None:
+    """None if they are not alike. One in which no row is as it was has been changed on purpose."""
+    is_alike = (old.dims[0], len(old.dims), old.alike) == (new.dims[0], len(new.dims), new.alike)
+    if not is_alike or (found := _rows(old, new)) is None:
         return None
+    (peak, rms, most_apart, rms_apart), worst = found
+    if is_lossy:
+        stated = formats.of_model(old.reader.model) | formats.of_model(new.reader.model)
+        used = formats.coarsest({Format.FLOAT16, *stated})
+        limit, kept = used.step, rms_apart * 10 ** (used.least_snr / 20) < rms
+        # One scale for a whole table leaves its faint rows few levels.
+        changed = ~kept & (rms_apart > limit * peak.max())
+    else:
+        limit = max(metrics.PIECE_LIMITS[precision.of(side.reader.model)] for side in (old, new))
+        changed = most_apart > limit * peak.max()
+        kept = ~changed & (peak > 0)
+    if not changed.any():
+        return Gap(), limit
+    if not (kept.any() if _is_wide(old.dims) else changed.mean() < 0.5):
+        return None
+    problem = f"its lookup table {list(old.dims)} differs in {changed.sum()} of its rows"
+    return Gap(float(most_apart.max() / (peak.max() or 1)), worst, problem), limit
+
+
+def _rows(old: Table, new: Table) -> tuple[Array, Worst] | None:
+    """For each row, the reference's size and the difference, as peak and as RMS.
+
+    None if the runtime does not read a table in this way.
+    """
     step = max(1, _AT_ONCE // math.prod(old.dims[1:]))
     figures, worst, widest, first = [], Worst([], 0, 0), 0.0, 0
     with suppress(RunError), np.errstate(all="ignore"):
         for a, b in zip(old.pieces(step), new.pieces(step), strict=True):
             if a.shape != b.shape:
                 return None
-            size, apart = np.abs(np.where(np.isfinite(a), a, 0)), _apart(a, b)
+            size, apart = np.abs(a), np.abs(a - b)
+            if not np.isfinite(apart.max()):
+                size, apart = np.where(np.isfinite(a), size, 0), _apart(a, b)
             figures.append([size.max(1), _rms(size), apart.max(1), _rms(apart)])
             row, column = np.unravel_index(apart.argmax(), apart.shape)
             if apart[row, column] > widest:
@@ -135,18 +152,8 @@ def compared(old: Table, new: Table) -> Rows | None:
                 worst = Worst(place, float(a[row, column]), float(b[row, column]))
                 widest = apart[row, column]
             first += len(a)
-        peak, rms, most_apart, rms_apart = np.concatenate(figures, 1)
-        return Rows(old.dims, peak, rms, most_apart, rms_apart, worst)
+        return np.concatenate(figures, 1), worst
     return None
-
-
-def changed_rows(old: Table, new: Table) -> tuple[Gap, float]:
-    """The gap and its limit."""
-    limit = max(metrics.PIECE_LIMITS[precision.of(table.reader.model)] for table in (old, new))
-    if (rows := compared(old, new)) is None:
-        return Gap(), limit
-    changed = rows.most_apart > limit * rows.peak.max()
-    return rows.gap(changed, ~changed & (rows.peak > 0)), limit
 
 
 def _apart(old: Array, new: Array) -> Array:
@@ -155,4 +162,4 @@ def _apart(old: Array, new: Array) -> Array:
 
 
 def _rms(rows: Array) -> Array:
-    return np.asarray(np.sqrt(np.square(rows).mean(1)))
+    return np.asarray(np.sqrt(np.einsum("ij,ij->i", rows, rows) / rows.shape[1]))

@@ -16,6 +16,7 @@ from normfold.io.tensors import MASKED, Array
 from normfold.options import Feeds
 from normfold.runners import stepwise
 from normfold.runners.model import ModelRunner
+from normfold.verify import limits
 from normfold.verify.measure import metrics
 
 _ROUNDINGS = ("Round", "Floor", "Ceil", "Cast")
@@ -115,7 +116,9 @@ def _are_whole(values: Array) -> bool:
 def _nearness(operand: Array) -> float:
     """How far a whole model's rounding moves these numbers."""
     size = float(np.abs(operand).max(where=np.abs(operand) < MASKED, initial=0))
-    return size * (4e-3 if operand.dtype == np.float16 else 1e-4)
+    return size * (
+        limits.FLOAT16_ERROR if operand.dtype == np.float16 else metrics.WHOLE_MODEL_ERROR
+    )
 
 
 def _is_one_level_off(node: onnx.NodeProto, operand: Array, expected: Array, actual: Array) -> bool:
@@ -158,7 +161,9 @@ def _matched(names: list[str], lead: tuple[int, ...], expected: Feeds, actual: F
 
     sizes = {name: float(np.abs(expected[name]).max()) or 1 for name in names}
     old, new = (
-        np.concatenate([rows(side[name])[..., :16] / sizes[name] for name in names], -1)
+        np.concatenate(
+            [rows(side[name])[..., : limits.MANY_NUMBERS] / sizes[name] for name in names], -1
+        )
         for side in (expected, actual)
     )
     order = np.empty(old.shape[:2], np.intp)

@@ -1,81 +1,103 @@
-"""Every activation of the reference for one input, on disk, and a search among them by value."""
+"""The reference's activations for one input, and a search among them by value."""
 
 from collections import defaultdict
-from functools import cache
-from typing import Any
+from collections.abc import Hashable
+from functools import cache, cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from normfold.graph.dataflow import Dataflow
 from normfold.io import tensors
-from normfold.io.tensors import Array
+from normfold.io.tensors import MASKED, Array
 from normfold.options import Feeds
 from normfold.runners import stepwise
 from normfold.runners.model import ModelRunner
 from normfold.runners.scratch import fetched
-from normfold.verify.measure.noise import Noise
 
 _SAMPLED = 512  # Elements by which a tensor's likely partners are found.
-_SHORTLIST = 3  # Tensors that are then compared in full.
+_MOST_HELD = 64 << 20  # Bytes. A larger tensor goes to disk only once it is asked for.
 
 
-@cache
-def _places(size: int) -> Array:
-    return (
-        np.random.default_rng(0).integers(size, size=_SAMPLED)
-        if size > _SAMPLED
-        else np.arange(size)
-    )
+class Likeness(NamedTuple):
+    """By a sample. `noise` is the energy of the difference, as a share of the tensor's own."""
 
-
-def _sample(array: Array) -> Array:
-    return np.asarray(array.reshape(-1)[_places(array.size)], np.float32)
+    names: list[str]
+    noise: Array
+    cosine: Array
 
 
 class Activations:
-    """Of one run."""
+    """Nothing runs until one is asked for."""
 
-    def __init__(self, runner: ModelRunner, flow: Dataflow, feeds: Feeds) -> None:
-        self._flow = flow
-        self._held: Feeds = {}
-        self._by_shape: dict[tuple[int, ...], dict[str, Array]] = defaultdict(dict)
-        needed = {name for i in flow.behind(flow.outputs, ())[0] for name in flow.nodes[i].output}
-        read = (needed & flow.varying & flow.readers.keys()) | flow.outputs.keys() | flow.inputs
-        for found in stepwise.trace(runner.runtime, runner.provider, flow, feeds, read):
-            for name, value in found.items():
-                self._held[name] = runner.runtime.scratch.keep_if_large(value)
-                if tensors.is_float(value):
-                    self._by_shape[value.shape][name] = _sample(value)
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._held
+    def __init__(
+        self, runner: ModelRunner, flow: Dataflow, feeds: Feeds, *, any_half: bool
+    ) -> None:
+        """With `any_half`, a float32 tensor may be like one in half precision."""
+        self._runner, self._flow, self._feeds, self._any_half = runner, flow, feeds, any_half
+        self._held: Feeds = dict(feeds)
 
     def __getitem__(self, name: str) -> Any:
+        if name not in self._held:
+            _ = self._samples
+        if name not in self._held:
+            indices, starts = self._flow.behind([name], self._held)
+            feeds = {start: self[start] for start in starts}
+            (found,) = self._runner.of(self._flow.piece(indices, feeds, [name])).run_piece([feeds])
+            self._held[name] = self._runner.runtime.scratch.keep_if_large(found[name])
         return fetched(self._held[name])
+
+    @cached_property
+    def _samples(self) -> dict[Hashable, tuple[list[str], Array, Array]]:
+        """For each kind of tensor: the names in their order, their places and their samples."""
+        flow, runner = self._flow, self._runner
+        needed = {name for index in flow.behind(flow.outputs, ())[0] for name in flow.reads[index]}
+        wanted = (needed | flow.outputs.keys()) & flow.dynamic
+        kinds: dict[Hashable, dict[str, Array]] = defaultdict(dict)
+        for found in stepwise.trace(runner.runtime, runner.provider, flow, self._feeds, wanted):
+            for name, value in found.items():
+                if name not in self._held and getattr(value, "nbytes", 0) <= _MOST_HELD:
+                    self._held[name] = runner.runtime.scratch.keep_if_large(value)
+                if name in flow.varying and tensors.is_float(value) and value.size:
+                    kinds[self._kind(value)][name] = np.nan_to_num(_sample(value), posinf=0)
+        return {
+            kind: ([*own], np.array([*map(self.position, own)]), np.stack([*own.values()]))
+            for kind, own in kinds.items()
+        }
+
+    def _kind(self, array: Array) -> Hashable:
+        return array.shape, array.itemsize > 4 if self._any_half else array.dtype
 
     def position(self, name: str) -> int:
         return self._flow.position.get(name, -1)
 
-    def like(self, array: Array, start: int) -> dict[str, Noise]:
-        """Those of its shape from a position on, in order, each with the noise in a sample."""
-        own, others = _sample(array), self._by_shape.get(array.shape, {})
-        return {
-            name: Noise(other, own)
-            for name, other in others.items()
-            if self.position(name) >= start
-        }
+    def like(self, array: Array, start: int) -> Likeness:
+        """Those of its shape and type from a position on. A flat tensor is like none of them."""
+        if (found := self._samples.get(self._kind(array))) is None:
+            return Likeness([], np.empty(0), np.empty(0))
+        first, own = int(np.searchsorted(found[1], start)), _sample(array)
+        names, others = found[0][first:], found[2][first:]
+        if not (is_finite := np.isfinite(own)).all():
+            own, others = own[is_finite], others[:, is_finite]
+        if not own.size or not np.ptp(own):
+            return Likeness(names, np.full(len(names), np.inf), np.zeros(len(names)))
+        with np.errstate(all="ignore"):
+            energy, energies, products = (
+                own @ own,
+                np.einsum("ij,ij->i", others, others),
+                others @ own,
+            )
+            cosine = np.nan_to_num(products / np.sqrt(energy * energies))
+            return Likeness(names, np.abs(energies - 2 * products + energy) / energy, cosine)
 
-    @staticmethod
-    def closest(found: dict[str, Noise]) -> list[str]:
-        return sorted(found, key=lambda name: -found[name].snr)[:_SHORTLIST]
 
-    def descendants(self, names: list[str], most: int) -> set[str]:
-        """These tensors, and the first few that are made from them."""
-        found = dict.fromkeys(names)
-        pending = list(found)
-        for name in pending:
-            made = (o for i in self._flow.readers.get(name, ()) for o in self._flow.nodes[i].output)
-            new = [item for item in made if item in self._held and item not in found]
-            found |= dict.fromkeys(new)
-            pending += new if len(found) < most else ()
-        return set(found)
+@cache
+def _places(size: int) -> Array:
+    rng = np.random.default_rng(0)
+    return rng.integers(size, size=_SAMPLED) if size > _SAMPLED else np.arange(size)
+
+
+def _sample(array: Array) -> Array:
+    """Without a mask's fill, which would hide every other difference."""
+    values = array.reshape(-1)[_places(array.size)].astype(np.float64)
+    return values if (values <= -MASKED).all() else np.where(values <= -MASKED, 0, values)

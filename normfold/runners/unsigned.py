@@ -6,11 +6,7 @@ import onnx_ir as ir
 
 from normfold.io import protos, tensors
 from normfold.io.stored_model import StoredModel
-
-# Where each op has its weight and that weight's zero point.
-_PLACES = {"MatMulInteger": (1, 3), "ConvInteger": (1, 3)} | dict.fromkeys(
-    ("QLinearMatMul", "QLinearConv", "QGemm"), (3, 5)
-)
+from normfold.ops import table
 
 
 def with_unsigned_weights(model: StoredModel) -> StoredModel | None:
@@ -21,7 +17,7 @@ def with_unsigned_weights(model: StoredModel) -> StoredModel | None:
     }
     shifted = set()
     for node in result.proto.graph.node:
-        places = _PLACES.get(node.op_type)
+        places = table.of(node).weight_codes
         if places and all(at < len(node.input) and node.input[at] in signed for at in places):
             for at in places:
                 shifted.add(node.input[at])

@@ -5,27 +5,16 @@ import onnx
 from normfold.graph.dataflow import Dataflow
 from normfold.io import protos
 from normfold.io.stored_model import StoredModel
-from normfold.verify.measure import formats
+from normfold.ops import table
+from normfold.ops.record import Trait
 
-# Where each op on codes has the scale of its output; the zero point follows it.
-_OUTPUT_SCALE = {
-    **dict.fromkeys(("QLinearConv", "QLinearMatMul", "QLinearAdd", "QLinearMul"), 6),
-    **dict.fromkeys(("QLinearSigmoid", "QLinearLeakyRelu", "QLinearSoftmax"), 3),
-    **dict.fromkeys(("QLinearAveragePool", "QLinearGlobalAveragePool", "QLinearReduceMean"), 3),
-    "QLinearConcat": 0,
-    "QLinearWhere": 7,
-    "QGemm": 7,
-    "QuantizeLinear": 1,
-}
+_CODES = (onnx.TensorProto.INT8, onnx.TensorProto.UINT8)
 
 
 def with_real_values(stored: StoredModel) -> StoredModel:
     """Between two ops on codes, a DequantizeLinear and a QuantizeLinear, which change nothing."""
-    on_codes = [
-        n
-        for n in stored.proto.graph.node
-        if n.op_type != "QuantizeLinear" and n.op_type in _OUTPUT_SCALE
-    ]
+    scaled = (n for n in stored.proto.graph.node if table.of(n).output_scale is not None)
+    on_codes = [node for node in scaled if not protos.is_quantizer(node)]
     if not on_codes:
         return stored
     dequantized = {n.input[0] for n in stored.proto.graph.node if n.op_type == "DequantizeLinear"}
@@ -56,7 +45,7 @@ def with_real_values(stored: StoredModel) -> StoredModel:
 
 def _steps(node: onnx.NodeProto) -> list[str]:
     """The scale and the zero point of its output, if that is codes of one scale."""
-    at = _OUTPUT_SCALE.get(node.op_type)
+    at = table.of(node).output_scale
     if at is None or any(a.name == "block_size" and a.i for a in node.attribute):
         return []
     steps = [name for name in node.input[at : at + 2] if name]
@@ -71,17 +60,25 @@ def raw_tensors(flow: Dataflow) -> set[str]:
         if node.op_type == "DynamicQuantizeLinear":
             codes.add(node.output[0])
             scales.update(node.output[1:])
-        elif (
-            _steps(node)
-            or node.op_type in ("QuantizeLinear", "MatMulInteger", "ConvInteger")
-            or formats.picks_codes(node, flow)
-        ):
+        elif _gives_codes(node, flow):
             codes.update(node.output)
         elif data and data <= scales:
             scales.update(node.output)
         elif data and data <= codes | scales and not _scales_back(node):
             codes.update(node.output)
     return codes | scales
+
+
+def picks_codes(node: onnx.NodeProto, flow: Dataflow) -> bool:
+    """Whether it looks rows up in a quantized table."""
+    stored = flow.initializers.get(node.input[0]) if node.op_type == "Gather" else None
+    return stored is not None and len(stored.dims) > 1 and stored.data_type in _CODES
+
+
+def _gives_codes(node: onnx.NodeProto, flow: Dataflow) -> bool:
+    is_summed = Trait.INTEGER_SUMS in table.of(node)
+    is_rounded = bool(_steps(node)) or node.op_type == "QuantizeLinear"
+    return is_summed or is_rounded or picks_codes(node, flow)
 
 
 def _scales_back(node: onnx.NodeProto) -> bool:

@@ -1,0 +1,204 @@
+"""The inputs of one segment: its real ones, and probes that are aimed at how its sides differ."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+import onnx
+
+from normfold.graph import epsilons, nodes
+from normfold.graph.dataflow import Dataflow
+from normfold.io import tensors
+from normfold.io.stored_model import StoredModel
+from normfold.io.tensors import MASKED, Array
+from normfold.ops import table
+from normfold.ops.record import Trait
+from normfold.options import Feeds
+from normfold.verify import limits
+from normfold.verify.inputs import probes, thresholds
+from normfold.verify.inputs.thresholds import Threshold
+from normfold.verify.measure.formats import Format
+from normfold.verify.pair.sides import Segment, Sides
+
+_ELEMENTWISE = Trait.ARITHMETIC | Trait.COMPARISON | Trait.LAYOUT | Trait.CAST
+_PLAIN = table.standard_ops(_ELEMENTWISE) | {"Constant", "Where", "Not", "Neg", "Abs", "Relu"}
+_PLAIN |= {"Clip", "Min", "Max", "HardSigmoid", "Sigmoid", "Tanh"}
+
+
+class LayerInputs:
+    """All are under the reference's names."""
+
+    def __init__(self, sides: Sides, segment: Segment, used: Format, first: Segment) -> None:
+        """`first` is the segment itself, or the part of it from which it has grown."""
+        self._sides, self._old, self._segment, self._first = sides, sides.old, segment, first
+        self._starts, self._is_lossy = dict(segment.starts), used is not Format.FLOAT32
+        self._stretches = (sides.old, segment.old_nodes), (sides.new, segment.nodes)
+        self._thresholds = thresholds.differing(
+            *self._stretches[0], *self._stretches[1], is_lossy=self._is_lossy
+        )
+
+    @cached_property
+    def real(self) -> Feeds:
+        names = (*self._segment.old_starts, *self._starts.values())
+        return {name: self._sides.truth[name] for name in names}
+
+    def of_each_side(self, feeds: Feeds) -> tuple[Feeds, Feeds]:
+        old = {name: feeds[name] for name in self._segment.old_starts}
+        return old, {n: self._sides.typed(n, feeds[partner]) for n, partner in self._starts.items()}
+
+    @property
+    def has_signals(self) -> bool:
+        return self._is_lossy or bool(self._signals)
+
+    @cached_property
+    def _signals(self) -> list[str]:
+        """Those that probes may replace, which is none unless both sides read the same."""
+        varying = [name for name in self.real if name in self._old.varying]
+        shared = set(self._segment.old_starts).intersection(self._starts.values())
+        if not all(name in shared or name in self._old.inputs for name in varying):
+            return []
+        constants = (
+            flow.number(name)
+            for flow, indices in self._stretches
+            for at in indices
+            for name in flow.reads[at]
+        )
+        has_fill = any(number is not None and number < -MASKED for number in constants)
+        floats = (name for name in varying if tensors.is_float(self.real[name]))
+        return [name for name in floats if not _is_mask(self.real[name], has_fill)]
+
+    def probes(self, pieces: tuple[StoredModel, StoredModel]) -> list[Feeds]:
+        """For a layer that must be exact. The first is plain noise."""
+        real, signals, seed = self.real, self._signals, self._sides.settings.seed
+        found = [*probes.probes(real, signals, pieces, seed), *self._at_thresholds()]
+        if signals and self._is_preprocessing():
+            old, new = (
+                {t.limit for t in self._on_values() if t.is_old == o} for o in (True, False)
+            )
+            found += probes.as_given(real, signals, old & new, seed)
+        if signals and _tie_breakers(*self._stretches[0]) != _tie_breakers(*self._stretches[1]):
+            found.append(probes.tied(real, signals, seed))
+        return list(map(self._bounded, found))
+
+    def at_other_constants(self) -> list[tuple[str, Feeds]]:
+        """For a lossy layer, each with the fault that it would show."""
+        found = [("other limits", feeds) for feeds in self._at_thresholds()]
+        old, new = (max(epsilons.among(*stretch), default=0) for stretch in self._stretches)
+        least_half = float(np.finfo(np.float16).smallest_subnormal)
+        is_rounded = math.isclose(old, new, rel_tol=Format.BFLOAT16.step, abs_tol=least_half)
+        scales = [0.0] if old and not new else []
+        if not is_rounded and (larger := max(old, new)) > limits.RAISED_EPSILON:
+            scales += [math.sqrt(larger), larger]
+        if scales and self._signals:
+            faint = probes.at_scales(self.real, self._signals, scales, self._sides.settings.seed)
+            found += [("wrong ε", feeds) for feeds in faint]
+        return [(cause, self._as_held(self._bounded(feeds))) for cause, feeds in found]
+
+    def with_other_branches(self, samples: list[Feeds]) -> list[Feeds]:
+        """With the condition of each If flipped in turn."""
+        own = (self._old.nodes[index] for index in self._segment.old_nodes)
+        conditions = {node.input[0] for node in own if node.op_type == "If"}
+        return [
+            sample | {name: np.asarray(~self.real[name])}
+            for name in sorted(
+                conditions.intersection(self._starts.values(), self._segment.old_starts)
+            )
+            for sample in samples
+        ]
+
+    def described(self, feeds: Feeds) -> str:
+        """What was made up of these, for a message."""
+        made = [
+            name for name, value in feeds.items() if value is not self.real[name] and value.size
+        ]
+        spans = (
+            f"'{n}' from {float(feeds[n].min()):.3g} to {float(feeds[n].max()):.3g}" for n in made
+        )
+        shown = " and ".join([*spans][:2])
+        return shown and f"with {shown}"
+
+    def unprobed(self, *, is_probed: bool) -> Iterator[Threshold]:
+        """The thresholds that may hide a difference here, and that no probe was aimed at."""
+        for item in self._thresholds:
+            if not is_probed and (item.is_old, item.op_type, item.other) == (True, "Clip", None):
+                continue  # A quantizer drops the Clip that its range implies.
+            flow = self._old if item.is_old else self._sides.new
+            stops = self._segment.old_starts if item.is_old else self._starts
+            read = (
+                {item.operand} if item.operand in stops else flow.behind([item.operand], stops)[1]
+            )
+            sources = {name if item.is_old else self._starts.get(name) for name in read}
+            is_data = item.operand in flow.varying and not (
+                item.is_on_size or item.is_inner or item.half
+            )
+            if not (is_probed and is_data) or sources.isdisjoint(self._signals):
+                yield item
+        if not self._is_lossy:
+            yield from self._closed_gates()
+
+    def _closed_gates(self) -> Iterator[Threshold]:
+        """Comparisons that both models share, and that gave the same everywhere on this input."""
+        for name in self._segment.old_starts:
+            value = self.real[name]
+            is_flag = isinstance(value, np.ndarray) and value.dtype.kind == "b"
+            if is_flag and name in self._old.varying and (value.all() or not value.any()):
+                found = thresholds.among(self._old, self._old.behind([name], ())[0], is_old=True)
+                gates = (item for item in found if item.op_type in nodes.COMPARISONS)
+                yield from (replace(item, other=item.limit) for item in gates)
+
+    def _on_values(self) -> list[Threshold]:
+        return [item for item in self._thresholds if not item.is_on_size and not item.half]
+
+    def _at_thresholds(self) -> list[Feeds]:
+        ends = [item.limit for item in self._on_values()]
+        return (
+            probes.aimed(self.real, self._signals, ends, self._sides.settings.seed) if ends else []
+        )
+
+    def _bounded(self, feeds: Feeds) -> Feeds:
+        """Within what a model may rely on: a --range, the bounds of an op, a quantizer's range."""
+        new, result = self._sides.new, dict(feeds)
+        quantized = {old for own, old in self._starts.items() if probes.is_dequantized(own, new)}
+        for name in self._signals:
+            ends = self._sides.settings.ranges.get(name) or probes.bounds(name, self._old)
+            if name in quantized and self.real[name].size:
+                ends = self.real[name].min(), self.real[name].max()
+            if ends:
+                result[name] = np.asarray(np.clip(feeds[name], *ends), feeds[name].dtype)
+        return result
+
+    def _as_held(self, feeds: Feeds) -> Feeds:
+        """Rounded as the candidate holds them, so that both sides get the same numbers."""
+        return feeds | {
+            old: self._sides.typed(own, feeds[old]).astype(feeds[old].dtype)
+            for own, old in self._starts.items()
+            if old in self._signals
+        }
+
+    def _is_preprocessing(self) -> bool:
+        """Whether it begins by only shifting, scaling and cutting the model's float32 inputs."""
+        read = self._old.varying.intersection(self._first.old_starts, self._signals)
+        is_first = all(n in self._old.inputs and self.real[n].dtype == np.float32 for n in read)
+        stretches = (self._old, self._first.old_nodes), (self._sides.new, self._first.nodes)
+        kinds = {flow.nodes[index].op_type for flow, indices in stretches for index in indices}
+        is_all_float32 = all(self.real[name].dtype == np.float32 for name in self._signals)
+        return bool(read) and is_first and is_all_float32 and kinds <= _PLAIN
+
+
+def _tie_breakers(flow: Dataflow, indices: Iterable[int]) -> Counter[tuple[str, bool]]:
+    def takes_the_last(node: onnx.NodeProto) -> bool:
+        return any(a.name == "select_last_index" and a.i for a in node.attribute)
+
+    own = (flow.nodes[index] for index in indices)
+    found = (n for n in own if Trait.BREAKS_TIES in table.of(n) and n.output[0] in flow.varying)
+    return Counter((node.op_type, takes_the_last(node)) for node in found)
+
+
+def _is_mask(array: Array, is_near_a_fill: bool) -> bool:
+    values = array.reshape(-1)[:: max(1, array.size // probes.POOL)]
+    if not array.any():
+        return is_near_a_fill
+    return bool(np.abs(values).max() > MASKED or (tensors.looks_exact(values) and values.any()))

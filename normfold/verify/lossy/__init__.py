@@ -1,1 +1,0 @@
-"""Judge a conversion that may lose what its number formats must."""
