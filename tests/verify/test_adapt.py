@@ -60,6 +60,30 @@ def test_input_without_a_partner_is_a_difference():
     assert normfold.check(more, pair(), adapt=True)
 
 
+def with_second_output(name, line, shape="n,8"):
+    signature = f"(float[n,8] x) => (float[n,8] y, float[{shape}] {name})"
+    return pair(signature, f"y = MatMul(x, W) {name} = {line}")
+
+
+THREE_OUTPUTS = pair(
+    "(float[n,8] x) => (float[n,8] y, float[n,8] hidden, float[n,8] z)", f"{BODY} hidden = Relu(x)"
+)
+
+
+@pytest.mark.parametrize(("line", "verdict"), [("Tanh(y)", "agree"), ("Neg(y)", "differ")])
+def test_renamed_output_is_judged_whatever_its_values(line, verdict):
+    fewer = with_second_output("out", line)
+    for models in ((THREE_OUTPUTS, fewer), (fewer, THREE_OUTPUTS)):
+        assert normfold.check(*models, adapt=True).verdict == verdict
+
+
+@pytest.mark.parametrize("shape", ["n,1", "?,?"])
+def test_further_output_of_another_shape_stands_for_none(shape):
+    other = with_second_output("best", "ReduceMax<axes=[1]>(y)", shape)
+    report = normfold.check(THREE_OUTPUTS, other, adapt=True)
+    assert report and "the reference has none for 'best'" in report.notes[0]
+
+
 def test_output_picks_what_is_judged():
     wrong = pair(body="y = MatMul(x, W) z = Sigmoid(y)")
     assert normfold.check(pair(), wrong, output="y")

@@ -12,13 +12,12 @@ from normfold.inputs import roles
 from normfold.inputs.declared import declared_shape, required_inputs
 from normfold.io import tensors
 from normfold.io.stored_model import StoredModel
+from normfold.io.tensors import Array
 from normfold.options import Feeds
 
 Infos: TypeAlias = Sequence[onnx.ValueInfoProto]
 Matches: TypeAlias = dict[str, str]
 """From the reference's names to the candidate's."""
-
-_ALIKE = 0.5  # The error up to which two outputs of other names are taken for the same one.
 
 
 def namesakes(old: Infos, new: Infos) -> Matches:
@@ -41,28 +40,30 @@ def _uses(model: StoredModel, infos: Infos) -> dict[str, roles.Use]:
 
 
 def outputs(old: Infos, new: Infos, values: Callable[[], tuple[Feeds, Feeds]]) -> Matches:
-    """By name; then by type and shape, and by their `values` in one run."""
+    """By name; then by type and shape. Their `values` in one run only choose among those."""
     found = namesakes(old, new)
     if len(found) == min(len(old), len(new)):
         return found
     before, after = values()
-    is_complete = len(old) == len(new)  # Then even a wrong output has its place.
+    # With as many outputs, or with none paired, even one of a wrong shape stands for another.
+    misfit = 2 if len(old) == len(new) or not found else math.inf
 
     def distance(a: str, b: str) -> float:
-        error = _distance(before.get(a), after.get(b))
-        return error if error < _ALIKE else 1 if is_complete or len(found) == 0 else math.inf
+        x, y = before.get(a), after.get(b)
+        if not isinstance(x, np.ndarray) or not isinstance(y, np.ndarray):
+            return 1
+        return _distance(x, y) if x.shape == y.shape else misfit
 
     _extend(found, old, new, distance)
     return found
 
 
-def _distance(old: object, new: object) -> float:
-    if not isinstance(old, np.ndarray) or not isinstance(new, np.ndarray):
-        return 1
-    if old.shape != new.shape or not {old.dtype.kind, new.dtype.kind} <= set("fiub"):
+def _distance(old: Array, new: Array) -> float:
+    """From 0 for equal numbers to 1."""
+    if not {old.dtype.kind, new.dtype.kind} <= set("fiub"):
         return 1
     a, b = (np.nan_to_num(array.astype(np.float64), posinf=0, neginf=0) for array in (old, new))
-    return float(np.linalg.norm(a - b) / (np.linalg.norm(a) or 1))
+    return float(np.linalg.norm(a - b) / (np.linalg.norm(a) + np.linalg.norm(b) or 1))
 
 
 def _extend(found: Matches, old: Infos, new: Infos, distance: Callable[[str, str], float]) -> None:
