@@ -90,10 +90,12 @@ class Generator:
         errors: list[RunError] = []
         too_large: list[Shapes] = []
         guesses = list(self._guesses())
-        has_choice = any(shapes != guesses[0].usual[0] for g in guesses for shapes in g.usual)
+        has_choice = any(
+            choices != [guesses[0].first] for family in guesses for choices in family.usual
+        )
         with runner.open(budget=self.budget if has_choice else 0) as session:
             for family in guesses:
-                first = family.usual[0]
+                first = family.first
                 if too_large and _elements(first) >= min(map(_elements, too_large)):
                     too_large.append(first)
                 elif found := self._try(session, family, count, errors):
@@ -104,7 +106,7 @@ class Generator:
             errors.clear()
             with runner.open() as session:
                 for shapes in sorted(too_large, key=_elements):
-                    if found := self._try(session, Family([shapes] * SAMPLES, []), count, errors):
+                    if found := self._try(session, Family([[shapes]] * SAMPLES, []), count, errors):
                         return found
                     if isinstance(errors[-1], OutOfMemory):
                         break
@@ -117,18 +119,29 @@ class Generator:
     ) -> list[Sample]:
         """Samples of the family's sizes; none, if the model refuses the first."""
         found: list[Sample] = []
-        for number, shapes in enumerate(family.usual[:count]):
+        for number, choices in enumerate(family.usual[:count]):
+            sample = self._first_accepted(session, choices, number, errors)
+            if sample is None and not found:
+                return []
+            found.append(sample or self._sample(session, family.first, number))
+        self._accepted, self.placement = family, session.placement()
+        return found
+
+    def _first_accepted(
+        self, session: Running, choices: list[Shapes], number: int, errors: list[RunError]
+    ) -> Sample | None:
+        """NaN counts as a refusal while there are other sizes to try."""
+        for shapes in choices:
             try:
-                found.append(self._sample(session, shapes, number))
+                sample = self._sample(session, shapes, number)
             except Crash:
                 raise
             except RunError as error:
                 errors.append(error)
-                if not found:
-                    return []
-                found.append(self._sample(session, family.usual[0], number))
-        self._accepted, self.placement = family, session.placement()
-        return found
+                continue
+            if shapes is choices[-1] or not tensors.has_nan(list(sample.outputs.values())):
+                return sample
+        return None
 
     def extremes(self) -> list[list[Feeds]]:
         """After `samples`: for each extreme case, inputs that the model may or may not accept."""
@@ -137,7 +150,8 @@ class Generator:
             for choices in self._accepted.extremes
         ]
         absent = {info.name: None for info in self._inputs if info.type.HasField("optional_type")}
-        found += [[self.feeds(shapes, 1) | absent] for shapes in self._accepted.usual[:1] if absent]
+        if absent:
+            found.append([self.feeds(self._accepted.first, 1) | absent])
         return list(filter(None, found))
 
     @property
@@ -148,7 +162,7 @@ class Generator:
     def sized(self, batch: int, length: int, *, holes: bool = False) -> Feeds:
         """After `samples`: inputs with these sizes for the free dimensions."""
         sized = self._accepted.sized
-        shapes = sized(batch, length) if sized else self._accepted.usual[0]
+        shapes = sized(batch, length) if sized else self._accepted.first
         if not _is_within_limit(shapes):
             raise OutOfMemory
         return self.feeds(shapes, 3 if holes else 1)

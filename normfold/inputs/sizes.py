@@ -18,6 +18,7 @@ from normfold.inputs.declared import declared_shape, fits, required_inputs
 from normfold.options import Settings
 
 Shapes: TypeAlias = dict[str, tuple[int, ...]]
+_Sums: TypeAlias = dict[str, tuple[str, str]]  # Dimensions that are the sum of two others.
 
 # A base size, and the step between different dimensions. Strided models want round numbers.
 _SEQUENCES = ((8, 4), (16, 0), (64, 32), (128, 0), (512, 0), (4000, 0), (16000, 0))
@@ -25,16 +26,21 @@ _SEQUENCES = ((8, 4), (16, 0), (64, 32), (128, 0), (512, 0), (4000, 0), (16000, 
 _IMAGES = ((64, 32), (32, 0), (48, 0), (128, 0), (224, 0), (256, 0), (512, 0), (16, 0), (8, 0))
 _VOLUMES = ((8, 8), (16, 0), (32, 0), (64, 0))  # Three dimensions grow fast, so these stay small.
 _LONG = (160, 70)  # Tokens: past 128, where many windows end; else as long as 77 positions allow.
-_MAX_SUMS = 24  # Guesses at which dimension is the sum of two others; each costs a run.
+_STRIDES = (1, 2, 4, 8, 16, 32, 64)  # What sizes may have to be multiples of: up to six halvings.
+_MAX_GUESSES = 24  # At which dimension is a sum, or is independent of the others; each costs a run.
 
 
 class Family(NamedTuple):
-    """Sizes for the usual samples; and for each extreme case, sizes to try until one runs."""
+    """For each usual sample and each extreme case, sizes to try until one runs."""
 
-    usual: list[Shapes]
+    usual: list[list[Shapes]]
     extremes: list[list[Shapes]]
     sized: Callable[[int, int], Shapes] | None = None  # For any batch and length.
     length: int = 1  # That of the first.
+
+    @property
+    def first(self) -> Shapes:
+        return self.usual[0][0]
 
 
 class Implied(NamedTuple):
@@ -80,6 +86,7 @@ class Sizer:
     ):
         self._fixed = dict(settings.sizes)
         self._declared: dict[str, list[int | str]] = {}
+        self._unnamed_rows: set[str] = set()  # The inputs whose first axis has no name.
         for info in required_inputs(model):
             shape = declared_shape(tensor_type(info.type))
             given = settings.shapes.get(info.name)
@@ -90,11 +97,13 @@ class Sizer:
             known = implied.get(info.name, {})
             if shape is None:
                 shape = [""] * (len(given) if given is not None else max(known, default=1) + 1)
-            # Unnamed dimensions agree across inputs by position.
+            # Unnamed dimensions agree across inputs by position, except in `_rows_apart`.
             named = [
                 f"axis {axis}" if dim in ("", "?", "None", "-1") else dim
                 for axis, dim in enumerate(shape)
             ]
+            if named[:1] != list(shape[:1]):
+                self._unnamed_rows.add(info.name)
             self._declared[info.name] = named if given is None else list(given)
             for axis, dim in enumerate(named):
                 if isinstance(dim, str) and given is not None:
@@ -112,6 +121,7 @@ class Sizer:
             dict.fromkeys(d for _, d in placed if isinstance(d, str) and d not in self._fixed)
         )
         self._batches = {d for axis, d in placed if axis == 0} - {d for axis, d in placed if axis}
+        self._inner = [dim for dim in self._free if dim not in self._batches]
 
     def _require_known(self, model: onnx.ModelProto, settings: Settings) -> None:
         infos = required_inputs(model)
@@ -134,32 +144,82 @@ class Sizer:
             any(len(shape) == 4 for shape in self._declared.values()) and len(self._declared) < 4
         )
         ladder = _VOLUMES if spatial > 2 else _IMAGES if is_image else _SEQUENCES
-        inner = [dim for dim in self._free if dim not in self._batches]
+        inner = self._inner
         # The mask of a model with a cache is as long as the past and the present together.
         addends = [*inner, *self._fixed]
         sums = [
             {c: pair} for c in inner for pair in itertools.combinations(addends, 2) if c not in pair
         ]
         sums.sort(key=lambda rule: not re.search(r"\+", next(iter(rule))))
-        plans: list[tuple[int, int, dict[str, tuple[str, str]]]] = [(*ladder[0], {})]
-        plans += [(*ladder[0], rule) for rule in sums[:_MAX_SUMS]]
+        plans: list[tuple[int, int, _Sums]] = [(*ladder[0], {})]
+        plans += [(*ladder[0], rule) for rule in sums[:_MAX_GUESSES]]
         plans += [(base, step, {}) for base, step in (*ladder[1:], (3, 0), (1, 0))]
         seen = []
         for batches, (base, step, rule) in itertools.product(((2, 3, 2, 2), (1,) * 4), plans):
             bases = (base, base, base + base // 2, base + 1)
             usual = [self._shapes(batch, size, step, rule) for batch, size in zip(batches, bases)]
+            first, more_rows, larger, odd = usual
             small = [self._shapes(1, size, 0, rule) for size in (1, base)]
             long = [self._shapes(1, size, 0, rule) for size in _LONG if size > 2 * base]
-            if usual[0] not in seen:
-                seen.append(usual[0])
+            if first not in seen:
+                seen.append(first)
+                # A size of 1 broadcasts, so a model would accept it beside any other.
+                rows_apart = self._rows_apart(larger, batches[2]) if batches[2] > 1 else []
+                sides_apart = self._sides_apart(batches[3], base, step, rule)
+                choices = [
+                    [first],
+                    [more_rows],
+                    [*rows_apart, larger],
+                    [*sides_apart[:1], odd, *sides_apart[1:]],
+                ]
                 extremes = (small, long) if ladder is _SEQUENCES else (small[1:],)
                 unusual = [[s for s in case if s not in usual] for case in extremes]
-                yield Family(usual, unusual, partial(self._shapes, step=0, sums=rule), base)
+                yield Family(choices, unusual, partial(self._shapes, step=0, sums=rule), base)
 
-    def _shapes(self, batch: int, base: int, step: int, sums: dict[str, tuple[str, str]]) -> Shapes:
-        inner = (dim for dim in self._free if dim not in self._batches)
-        sizes = dict.fromkeys(self._free, batch)
-        sizes |= {dim: base + step * (index % 3) for index, dim in enumerate(inner)} | self._fixed
+    def _rows_apart(self, shapes: Shapes, batch: int) -> list[Shapes]:
+        """With a size of its own for every first axis; then for one at a time, as some may be tied.
+
+        Axes of one name stay equal.
+        """
+        axes: dict[object, list[str]] = {}
+        for name, shape in self._declared.items():
+            if shape and shape[0] in self._batches and shape[0] in self._free:
+                owner = name if name in self._unnamed_rows else None
+                axes.setdefault((shape[0], owner), []).append(name)
+        groups = list(axes.values())
+        if len(groups) < 2:
+            return []
+        rows = [{name: batch + index for index, names in enumerate(groups) for name in names}]
+        if len(groups) > 2:
+            rows += [dict.fromkeys(names, batch + 1) for names in groups[:_MAX_GUESSES]]
+        return [
+            shapes | {name: (size, *shapes[name][1:]) for name, size in sizes.items()}
+            for sizes in rows
+        ]
+
+    def _sides_apart(self, batch: int, base: int, step: int, sums: _Sums) -> list[Shapes]:
+        """With the height one stride longer and the width two, for ever larger strides.
+
+        No window divides both `step` and `step + 1`, so one sample leaves different remainders.
+        """
+        places: dict[str, int] = {}
+        for shape in self._declared.values():
+            sides = [dim for dim in self._inner if dim in shape]
+            places = {dim: place for place, dim in enumerate(sides, start=1)} | places
+        if len(set(places.values())) < 2:
+            return []
+        return [
+            self._shapes(batch, base, step, sums, {d: stride * n for d, n in places.items()})
+            for stride in _STRIDES
+            if stride < base
+        ]
+
+    def _shapes(
+        self, batch: int, base: int, step: int, sums: _Sums, added: dict[str, int] | None = None
+    ) -> Shapes:
+        sizes = dict.fromkeys(self._free, batch) | self._fixed
+        for index, dim in enumerate(self._inner):
+            sizes[dim] = base + step * (index % 3) + (added[dim] if added else 0)
         sizes |= {total: sizes[a] + sizes[b] for total, (a, b) in sums.items()}
         return {
             name: tuple(dim if isinstance(dim, int) else sizes[dim] for dim in shape)
