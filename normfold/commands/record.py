@@ -1,9 +1,11 @@
 """Store a model's outputs, so that later models and runtimes can be held to them without it."""
 
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Unpack
 
-from normfold.commands import judging, reporting
+from normfold.commands import extra_sets, judging, reporting
 from normfold.commands.destinations import Destinations
 from normfold.commands.prepared import Prepared, prepared
 from normfold.commands.recording_folder import RecordingFolder
@@ -14,19 +16,26 @@ from normfold.inputs.manifest import About
 from normfold.inputs.recording import Recording
 from normfold.inputs.samples import Samples, gather
 from normfold.io.load import ModelLike, load
-from normfold.options import PathLike, RunOptions, Settings, listed
-from normfold.records import Report, Verdict
+from normfold.options import Feeds, PathLike, RunOptions, Settings, listed
+from normfold.records import Comparison, Report, Verdict
 from normfold.report import stale
 from normfold.report.content import counted
 from normfold.report.files import write_report
 from normfold.runners.model import ModelRunner
-from normfold.runners.recorded import Limits
-from normfold.runners.runtime import Runtime
+from normfold.runners.recorded import Extra, Limits
+from normfold.runners.runtime import Placement, Runtime
 from normfold.verify import gate
 from normfold.verify.inputs import extreme_sizes
 from normfold.verify.measure.outputs import OutputCheck
 
 _ROOM = 3  # Times what the runtime's optimizer changes, which a later one may change too.
+
+
+@dataclass
+class _ShowsNothing(Exception):
+    """The outputs for some inputs could never show a fault."""
+
+    doubt: Comparison
 
 
 def record(
@@ -64,25 +73,42 @@ def _recording(side: Prepared, runtime: Runtime, report: Report) -> Recording | 
     try:
         found = gather(runner, side.implied)
         feeds = [*found.feeds, *(sample.feeds for sample in extreme_sizes.accepted(runner, found))]
+        limits = _limits(runner, feeds, found.placement)
+        extras = {}
+        for kind, more in extra_sets.accepted(runner, found):
+            with suppress(RunError, _ShowsNothing):
+                own = _limits(runner, [more], found.placement)
+                extras[len(feeds)] = Extra(kind, _widening(limits, own))
+                feeds.append(more)
         # In one fresh session, as a candidate gets them, so that random ops draw alike.
-        samples = Samples(list(map(Sample, feeds, runner.run(feeds))), found.placement)
-        check = OutputCheck(runner, runner, samples)
-        limits = check.widest_limits()
-        outcome = check.run()  # Against itself: NaN, constants and chaos show.
+        sets = list(zip(feeds, runner.run(feeds)))
     except RunError as error:
-        outcome = gate.unrunnable(runner.provider, error)
-    if doubt := next((c for c in outcome.comparisons if c.verdict is not Verdict.AGREE), None):
-        report.verdict = Verdict.INCONCLUSIVE
-        report.explanation = f"Could not record {doubt.describe()}."
-        return None
-    about = About(
-        {n: Limits(limit, max(limit, _ROOM * check.drift(n))) for n, limit in limits.items()},
-        report.seed,
-        runner.provider,
-        report.versions,
-        report.reference.sha256,
-    )
-    return Recording([(sample.feeds, sample.outputs) for sample in samples.usual], about)
+        doubt = gate.unrunnable(runner.provider, error).comparisons[0]
+    except _ShowsNothing as error:
+        doubt = error.doubt
+    else:
+        made_with = report.seed, runner.provider, report.versions, report.reference.sha256
+        return Recording(sets, About(limits, *made_with), extras)
+    report.verdict = Verdict.INCONCLUSIVE
+    report.explanation = f"Could not record {doubt.describe()}."
+    return None
+
+
+def _limits(runner: ModelRunner, feeds: list[Feeds], placement: Placement) -> dict[str, Limits]:
+    """From the jitter on these inputs. Raises `_ShowsNothing` and `RunError`."""
+    samples = Samples(list(map(Sample, feeds, runner.run(feeds))), placement)
+    check = OutputCheck(runner, runner, samples)
+    limits = check.widest_limits()
+    for comparison in check.run().comparisons:  # Against itself: NaN, constants and chaos show.
+        if comparison.verdict is not Verdict.AGREE:
+            raise _ShowsNothing(comparison)
+    return {n: Limits(limit, max(limit, _ROOM * check.drift(n))) for n, limit in limits.items()}
+
+
+def _widening(usual: dict[str, Limits], own: dict[str, Limits]) -> float:
+    """The least factor that makes every usual limit as wide as a set's own."""
+    pairs = (pair for name in usual for pair in zip(own[name], usual[name]))
+    return max(1.0, *(wanted / limit for wanted, limit in pairs))
 
 
 def _describe(made: Recording, folder: Path, kept: list[Path], report: Report) -> None:
@@ -91,6 +117,9 @@ def _describe(made: Recording, folder: Path, kept: list[Path], report: Report) -
         f"Recorded {counted(len(made.sets), 'input')} with their outputs in {folder}; "
         f"the widest limit is {widest:.2g}."
     )
+    if made.extras:
+        shown = ", ".join(f"{e.kind} (× {e.widening:.3g})" for e in made.extras.values())
+        report.notes.append(f"These extra inputs have limits of their own: {shown}.")
     if kept:
         report.notes.append(
             "These data sets were added or changed by someone else, and stay as they are: "

@@ -72,8 +72,9 @@ class RecordingFolder:
                         file.write(content)
                     hashes[name] = manifest.sha256(content)
                     renames.append((written, folder / name))
+            extras = {list(sets)[place]: extra for place, extra in recording.extras.items()}
             with stage.writing() as (file, new_manifest):
-                file.write(manifest.encoded(manifest.Manifest(recording.about, dict(sets))))
+                file.write(manifest.encoded(manifest.Manifest(recording.about, dict(sets), extras)))
             # In this order, a kill leaves at worst a recording that lacks files.
             for path in old:
                 path.unlink()

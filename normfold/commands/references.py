@@ -109,7 +109,7 @@ class Pairing:
         about, provider = recording.about, self._runtime.settings.providers[0]
         made_with = about.provider, about.versions.get(providers.of(provider).engine.name)
         is_same = made_with == (provider, self._runtime.version(provider))
-        runner = RecordedRunner(sets, about.limits, provider if is_same else "")
+        runner = RecordedRunner(sets, about.limits, provider if is_same else "", recording.extras)
         return Pair(runner, new._replace(model=model), others or retyped, is_comparable=not others)
 
     def of_module(self, module: object, candidate: StoredModel) -> Pair:

@@ -154,6 +154,20 @@ class Generator:
             found.append([self.feeds(self._accepted.first, 1) | absent])
         return list(filter(None, found))
 
+    def scaled(self, scale: float) -> list[Feeds]:
+        """After `samples`: inputs to try whose signals are scaled. None, if there is no signal."""
+        shapes, found = self._accepted.first, []
+        for tame in (False, True):
+            plain, scaled = (self.feeds(shapes, 1, tame=tame, scale=s) for s in (1, scale))
+            before, after = (tensors.arrays_in(list(f.values())) for f in (plain, scaled))
+            if not all(map(np.array_equal, before, after)):
+                found.append(scaled)
+        return found
+
+    def ever_longer(self) -> Iterator[Feeds]:
+        """After `samples`: sequences that the model may or may not accept."""
+        return (self.feeds(shapes, 1) for shapes in self._accepted.longer)
+
     @property
     def length(self) -> int:
         """After `samples`: a size for the free dimensions that the model takes."""
@@ -186,12 +200,12 @@ class Generator:
                 break
         return Sample(feeds, outputs)
 
-    def feeds(self, shapes: Shapes, number: int, *, tame: bool = False) -> Feeds:
+    def feeds(self, shapes: Shapes, number: int, *, tame: bool = False, scale: float = 1) -> Feeds:
         """If `tame`, numbers are positive, as roots want them, and masks pad only on the right."""
         if not _is_within_limit(shapes):
             raise RunError(f"its inputs have over {MAX_GENERATED_ELEMENTS} elements, the limit")
         rng = np.random.default_rng([self._settings.seed, number])
-        maker = _Maker(rng, shapes, number, tame, self._settings.ranges)
+        maker = _Maker(rng, shapes, number, tame, self._settings.ranges, scale)
         return {
             info.name: maker.value(info.type, info.name, self._uses[info.name])
             for info in self._inputs
@@ -216,6 +230,16 @@ def _is_within_limit(shapes: Shapes) -> bool:
     return _elements(shapes) <= MAX_GENERATED_ELEMENTS
 
 
+def _is_setting(shape: tuple[int, ...]) -> bool:
+    """Whether floats of this shape are a speed, a temperature or the like."""
+    return len(shape) < 2 and math.prod(shape) <= 4
+
+
+def _is_signal(dtype: "np.dtype[Any]", shape: tuple[int, ...], use: Use) -> bool:
+    is_exact = dtype.kind in "iub" or use.role in (Role.INDICES, Role.MASK)
+    return not is_exact and not _is_setting(shape)
+
+
 @dataclass
 class _Maker:
     """Draws the values of sample `number`, each input by its role."""
@@ -225,6 +249,7 @@ class _Maker:
     number: int
     tame: bool
     ranges: dict[str, tuple[float, float]]
+    scale: float  # Of float signals. Masks, ids and lone numbers stay as they are.
 
     def value(self, kind: onnx.TypeProto, name: str, use: Use) -> Any:
         if kind.HasField("sequence_type"):
@@ -238,8 +263,21 @@ class _Maker:
         if dtype.kind == "O":
             return _WORDS[self.rng.integers(len(_WORDS), size=math.prod(shape))].reshape(shape)
         if name in self.ranges:
-            return np.asarray(self._within(*self.ranges[name], dtype, shape)).astype(dtype)
-        return np.asarray(self._numbers(dtype, shape, use)).astype(dtype)
+            numbers = self._within(*self.ranges[name], dtype, shape)
+        else:
+            numbers = self._numbers(dtype, shape, use)
+        if self.scale != 1 and _is_signal(dtype, shape, use):
+            numbers = self._scaled(numbers, self.ranges.get(name))
+        return np.asarray(numbers).astype(dtype)
+
+    def _scaled(self, numbers: Array, limits: tuple[float, float] | None) -> Array:
+        """In a range, they shrink towards its faintest number. They fill it, so cannot grow."""
+        if limits is None:
+            return numbers * self.scale
+        if self.scale > 1:
+            return numbers
+        faintest = float(np.clip(0, *limits))
+        return faintest + (numbers - faintest) * self.scale
 
     def _within(
         self, low: float, high: float, dtype: "np.dtype[Any]", shape: tuple[int, ...]
@@ -254,7 +292,7 @@ class _Maker:
         if use.role is Role.MASK:
             return self._mask(shape)
         if dtype.kind not in "iub":
-            if len(shape) < 2 and math.prod(shape) <= 4:  # A speed, a temperature or the like.
+            if _is_setting(shape):
                 sign = -1 if self.number == _SIGNED_SAMPLE and not self.tame else 1
                 return sign * self.rng.uniform(0.6, 1.1, shape)
             noise = self.rng.standard_normal(shape, np.float32).astype(np.float64)

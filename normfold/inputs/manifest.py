@@ -9,7 +9,7 @@ from typing import Any
 
 from normfold.errors import InputError
 from normfold.inputs import data_sets
-from normfold.runners.recorded import Limits
+from normfold.runners.recorded import Extra, Limits
 
 NAME = "normfold.json"
 FORMAT_VERSION = 2  # Every later release must read all earlier versions.
@@ -32,6 +32,7 @@ class Manifest:
 
     about: About
     sets: dict[str, dict[str, str] | None]
+    extras: dict[str, Extra] = field(default_factory=dict)  # By data set.
     is_unchanged: bool = True
 
 
@@ -71,7 +72,8 @@ def _parsed(fields: dict[str, Any], folder: Path) -> Manifest:
     sets = {name: dict(hashes) for name, hashes in fields["sets"].items()}
     if not all(name.removeprefix(data_sets.PREFIX).isdecimal() for name in sets):
         raise ValueError(f"its sets must be named {data_sets.PREFIX}N")
-    return Manifest(about, dict(sets), fields.pop("seal", None) == _seal(fields))
+    extras = {name: _extra(name, item) for name, item in fields.get("extra_sets", {}).items()}
+    return Manifest(about, dict(sets), extras, fields.pop("seal", None) == _seal(fields))
 
 
 def _limits(name: str, item: dict[str, Any]) -> Limits:
@@ -79,6 +81,13 @@ def _limits(name: str, item: dict[str, Any]) -> Limits:
     if not all(0 <= limit < math.inf for limit in limits):
         raise ValueError(f"the limits of '{name}' must be finite and not negative")
     return limits
+
+
+def _extra(name: str, item: dict[str, Any]) -> Extra:
+    extra = Extra(str(item["kind"]), float(item["widening"]))
+    if not 1 <= extra.widening < math.inf:
+        raise ValueError(f"the widening of {name} must be finite and at least 1")
+    return extra
 
 
 def encoded(manifest: Manifest) -> bytes:
@@ -94,6 +103,7 @@ def encoded(manifest: Manifest) -> bytes:
             for name, limits in about.limits.items()
         },
         "sets": manifest.sets,
+        "extra_sets": {name: extra._asdict() for name, extra in manifest.extras.items()},
     }
     return (json.dumps(fields | {"seal": _seal(fields)}, indent=1, allow_nan=False) + "\n").encode()
 

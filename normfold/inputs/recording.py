@@ -1,6 +1,6 @@
 """A folder of inputs with their outputs: ONNX's test data, and a small file of limits beside it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +13,7 @@ from normfold.inputs.declared import required_inputs
 from normfold.inputs.manifest import About
 from normfold.io.stored_model import StoredModel
 from normfold.options import Feeds
+from normfold.runners.recorded import Extra
 
 
 @dataclass
@@ -21,6 +22,7 @@ class Recording:
 
     sets: list[tuple[Feeds, Feeds]]
     about: About
+    extras: dict[int, Extra] = field(default_factory=dict)  # By their place in `sets`.
 
     def interface(self, like: onnx.ModelProto) -> StoredModel:
         """A model without nodes, with the names and types of the stored tensors."""
@@ -44,9 +46,10 @@ class Recording:
 def read(folder: Path, like: onnx.ModelProto) -> Recording:
     """Tensors without usable names are those of the model `like`, in its order."""
     paths, recording, own = data_sets.sets_in(folder), Recording([], About()), set[str]()
+    extras: dict[str, Extra] = {}
     if (folder / manifest.NAME).exists():
         found = manifest.read(folder / manifest.NAME)
-        recording.about, own = found.about, set(found.sets)
+        recording.about, own, extras = found.about, set(found.sets), found.extras
     if missing := own - {path.name for path in paths}:
         raise InputError(f"{folder} lacks its {min(missing)}; restore that, or record again")
     if not paths:
@@ -66,5 +69,7 @@ def read(folder: Path, like: onnx.ModelProto) -> Recording:
                 f"{path} lacks some input_N.pb or output_N.pb; restore them, or give "
                 "inputs without outputs as --inputs"
             )
+        if path.name in extras:
+            recording.extras[len(recording.sets)] = extras[path.name]
         recording.sets.append((feeds, results))
     return recording

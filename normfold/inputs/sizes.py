@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
@@ -26,6 +26,7 @@ _SEQUENCES = ((8, 4), (16, 0), (64, 32), (128, 0), (512, 0), (4000, 0), (16000, 
 _IMAGES = ((64, 32), (32, 0), (48, 0), (128, 0), (224, 0), (256, 0), (512, 0), (16, 0), (8, 0))
 _VOLUMES = ((8, 8), (16, 0), (32, 0), (64, 0))  # Three dimensions grow fast, so these stay small.
 _LONG = (160, 70)  # Tokens: past 128, where many windows end; else as long as 77 positions allow.
+_POSITION_LIMITS = (256, 512, 1024, 2048, 4096)  # The usual ends of position tables and windows.
 _STRIDES = (1, 2, 4, 8, 16, 32, 64)  # What sizes may have to be multiples of: up to six halvings.
 _MAX_GUESSES = 24  # At which dimension is a sum, or is independent of the others; each costs a run.
 
@@ -37,6 +38,7 @@ class Family(NamedTuple):
     extremes: list[list[Shapes]]
     sized: Callable[[int, int], Shapes] | None = None  # For any batch and length.
     length: int = 1  # That of the first.
+    longer: Sequence[Shapes] = ()  # For sequences: at and just past each usual position limit.
 
     @property
     def first(self) -> Shapes:
@@ -76,6 +78,11 @@ def tensor_type(kind: onnx.TypeProto) -> onnx.TypeProto:
     while (outer := kind.WhichOneof("value")) in ("sequence_type", "optional_type"):
         kind = getattr(kind, outer).elem_type
     return kind
+
+
+def _long_lengths(base: int) -> list[int]:
+    """Longer by `base` than a limit, a length still suits a model that takes its multiples."""
+    return [limit + more for limit in _POSITION_LIMITS if limit > 2 * base for more in (0, base)]
 
 
 class Sizer:
@@ -145,6 +152,7 @@ class Sizer:
         )
         ladder = _VOLUMES if spatial > 2 else _IMAGES if is_image else _SEQUENCES
         inner = self._inner
+        has_length = ladder is _SEQUENCES and bool(inner)
         # The mask of a model with a cache is as long as the past and the present together.
         addends = [*inner, *self._fixed]
         sums = [
@@ -172,9 +180,11 @@ class Sizer:
                     [*rows_apart, larger],
                     [*sides_apart[:1], odd, *sides_apart[1:]],
                 ]
-                extremes = (small, long) if ladder is _SEQUENCES else (small[1:],)
+                extremes = (small, long) if has_length else (small[1:],)
                 unusual = [[s for s in case if s not in usual] for case in extremes]
-                yield Family(choices, unusual, partial(self._shapes, step=0, sums=rule), base)
+                sized = partial(self._shapes, step=0, sums=rule)
+                longer = [sized(1, n) for n in _long_lengths(base)]
+                yield Family(choices, unusual, sized, base, longer if has_length else ())
 
     def _rows_apart(self, shapes: Shapes, batch: int) -> list[Shapes]:
         """With a size of its own for every first axis; then for one at a time, as some may be tied.

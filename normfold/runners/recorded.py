@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +19,13 @@ class Limits(NamedTuple):
     shipped: float
 
 
+class Extra(NamedTuple):
+    """Marks a faint, loud or long set, for which all limits are `widening` times as wide."""
+
+    kind: str
+    widening: float
+
+
 @dataclass
 class RecordedRunner(Runner):
     """`sets` holds inputs with their outputs. It answers only to those very inputs."""
@@ -26,6 +33,7 @@ class RecordedRunner(Runner):
     sets: list[tuple[Feeds, Feeds]]
     limits: dict[str, Limits]
     provider: str  # Where they were recorded, if that is just where the candidate runs.
+    extras: dict[int, Extra] = field(default_factory=dict)  # By their place in `sets`.
 
     def stored(self) -> list[tuple[Feeds, Feeds]]:
         return self.sets
@@ -33,6 +41,16 @@ class RecordedRunner(Runner):
     def limit(self, output: str, *, shipped: bool) -> float | None:
         found = self.limits.get(output)
         return found and (found.shipped if shipped else found.plain)
+
+    def slack(self, feeds: Feeds) -> float:
+        extra = self._extra(feeds)
+        return extra.widening if extra else 1.0
+
+    def is_usual(self, feeds: Feeds) -> bool:
+        return self._extra(feeds) is None
+
+    def _extra(self, feeds: Feeds) -> Extra | None:
+        return next((e for place, e in self.extras.items() if self.sets[place][0] is feeds), None)
 
     def open(self, *, optimized: bool = False, budget: int = 0) -> AbstractContextManager[Running]:
         return nullcontext(_Replay(self.sets))

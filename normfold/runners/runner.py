@@ -57,6 +57,14 @@ class Runner(ABC):
         """The limit that comes with an output, if one does."""
         return None
 
+    def slack(self, feeds: Feeds) -> float:
+        """The factor by which those limits are wider for one input."""
+        return 1.0
+
+    def is_usual(self, feeds: Feeds) -> bool:
+        """False for an input that is far from real ones on purpose, such as a very faint one."""
+        return True
+
     @abstractmethod
     def open(self, *, optimized: bool = False, budget: int = 0) -> AbstractContextManager[Running]:
         """With the runtime's optimizer on or off. A `budget` limits the bytes of one run."""

@@ -9,6 +9,7 @@ import onnx
 import pytest
 
 import normfold
+from normfold.inputs import recording
 from tests.helpers import decoder, graph, noise, run
 
 RELEASED = Path(__file__).with_name("released")
@@ -47,6 +48,15 @@ def test_recording_of_a_released_format_still_judges(folder):
     """These folders are never regenerated: a new format adds one."""
     assert normfold.check(folder, model())
     assert normfold.check(folder, model(1.01)).verdict == "differ"
+
+
+def test_extra_sets_of_format_2_open_and_judge():
+    extras = recording.read(RELEASED / "2", model()).extras
+    assert [extra.kind for extra in extras.values()] == ["faint", "loud"]
+    text = "(float[n,8] x) => (float[n,8] y) { c = Clip(x, low, high) h = Mul(c, G) y = Tanh(h) }"
+    capped = graph(text, G=np.linspace(-1, 1, 8), low=-6.0, high=6.0)
+    assert normfold.check(RELEASED / "1", capped)
+    assert normfold.check(RELEASED / "2", capped).verdict == "differ"
 
 
 def test_zoo_folder_without_names_or_limits(tmp_path):

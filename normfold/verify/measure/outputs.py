@@ -161,10 +161,12 @@ class OutputCheck:
             return None
 
     def _gaps(self, name: str, expected: list[Feeds], actual: list[Feeds]) -> list[Gap]:
-        return [
-            metrics.gap(a[name], b[name], self._settings.tolerance)
-            for a, b in zip(expected, actual)
-        ]
+        tolerance = self._settings.tolerance
+        gaps = [metrics.gap(a[name], b[name], tolerance) for a, b in zip(expected, actual)]
+        if tolerance is None:
+            for gap, sample in zip(gaps, self._samples):
+                gap.error /= self._reference.slack(sample.feeds)
+        return gaps
 
     def _compare(self, scope: str, name: str, actual: list[Feeds]) -> Comparison:
         expected = [sample.outputs for sample in self._samples]

@@ -1,0 +1,45 @@
+"""Faint, loud and long inputs for a recording.
+
+A later check has no graph in which to find a changed ε or a lost cap, so the inputs must show them.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+from normfold.errors import RunError
+from normfold.inputs.generate import Generator
+from normfold.inputs.samples import Samples
+from normfold.io import tensors
+from normfold.options import Feeds
+from normfold.runners.model import ModelRunner
+from normfold.verify import extreme_sizes
+
+_FAINT = 1e-3  # A variance of 1e-6, so that any usual ε is a large part of the divisor.
+_LOUD = (100, 10)  # Far past caps such as ReLU6's; the second for models that overflow.
+_MAX_LONG_BYTES = 16 << 20  # Of inputs and outputs. It holds 4096 tokens of 768 channels.
+
+
+def accepted(runner: ModelRunner, usual: Samples) -> Iterator[tuple[str, Feeds]]:
+    """By kind, those for which the model gives numbers. None, if the user gave the inputs."""
+    if (generator := usual.generator) is None:
+        return
+    for kind, scales in (("faint", [_FAINT]), ("loud", _LOUD)):
+        choices = [feeds for scale in scales for feeds in generator.scaled(scale)]
+        cases = Samples([], usual.placement, [choices], usual.budget)
+        for sample in extreme_sizes.accepted(runner, cases):
+            yield kind, sample.feeds
+    if longest := _longest(runner, generator):
+        yield "long", longest
+
+
+def _longest(runner: ModelRunner, generator: Generator) -> Feeds | None:
+    """From short to long, so that no run takes far more time or memory than one that worked."""
+    longest = None
+    with suppress(RunError), runner.open(budget=generator.budget) as running:
+        for feeds in generator.ever_longer():
+            outputs = list(running.run(feeds).values())
+            arrays = tensors.arrays_in([*feeds.values(), *outputs])
+            if tensors.has_nan(outputs) or sum(a.nbytes for a in arrays) > _MAX_LONG_BYTES:
+                break
+            longest = feeds
+    return longest
