@@ -2,10 +2,10 @@
 
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -26,10 +26,12 @@ from normfold.runners import half, kernels
 from normfold.runners.prepare import embed_halves, runnable
 from normfold.runners.process import Worker, tidied
 from normfold.runners.scratch import Scratch
+from normfold.runners.templates import Template, template_of
 from normfold.targets.target import version_of
 
 _MAX_OPEN_FILES = 16  # onnxruntime holds each data file open.
 _SMALL = 1 << 20  # Elements, below which one thread is the fastest.
+_KEPT_TEMPLATES = 256  # More than the kinds of node in a block of a transformer.
 
 
 def _trial(opset: int = 17, op: str = "Conv(x, w)") -> bytes:
@@ -81,6 +83,11 @@ def widened(feeds: Feeds) -> Feeds:
         name: value.astype(np.float32) if is_float(value) and value.dtype.kind != "f" else value
         for name, value in feeds.items()
     }
+
+
+def _has_external_weights(stored: StoredModel) -> bool:
+    """A piece may share the `weights` of its whole model, and use none of them."""
+    return bool(stored.weights) and any(map(protos.is_external, protos.all_tensors(stored.proto)))
 
 
 class Runtime:
@@ -211,13 +218,46 @@ class Runtime:
                 worker.call("close", key)
 
     def run(self, stored: StoredModel, provider: str, samples: Sequence[Feeds]) -> list[Feeds]:
-        """Outputs from a fresh session, in which random ops start over."""
-        sizes = (np.size(value) for feeds in samples for value in feeds.values() if is_float(value))
-        is_small = not stored.weights and sum(sizes) < _SMALL  # Starting threads would take longer.
-        model, options = self._prepared(stored, provider, {"threads": int(is_small)})
+        """Outputs as from a fresh session, in which random ops start over."""
         feeds = [widened(sample) for sample in samples]
+        sizes = (np.size(value) for sample in feeds for value in sample.values() if is_float(value))
+        is_small = sum(sizes) < _SMALL and not _has_external_weights(stored)
+        may_share = is_small and providers.of(provider).is_plain_cpu
+        if may_share and (template := template_of(stored.proto)):
+            try:
+                return self._run_template(template, stored, provider, feeds)
+            except RunError as error:
+                # The piece itself is to say what is wrong with it, under its own names.
+                if type(error) not in (RunError, LoadError):
+                    raise
+        model, options = self._prepared(stored, provider, {"threads": int(is_small)})
         outputs: list[Feeds] = self.worker(provider).call("run_once", model, feeds, **options)
         return outputs
+
+    def _run_template(
+        self, template: Template, piece: StoredModel, provider: str, samples: list[Feeds]
+    ) -> list[Feeds]:
+        names = template.names
+        if not all(names.keys() >= sample.keys() for sample in samples):
+            raise RunError("an input is unknown")
+        model, options = self._prepared_template(template.model, provider)
+        feeds = [
+            template.weights | {names[name]: value for name, value in sample.items()}
+            for sample in samples
+        ]
+        results = self.worker(provider).call("run_kept", model, feeds, **options)
+        outputs = [info.name for info in piece.proto.graph.output]
+        return [{name: result[names[name]] for name in outputs} for result in results]
+
+    @cached_property
+    def _prepared_template(self) -> Callable[[bytes, str], tuple[bytes | str, dict[str, Any]]]:
+        @lru_cache(_KEPT_TEMPLATES)
+        def prepared(template: bytes, provider: str) -> tuple[bytes | str, dict[str, Any]]:
+            stored = StoredModel(onnx.ModelProto.FromString(template))
+            # An arena would hold the memory of its largest run for as long as the session is kept.
+            return self._prepared(stored, provider, {"threads": 1, "arena": False})
+
+        return prepared
 
     def ops_after_loading(self, stored: StoredModel) -> set[str]:
         """The ops that onnxruntime's own optimizer turns the model into."""

@@ -139,6 +139,7 @@ class Session:
         optimized: bool = False,
         timed: bool = False,
         threads: int = 0,
+        arena: bool = True,
         custom_ops: Sequence[str] = (),
         dump: str = "",
         budget: int = 0,
@@ -149,6 +150,7 @@ class Session:
         options = ort.SessionOptions()
         options.log_severity_level = 3 if verbose else 4
         options.intra_op_num_threads = threads
+        options.enable_cpu_mem_arena = arena
         config = {"session.model_external_initializers_file_folder_path": folder} if folder else {}
         if not optimized:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL

@@ -17,6 +17,7 @@ import numpy as np
 from . import channel
 
 _SAMPLED_ELEMENTS = 256  # Enough to tell any two activations of a model apart.
+_KEPT_SESSIONS = 256  # More than the kinds of node in a block of a transformer.
 
 
 def sampled_places(size: int) -> Any:
@@ -38,6 +39,7 @@ class Server:
 
     def __init__(self) -> None:
         self._sessions: dict[int, Any] = {}
+        self._kept: dict[tuple[bytes, str], Any] = {}  # The one used longest ago comes first.
 
     def has(self, package: str) -> bool:
         return util.find_spec(package) is not None
@@ -92,6 +94,19 @@ class Server:
             return [self.run(-1, feeds)[0] for feeds in samples]
         finally:
             self.close(-1)
+
+    def run_kept(
+        self, model: bytes, samples: Sequence[dict[str, Any]], provider: str, **options: Any
+    ) -> list[dict[str, Any]]:
+        """`run_once` for a model without state, whose session is kept for the next such call."""
+        session = self._kept.pop((model, provider), None)
+        if session is None:
+            session = _engine(provider).Session(model, _name(provider), **options)
+        results = [session.run(feeds) for feeds in samples]
+        self._kept[model, provider] = session
+        if len(self._kept) > _KEPT_SESSIONS:
+            self._kept.pop(next(iter(self._kept))).close()
+        return results
 
     def time(
         self,
