@@ -241,11 +241,8 @@ class Runtime:
         if not all(names.keys() >= sample.keys() for sample in samples):
             raise RunError("an input is unknown")
         model, options = self._prepared_template(template.model, provider)
-        feeds = [
-            template.weights | {names[name]: value for name, value in sample.items()}
-            for sample in samples
-        ]
-        results = self.worker(provider).call("run_kept", model, feeds, **options)
+        feeds = [{names[name]: value for name, value in sample.items()} for sample in samples]
+        results = self.worker(provider).call("run_kept", model, template.weights, feeds, **options)
         outputs = [info.name for info in piece.proto.graph.output]
         return [{name: result[names[name]] for name in outputs} for result in results]
 

@@ -108,5 +108,5 @@ def test_worker_keeps_only_the_latest_sessions(monkeypatch):
     worker = server.Server()
     neg, relu, tanh = (piece(f"y = {op}(x)").SerializeToString() for op in ("Neg", "Relu", "Tanh"))
     for model in (neg, relu, neg, tanh):
-        worker.run_kept(model, [{"x": X}], "onnxruntime:cpu")
+        worker.run_kept(model, {}, [{"x": X}], "onnxruntime:cpu")
     assert [model for model, _ in worker._kept] == [neg, tanh]

@@ -9,32 +9,29 @@ GREETING = b"normfold worker\n"  # What comes before it is Python's own output a
 
 
 class _Writer(pickle.Pickler):
-    """NumPy 1 cannot unpickle the arrays of NumPy 2, so they travel as type, shape and bytes."""
+    """NumPy 1 cannot unpickle the arrays of NumPy 2, so they travel as calls of `numpy.ndarray`."""
 
-    def persistent_id(self, value: Any) -> Any:
+    def reducer_override(self, value: Any) -> Any:
         if type(value).__module__ != "numpy":
-            return None
-        if value.dtype.kind in "OU":
-            return "O", value.shape, value.reshape(-1).tolist()
-        flat = value.reshape(-1).copy() if value.size < 2 else value.ravel()
-        return value.dtype.str, value.shape, pickle.PickleBuffer(flat.view("u1"))
-
-
-class _Reader(pickle.Unpickler):
-    """Puts those arrays together again."""
-
-    def persistent_load(self, parts: Any) -> Any:
+            return NotImplemented
         import numpy as np
 
-        kind, shape, content = parts
-        flat = np.array(content, object) if kind == "O" else np.frombuffer(content, kind)
-        return (flat if flat.flags.writeable else flat.copy()).reshape(shape)
+        if value.dtype.kind in "OU":
+            items = zip(np.ndindex(value.shape), value.reshape(-1).tolist())
+            return np.ndarray, (value.shape, "O"), None, None, items
+        flat = value.ravel()
+        if flat.size < 2 or not flat.flags.writeable:  # Or it would arrive read-only.
+            flat = flat.copy()
+        return np.ndarray, (value.shape, value.dtype.str, pickle.PickleBuffer(flat.view("u1")))
 
 
 def send(message: object, pipe: IO[bytes]) -> None:
-    _Writer(pipe, 5).dump(message)
+    writer = _Writer(pipe, 5)
+    # An array sent twice must arrive as two: a BatchNorm in training writes into its inputs.
+    writer.fast = True
+    writer.dump(message)
     pipe.flush()
 
 
 def receive(pipe: IO[bytes]) -> Any:
-    return _Reader(pipe).load()
+    return pickle.load(pipe)

@@ -96,13 +96,18 @@ class Server:
             self.close(-1)
 
     def run_kept(
-        self, model: bytes, samples: Sequence[dict[str, Any]], provider: str, **options: Any
+        self,
+        model: bytes,
+        weights: dict[str, Any],
+        samples: Sequence[dict[str, Any]],
+        provider: str,
+        **options: Any,
     ) -> list[dict[str, Any]]:
         """`run_once` for a model without state, whose session is kept for the next such call."""
         session = self._kept.pop((model, provider), None)
         if session is None:
             session = _engine(provider).Session(model, _name(provider), **options)
-        results = [session.run(feeds) for feeds in samples]
+        results = [session.run({**weights, **feeds}) for feeds in samples]
         self._kept[model, provider] = session
         if len(self._kept) > _KEPT_SESSIONS:
             self._kept.pop(next(iter(self._kept))).close()
