@@ -21,7 +21,7 @@ from normfold.runners.runtime import Placement, Runtime, Session
 from normfold.runners.scratch import Scratch, fetched
 
 MANY_CONSTANTS = 8000  # From about here on, loading takes longer than running in stretches.
-_NODES_PER_LOAD = 1000  # Few enough to load in linear time.
+_NODES_PER_LOAD = 250  # The time for each node is least from 200 to 400.
 WEIGHTS_PER_STRETCH = 96 << 20  # Bytes. A session keeps in memory each weight that it has read.
 _NODES_PER_TRACE = 48  # Bounds the activations that are alive at once.
 
@@ -154,9 +154,14 @@ def is_too_long(model: StoredModel) -> bool:
 def has_stretches(model: StoredModel) -> bool:
     if model.proto.functions:
         return False
-    flow = Dataflow(model, ())
-    is_sorted = all(flow.position.get(name, -1) < at[0] for name, at in flow.readers.items())
-    return is_sorted and flow.position.keys() >= flow.outputs.keys()
+    graph = model.proto.graph
+    read, made = set[str](), set[str]()
+    for node in graph.node:
+        read.update(protos.reads(node))
+        if not read.isdisjoint(outputs := node.output[:]):  # The nodes are not sorted.
+            return False
+        made.update(outputs)
+    return made.issuperset(info.name for info in graph.output)
 
 
 class LongSession:
