@@ -6,7 +6,6 @@ A rewrite and its check both build on `Facts`, so a wrong fact would fool them b
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
-import onnx
 import onnx_ir as ir
 
 from normfold.errors import RunError
@@ -28,19 +27,20 @@ class Observed:
     def __init__(self, editable: EditableModel, runtime: Runtime) -> None:
         self._facts = facts = editable.facts
         self._seen: Feeds = {}
-        model = editable.snapshot(as_declared=True)
-        graph = model.proto.graph
+        runner = ModelRunner(runtime, HOME, editable.snapshot(as_declared=True))
+        graph = runner.model.proto.graph
         outputs = {info.name for info in graph.output}
-        for value in (value for node in facts.model.graph for value in node.outputs):
-            if value in facts.sizes and value.name not in outputs:
-                graph.output.add(name=value.name)
-            elif value.name and facts.is_activation(value) and facts.shape(value) is not None:
-                graph.node.append(
-                    onnx.helper.make_node("Shape", [value.name], [_PREFIX + value.name])
-                )
-                graph.output.add(name=_PREFIX + value.name)
+        stored = list(graph.node)
+        graph.ClearField("node")
+        for node, proto in zip(facts.model.graph, stored, strict=True):
+            graph.node.append(proto)
+            for value in node.outputs:  # Measured at once, or a run in stretches holds them all.
+                if value in facts.sizes and value.name not in outputs:
+                    graph.output.add(name=value.name)
+                elif value.name and facts.is_activation(value) and facts.shape(value) is not None:
+                    graph.output.add(name=(shape := _PREFIX + value.name))
+                    graph.node.add(op_type="Shape", input=[value.name], output=[shape])
         with suppress(RunError):
-            runner = ModelRunner(runtime, HOME, model)
             self._seen = gather(runner, Implied.of(facts), count=1).usual[0].outputs
 
     def sizes(self, values: Iterable[ir.Value]) -> dict[Dim, int]:
