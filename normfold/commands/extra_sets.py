@@ -12,7 +12,7 @@ from normfold.inputs.samples import Samples
 from normfold.io import tensors
 from normfold.options import Feeds
 from normfold.runners.model import ModelRunner
-from normfold.verify import extreme_sizes
+from normfold.verify.inputs import extreme_sizes
 
 _FAINT = 1e-3  # A variance of 1e-6, so that any usual ε is a large part of the divisor.
 _LOUD = (100, 10)  # Far past caps such as ReLU6's; the second for models that overflow.

@@ -56,7 +56,9 @@ class StoredModel:
 
     def add_initializer(self, name: str, tensor: Tensor) -> None:
         proto = self.proto.graph.initializer.add()
-        if _is_light(tensor):
+        if isinstance(tensor, ir.serde.TensorProtoTensor) and tensor.raw.ByteSize() < LARGE_BYTES:
+            proto.CopyFrom(tensor.raw)
+        elif _is_light(tensor):
             ir.serde.serialize_tensor_into(proto, tensor)
         else:
             proto.data_type = tensor.dtype

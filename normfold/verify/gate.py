@@ -90,6 +90,9 @@ class _Gate:
         self._is_converted = self._formats[0] != (self._formats[1] if self._model else set())
         permitted = flows if rigour.lossy and not self._tolerance else []
         self._coarse = {name for flow in permitted for name in formats.coarse_outputs(flow)}
+        if self._coarse or self._tolerance:  # Neither is meant for a recording's hardest inputs.
+            usual = [sample for sample in samples.usual if reference.is_usual(sample.feeds)]
+            self._samples = samples = replace(samples, usual=usual)
         self._outputs = OutputCheck(reference, candidate, samples, self._coarse)
         self._accepted: dict[str, float] = {}
 

@@ -120,18 +120,14 @@ def integer_choices(blank: Feeds, piece: StoredModel, seed: int) -> Iterator[lis
 
     Indices into a table get as many samples as it takes to read every row.
     """
-    rng, flow = np.random.default_rng(seed), Dataflow(piece, blank)
-    runs: dict[str, Array] = {}
-    for name, array in blank.items():
-        if array.dtype.kind in "iub" and array.size:
+    if integers := {name: a for name, a in blank.items() if a.dtype.kind in "iub" and a.size}:
+        rng, flow, runs = np.random.default_rng(seed), Dataflow(piece, blank), dict[str, Array]()
+        for name, array in integers.items():
             use = roles.use_of(name, flow)
             top = 2 if array.dtype == bool else 128 if array.itemsize == 1 else limits.SMALL_COUNT
             count = use.rows if use.role is roles.Role.INDICES else top
-            samples = min(-(-count // array.size), POOL)
-            runs[name] = np.resize(rng.permutation(count), (samples, *array.shape)).astype(
-                array.dtype
-            )
-    if runs:
+            shape = min(-(-count // array.size), POOL), *array.shape
+            runs[name] = np.resize(rng.permutation(count), shape).astype(array.dtype)
         count = max(map(len, runs.values()))
         yield [{name: run[i % len(run), ...] for name, run in runs.items()} for i in range(count)]
     yield [{}]

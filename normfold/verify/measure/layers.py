@@ -93,10 +93,10 @@ class _Segments:
         self._found: dict[Segment, Finding] = {}
 
     def run(self, *, only_aimed: bool = False, doubts_twins: bool = False) -> list[Finding]:
-        banned: set[str] = set()
+        doubts: dict[str, bool] = {}
         suspects: dict[str, Segment] = {}
         for _ in range(limits.ROUNDS):
-            walk = Walk(self._sides, self._losses, banned)
+            walk = Walk(self._sides, self._losses, doubts)
             if doubts_twins:
                 walk.doubt_twins()
             segments = [
@@ -108,10 +108,14 @@ class _Segments:
                     self._found[segment] = self._alone.compare(segment, walk)
             failing = [segment for segment in segments if not self._found[segment].agrees]
             doubtful = self._changed_on_purpose(failing, segments, walk)
-            masks = {name for segment in failing for name in self._masked_scores(segment)}
-            if banned.issuperset(further := masks.union(*doubtful.values())):
+            reached = set[str]().union(*doubtful.values())
+            # One that follows another may be sound once that one is no cut.
+            firsts = (own for s, own in doubtful.items() if reached.isdisjoint(dict(s.starts)))
+            banned = set[str]().union(*firsts, *map(self._masked_scores, failing))
+            further = dict.fromkeys(reached, True) | doubts | dict.fromkeys(banned, False)
+            if further == doubts:
                 break
-            banned |= further
+            doubts = further
             suspects |= {segment.end: segment for segment in doubtful}
         is_settled = False
         for segment in failing:

@@ -74,7 +74,8 @@ class OutputCheck:
         self._jitter = Jitter(reference, candidate, samples.usual, self._excuses)
         self._outcome = Outcome(feeds=samples.usual[0].feeds)
         self._accepted: dict[str, float] = {}
-        self.figures = Figures(self._provider, flow, samples.usual, self._excuses)
+        usual = [sample for sample in samples.usual if reference.is_usual(sample.feeds)]
+        self.figures = Figures(self._provider, flow, usual, self._excuses)
 
     def run(self, *, ships_all: bool = False) -> Outcome:
         """With the runtime's optimizer off, and then on as it is in production."""
@@ -163,9 +164,8 @@ class OutputCheck:
     def _gaps(self, name: str, expected: list[Feeds], actual: list[Feeds]) -> list[Gap]:
         tolerance = self._settings.tolerance
         gaps = [metrics.gap(a[name], b[name], tolerance) for a, b in zip(expected, actual)]
-        if tolerance is None:
-            for gap, sample in zip(gaps, self._samples):
-                gap.error /= self._reference.slack(sample.feeds)
+        for gap, sample in zip(gaps, self._samples):
+            gap.error /= self._reference.slack(sample.feeds)
         return gaps
 
     def _compare(self, scope: str, name: str, actual: list[Feeds]) -> Comparison:

@@ -6,7 +6,7 @@ import onnx
 import onnx_ir as ir
 
 from normfold.graph.dataflow import Dataflow
-from normfold.graph.halves import half_types
+from normfold.graph.halves import half_types, has_halves
 from normfold.io import protos, tensors
 from normfold.io.stored_model import StoredModel
 
@@ -52,6 +52,8 @@ def by_output(model: StoredModel) -> dict[str, Precision]:
 
 def of(model: StoredModel) -> ir.DataType:
     """The coarsest float type on the way to any output."""
+    if not has_halves(model.proto):
+        return _usual_type(model.proto)
     found = by_output(model).values()
     return max(found, key=lambda item: item.epsilon, default=Precision.of(ir.DataType.FLOAT)).dtype
 

@@ -4,7 +4,7 @@ Tools rename and fuse tensors, and noise or a fault spoils all that follows. So 
 runs on the reference's activations, and its result is paired by value and replaced by its partner.
 """
 
-from collections.abc import Container
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -29,9 +29,9 @@ _AS_GOOD = 1  # dB within which noise decides which of two partners fits better.
 class Walk:
     """Raises `RunError` if a node does not run."""
 
-    def __init__(self, sides: Sides, losses: Losses, banned: Container[str] = ()) -> None:
-        """Tensors that are `banned` keep their own values, and get no partner by them."""
-        self._sides, self._new, self._losses, self._banned = sides, sides.new, losses, banned
+    def __init__(self, sides: Sides, losses: Losses, doubts: Mapping[str, bool]) -> None:
+        """A tensor in `doubts` gets only a partner that it passes with; if False there, none."""
+        self._sides, self._new, self._losses, self._doubts = sides, sides.new, losses, doubts
         self.cuts = Cuts(sides, losses.is_lossy)
         self._own: Feeds = {}
         self._raw = codes.raw_tensors(sides.new)
@@ -142,7 +142,7 @@ class Walk:
             return self._losses.at_a_glance(self.cuts.between(name, partner), value)
 
         self._others.pop(name, None)
-        if name in self._banned or not isinstance(value, np.ndarray):
+        if not self._doubts.get(name, True) or not isinstance(value, np.ndarray):
             return None
         if name in self._new.outputs:
             return against(name) if value.shape == np.shape(self._sides.truth[name]) else None
@@ -153,12 +153,15 @@ class Walk:
             value, max(map(self._sides.truth.position, sources), default=-1)
         )
         layers = map(against, self._shortlist(name, like))
-        if fitting := [layer for layer in layers if layer.fits]:
+        is_doubted = name in self._doubts
+        if fitting := [item for item in layers if item.passes or (item.fits and not is_doubted)]:
             best = min(max(layer.snr for layer in fitting), Format.FLOAT32.least_snr)
             first, *others = (layer for layer in fitting if layer.snr > best - _AS_GOOD)
             if first.format is not Format.FLOAT32:
                 self._others[name] = others
             return first
+        if is_doubted:
+            return None
         cosines = dict(zip(like.names, like.cosine))
         if self._losses.is_lossy(self.cuts.between(name, (sources or like.names or [name])[0])):
             near = (other for other in self._after(sources) if other in cosines)
