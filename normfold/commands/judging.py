@@ -50,7 +50,7 @@ def judge(
     where = " and ".join(places)
     if reference_provider not in (None, HOME):
         where += f", against {reference_provider}"
-    _conclude(report, comparisons, where)
+    _conclude(report, comparisons, where, isinstance(reference, StoredModel))
     if any(providers.of(name).is_plain_cpu for name in runtime.settings.providers):
         sides = (side for side in (reference, candidate) if isinstance(side, StoredModel))
         if ops := sorted({op for side in sides for op in kernels.missing(side.proto)}):
@@ -64,7 +64,7 @@ def refuse(report: Report, runtime: Runtime, found: list[Comparison]) -> None:
     """For models that cannot even be run side by side."""
     reporting.note_providers(report, runtime)
     report.comparisons += found
-    _conclude(report, found, "")
+    _conclude(report, found, "", False)
 
 
 def has_providers(report: Report, runtime: Runtime, further: str | None = None) -> bool:
@@ -82,7 +82,7 @@ def _place(runtime: Runtime, provider: str, outcome: Outcome) -> str:
     return f"{provider} ({facts})" if facts else provider
 
 
-def _conclude(report: Report, comparisons: list[Comparison], where: str) -> None:
+def _conclude(report: Report, comparisons: list[Comparison], where: str, has_layers: bool) -> None:
     """A failure outweighs a doubt, and a doubt any number of passes."""
     for verdict, lead in (
         (Verdict.DIFFER, "The models differ at"),
@@ -99,11 +99,7 @@ def _conclude(report: Report, comparisons: list[Comparison], where: str) -> None
             for c in comparisons
             if c.scope == "loss"
         )
-        lost = (
-            "loses no more than its number formats must"
-            if report.losses or any(c.scope == "layer" for c in comparisons)
-            else "meets the demands"
-        )
+        lost = "loses no more than its number formats must" if has_layers else "meets the demands"
         report.explanation = f"The candidate {lost} on {where}{next(layers, '')}."
         return
     closest = max(outputs, key=Comparison.share)

@@ -51,7 +51,7 @@ def test_eval_is_honoured(tmp_path):
     net = Net()
     net.stem[1].momentum = 0
     path = export(net, tmp_path / "m.onnx", torch.onnx.TrainingMode.TRAINING)
-    assert not normfold.check(net, path)
+    assert normfold.check(net, path).verdict == "differ"
     assert assert_parity(net, path, eval=True)
 
 

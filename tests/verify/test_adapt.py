@@ -88,7 +88,10 @@ def test_output_picks_what_is_judged():
     wrong = pair(body="y = MatMul(x, W) z = Sigmoid(y)")
     assert normfold.check(pair(), wrong, output="y")
     assert normfold.check(pair(), wrong, output=["z"]).verdict == "differ"
-    assert not normfold.check(pair(), VARIANTS["fewer outputs"](1), output="y", adapt=True)
+    assert (
+        normfold.check(pair(), VARIANTS["fewer outputs"](1), output="y", adapt=True).verdict
+        == "differ"
+    )
     with pytest.raises(normfold.InputError, match="no output 'w'"):
         normfold.check(pair(), wrong, output="w")
 

@@ -197,12 +197,12 @@ def test_endless_model_is_given_up_on(monkeypatch):
 def test_rtol_and_atol_replace_the_rule(demo):
     faulty, _ = faults.with_fault(*demo, "scale +0.1%")
     assert normfold.check(demo[0], faulty, atol=0.1)
-    assert not normfold.check(*demo, rtol=0, atol=1e-12)
+    assert normfold.check(*demo, rtol=0, atol=1e-12).verdict == "differ"
 
 
 def test_saved_inputs_show_the_failure(demo, tmp_path):
     faulty, _ = faults.with_fault(*demo, "one channel")
-    assert not normfold.check(demo[0], faulty, save_inputs=tmp_path / "bad.npz")
+    assert normfold.check(demo[0], faulty, save_inputs=tmp_path / "bad.npz").verdict == "differ"
     feeds = dict(np.load(tmp_path / "bad.npz"))
     assert np.abs(run(demo[0], **feeds)[0] - run(faulty, **feeds)[0]).max() > 1e-3
     assert len(np.load(tmp_path / "bad.layer.npz")) == 1

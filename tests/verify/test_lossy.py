@@ -74,7 +74,7 @@ def test_clipped_range_is_a_fault_only_on_real_inputs(form, convert):
     narrow = convert(convolutional(), form, {"x": IMAGES["x"] / 8})
     report = normfold.check(convolutional(), narrow, lossy=True, inputs=IMAGES)
     assert report.verdict == "differ" and faults(report)[0] == ("x", "clipped range")
-    assert normfold.check(convolutional(), narrow, lossy=True).verdict != "agree"
+    assert normfold.check(convolutional(), narrow, lossy=True).verdict == "inconclusive"
 
 
 def test_names_are_not_needed(convert):
@@ -119,7 +119,10 @@ def test_bfloat16_and_float16_at_the_ends():
 
     for kind in ("float16", "bfloat16"):
         assert normfold.check(model("float", "f4"), model(kind, kind), lossy=True)
-        assert not normfold.check(model("float", "f4"), model(kind, kind, 1.05), lossy=True)
+        assert (
+            normfold.check(model("float", "f4"), model(kind, kind, 1.05), lossy=True).verdict
+            == "differ"
+        )
         assert "--lossy" in normfold.check(model("float", "f4"), model(kind, kind)).explanation
 
 

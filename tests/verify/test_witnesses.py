@@ -123,7 +123,7 @@ def test_figures_belong_to_the_tensor_that_is_named():
 @pytest.mark.parametrize("to", [10, 2])
 def test_positions_through_a_narrow_type_differ(to):
     narrow = decoder(window=4096, positions=f"r = Cast<to={to}>(p) f = Cast<to=1>(r)")
-    assert normfold.check(decoder(window=4096), narrow).verdict != "agree"
+    assert normfold.check(decoder(window=4096), narrow).verdict == "differ"
 
 
 def test_shortened_table_differs():
@@ -252,3 +252,55 @@ def test_cap_on_pixels_is_not_excused_by_the_layer_behind_it():
     forms = "c = Identity(x)", "d = Sub(x, most) r = Relu(d) c = Sub(x, r)"
     models = (graph(text % form, W=noise(8, 8), most=200.0) for form in forms)
     assert normfold.check(*models).verdict == "differ"
+
+
+@pytest.mark.parametrize(
+    ("step", "wanted"), [("Sub(x, less)", "agree"), ("Add(x, less)", "differ")]
+)
+def test_branch_that_only_one_value_takes(step, wanted):
+    def model(step):
+        body = f"c = Equal(kind, special) d = {step} y = Where(c, d, x)"
+        text = f"(float[n,8] x, int64[n,1] kind) => (float[n,8] y) {{ {body} }}"
+        return graph(text, special=[777], more=1.0, less=-1.0)
+
+    assert normfold.check(model("Add(x, more)"), model(step)).verdict == wanted
+
+
+@pytest.mark.parametrize(("ids", "wanted"), [("Clip(i, zero)", "agree"), ("Identity(i)", "differ")])
+def test_guard_for_negative_ids(ids, wanted):
+    def model(ids):
+        text = f"(int64[n,t] i) => (float[n,t,8] y) {{ j = {ids} y = Gather(E, j) }}"
+        return graph(text, zero=0, E=noise(100, 8))
+
+    assert normfold.check(model("Max(i, zero)"), model(ids)).verdict == wanted
+
+
+@pytest.mark.parametrize(
+    ("body", "wanted"),
+    [
+        ("q = Add(i, seven) r = Mod(q, seven)", "agree"),
+        ("r = Mod<fmod=1>(i, seven)", "differ"),
+        ("n = Cast<to=6>(i) w = Cast<to=7>(n) r = Mod(w, seven)", "differ"),
+    ],
+)
+def test_negative_and_huge_integers(body, wanted):
+    def model(body):
+        body += " f = Cast<to=1>(r) y = Mul(x, f)"
+        return graph(f"(float[b,8] x, int64[b,1] i) => (float[b,8] y) {{ {body} }}", seven=7)
+
+    assert normfold.check(model("r = Mod(i, seven)"), model(body)).verdict == wanted
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "wanted"),
+    [
+        ("y = Round(x)", "h = Add(x, half) y = Floor(h)", "differ"),
+        ("y = Floor(x)", "h = Neg(x) c = Ceil(h) y = Neg(c)", "agree"),
+        ("y = ArgMax<axis=1>(x)", "y = ArgMax<axis=1, select_last_index=1>(x)", "differ"),
+        ("y = ArgMax<axis=1>(x)", "h = Neg(x) y = ArgMin<axis=1>(h)", "agree"),
+    ],
+)
+def test_exact_ties(old, new, wanted):
+    result = "int64[n,1]" if "Arg" in old else "float[n,8]"
+    pair = (graph(f"(float[n,8] x) => ({result} y) {{ {b} }}", half=0.5) for b in (old, new))
+    assert normfold.check(*pair).verdict == wanted

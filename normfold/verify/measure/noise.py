@@ -82,8 +82,9 @@ class Noise:
         if not self.signal or not 0 < self.noise < math.inf:
             return None
         excess = _product(self._old, self._apart) / self.signal
-        # A factor above 1 has made the rest of the noise louder too.
-        rest = (self.noise - excess**2 * self.signal) / max(1 + excess, 1) ** 2
+        rest = self.noise - excess**2 * self.signal
+        # A factor that makes the tensor louder has done so to the rest of the noise too.
+        rest /= max(_energy(self._new) / self.signal, 1)
         return 1 + excess if rest < (1 - limits.EXPLAINED) * self.noise else None
 
     def cause(self, used: Format, *, has_fixed_range: bool) -> tuple[str, str]:

@@ -1,0 +1,112 @@
+"""Faults that hide in the noise of a number format, each beside a sound conversion."""
+
+import numpy as np
+import pytest
+
+import normfold
+from tests.helpers import decoder, graph, noise
+
+WEIGHT = noise(16, 16) / 4
+
+
+def in_full(body, **constants):
+    text = f"(float[n,16] x) => (float[n,16] y) {{ h = MatMul(x, W) {body} y = Identity(z) }}"
+    return graph(text, W=WEIGHT, **constants)
+
+
+def in_half(body, **constants):
+    body = f"a = Cast<to=10>(x) h = MatMul(a, W) {body} y = Cast<to=1>(z)"
+    halves = {name: np.float16(value) for name, value in {"W": WEIGHT, **constants}.items()}
+    return graph(f"(float[n,16] x) => (float[n,16] y) {{ {body} }}", **halves)
+
+
+def verdict(*pair, **options):
+    return normfold.check(*pair, lossy=True, **options).verdict
+
+
+CAPPED = "z = Clip(h, zero, six)"
+
+
+@pytest.mark.parametrize(("body", "wanted"), [(CAPPED, "agree"), ("z = Relu(h)", "differ")])
+def test_lost_cap(body, wanted):
+    assert verdict(in_full(CAPPED, zero=0.0, six=6.0), in_half(body, zero=0, six=6)) == wanted
+
+
+@pytest.mark.parametrize(
+    ("tail", "wanted"),
+    [
+        ("q = QuantizeLinear(h, step, none) z = DequantizeLinear(q, step, none)", "agree"),
+        ("r = Relu(h) q, s, p = DynamicQuantizeLinear(r) z = DequantizeLinear(q, s, p)", "differ"),
+    ],
+)
+def test_only_a_fixed_range_stands_in_for_a_cap(tail, wanted):
+    candidate = in_full(tail, step=6 / 255, none=np.uint8(0))
+    assert verdict(in_full(CAPPED, zero=0.0, six=6.0), candidate) == wanted
+
+
+@pytest.mark.parametrize(("epsilon", "wanted"), [(1e-7, "agree"), (1e-12, "differ")])
+def test_epsilon_that_rounded_to_zero(epsilon, wanted):
+    body = """b = Add(h, bias) q = Mul(b, b) v = ReduceMean<axes=[-1]>(q) e = Add(v, eps)
+        s = Sqrt(e) z = Div(b, s)"""
+    bias = noise(16)  # So that no input of zeros shows it.
+    pair = in_full(body, eps=1e-12, bias=bias), in_half(body, eps=epsilon, bias=bias)
+    assert verdict(*pair) == wanted
+
+
+@pytest.mark.parametrize(("shape", "wanted"), [({"t": 64}, "agree"), (None, "differ")])
+def test_positions_in_float16(shape, wanted):
+    narrow = decoder(positions="r = Cast<to=10>(p) f = Cast<to=1>(r)")
+    assert verdict(decoder(), narrow, shape=shape) == wanted
+
+
+@pytest.mark.parametrize(("gain", "wanted"), [(1, "agree"), (1.5, "differ"), (1 / 1.5, "differ")])
+def test_scales_of_two_bits(gain, wanted):
+    weight = noise(64, 64) / 8
+    blocks = weight.T.reshape(64, 4, 16)
+    steps = np.abs(blocks).max(-1, keepdims=True) / 2
+    codes = np.clip(np.rint(blocks / steps) + 2, 0, 3).astype(np.uint8).reshape(64, 4, 4, 4)
+    packed = (codes << np.uint8([0, 2, 4, 6])).sum(-1).astype(np.uint8)
+    ends, op = (
+        "(float[n,64] x) => (float[n,64] y)",
+        "MatMulNBits<K=64, N=64, bits=2, block_size=16>",
+    )
+    candidate = graph(
+        f"{ends} {{ y = com.microsoft.{op}(x, Q, S) }}", Q=packed, S=steps.reshape(-1) * gain
+    )
+    candidate.opset_import.add(domain="com.microsoft", version=1)
+    reference = graph(f"{ends} {{ y = MatMul(x, W) }}", W=weight)
+    assert verdict(reference, candidate, inputs={"x": noise(64, 64)}) == wanted
+
+
+def detector(tail):
+    body = """h = Conv(x, W) t = Conv(h, B) s = Sigmoid(t) box = Mul(s, side) c = Conv(h, C)
+        score = Sigmoid(c)"""
+    weights = {"W": noise(16, 3, 1, 1), "B": noise(4, 16, 1, 1) / 5, "C": noise(10, 16, 1, 1) / 5}
+    steps = {"wide": 640 / 255, "fine": 1 / 255, "zero": np.uint8(0)}
+    text = f"""(float[1,3,8,8] x) => (float[1,14,64] y) {{ {body} {tail} y = Reshape(z, flat) }}"""
+    return graph(text, side=640.0, flat=[1, 14, 64], **weights, **steps)
+
+
+def rounded(source, step, result):
+    return f"{result}_q = QuantizeLinear({source}, {step}, zero) " + (
+        f"{result} = DequantizeLinear({result}_q, {step}, zero) "
+    )
+
+
+def test_scores_that_share_a_step_with_boxes():
+    reference, feeds = detector("z = Concat<axis=1>(box, score)"), {"x": noise(1, 3, 8, 8)}
+    shared = detector("j = Concat<axis=1>(box, score) " + rounded("j", "wide", "z"))
+    report = normfold.check(reference, shared, lossy=True, inputs=feeds)
+    assert report.verdict == "differ" and "shared range" in report.explanation
+    assert report.fidelity[0].snr < 1 and report.fidelity[0].cosine < 0.5
+    apart = rounded("box", "wide", "a") + rounded("score", "fine", "b") + "z = Concat<axis=1>(a, b)"
+    assert verdict(reference, detector(apart), inputs=feeds, min_cosine=0.999) == "agree"
+
+
+def test_dead_channels_have_no_units_of_their_own():
+    gains = np.where(np.arange(16) < 3, 1e-7, 1)
+    body = "z = Mul(h, gains)"
+    candidate = in_full(
+        "m = Mul(h, gains) " + rounded("m", "step", "z"), gains=gains, step=0.04, zero=np.int8(0)
+    )
+    assert verdict(in_full(body, gains=gains), candidate, inputs={"x": noise(64, 16)}) == "agree"
