@@ -120,8 +120,9 @@ def _by_size(node: onnx.NodeProto, ranges: Ranges, filled: set[str]) -> str:
 
 
 def _is_count(node: onnx.NodeProto, data: list[str], counts: set[str], ranges: Ranges) -> bool:
-    if data:
-        return counts.issuperset(data)
+    if data:  # A constant that is only expanded to the batch leaves a count a count.
+        signals = ranges.flow.varying.intersection(data)
+        return not counts.isdisjoint(data) and counts.issuperset(signals)
     size = ranges.sizes[next(name for name in node.output if name in ranges.sizes)]
     is_of_integers = node.op_type in nodes.CASTS or node.op_type == "Range"
     if not is_of_integers or size.peak <= 1:  # A mask.
