@@ -123,16 +123,21 @@ def trace(
     flow: Dataflow,
     feeds: Feeds,
     whole: Collection[str] | None,
+    *more: Feeds,
     budget: int = 0,
 ) -> Iterator[Feeds]:
-    """The tensors in `whole`, some at a time; or, for None, a few elements of every activation."""
+    """The tensors in `whole`, some at a time; or, for None, a few elements of every activation.
+
+    Any `more` inputs have the same shapes, and share each session.
+    """
 
     def load(stretch: _Stretch, wanted: list[str], like: Feeds) -> AbstractContextManager[Session]:
         return runtime.session(flow.piece(stretch.nodes, like, wanted), provider, budget=budget)
 
     steps = Stepwise()
-    steps.add_batch(feeds)
-    yield {name: value for name, value in feeds.items() if name in (whole or ())}
+    for batch in (feeds, *more):
+        steps.add_batch(batch)
+        yield {name: value for name, value in batch.items() if name in (whole or ())}
     for stretch in _stretches(flow, flow.outputs if whole is None else whole, _NODES_PER_TRACE):
         asked = [
             name for name in stretch.made if name in (flow.varying if whole is None else whole)
@@ -141,8 +146,8 @@ def trace(
         kept = list(dict.fromkeys([*stretch.passed_on, *([] if whole is None else asked)]))
         if wanted := list(dict.fromkeys([*kept, *asked])):
             loader = partial(load, stretch, wanted)
-            ((outputs, samples),) = steps.advance(loader, stretch.inputs, kept, sampled)
-            yield samples if whole is None else {name: outputs[name] for name in asked}
+            for outputs, samples in steps.advance(loader, stretch.inputs, kept, sampled):
+                yield samples if whole is None else {name: outputs[name] for name in asked}
         steps.forget([*stretch.done, *set(kept).difference(stretch.passed_on)])
 
 

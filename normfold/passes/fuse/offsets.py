@@ -57,7 +57,7 @@ def _activations(names: list[str], context: Context) -> Iterator[tuple[str, Arra
     trials = [*((feeds, 0) for feeds in usual), *((far, _BUDGET) for far in _moved(usual[-1]))]
     for feeds, budget in trials:
         flow = Dataflow(model, feeds)
-        for found in stepwise.trace(runtime, HOME, flow, feeds, set(names), budget):
+        for found in stepwise.trace(runtime, HOME, flow, feeds, set(names), budget=budget):
             yield from found.items()
 
 

@@ -82,21 +82,22 @@ class Ranges:
             for feeds in taken:
                 self._takes(runner, feeds, must=True)
         flow = Dataflow(runner.model, taken[0])
-        for feeds in special_ids.variations(taken[len(taken) > 1], flow, settings.seed):
-            self._has_special_ids |= self._takes(runner, feeds, must=False)
+        if special := [*special_ids.variations(taken[len(taken) > 1], flow, settings.seed)]:
+            one_by_one = (self._takes(runner, feeds, must=False) for feeds in special)
+            self._has_special_ids |= self._takes(runner, *special, must=False) or any([*one_by_one])
         return taken[0]
 
-    def _takes(self, runner: StreamingRunner, feeds: Feeds, *, must: bool) -> bool:
-        """Measure one input, if the model takes it."""
+    def _takes(self, runner: StreamingRunner, *inputs: Feeds, must: bool) -> bool:
+        """Measure inputs of one shape, if the model takes them."""
         try:
-            self._measure(runner.runtime, Dataflow(runner.model, feeds), feeds)
+            self._measure(runner.runtime, Dataflow(runner.model, inputs[0]), *inputs)
         except RunError:
             if must:
                 raise
             return False
         return True
 
-    def _measure(self, runtime: Runtime, flow: Dataflow, feeds: Feeds) -> None:
+    def _measure(self, runtime: Runtime, flow: Dataflow, feeds: Feeds, *more: Feeds) -> None:
         needed = (flow.nodes[index] for index in flow.behind(flow.outputs, ())[0])
         wanted = flow.inputs.union(
             name
@@ -105,7 +106,7 @@ class Ranges:
             if (name in flow.readers or name in flow.outputs)
             and (name in flow.dynamic or node.op_type not in CARRIERS)
         )
-        for found in stepwise.trace(runtime, HOME, flow, feeds, wanted):
+        for found in stepwise.trace(runtime, HOME, flow, feeds, wanted, *more):
             for name, value in found.items():
                 if tensors.is_float(value):
                     own = name.removesuffix(half.INNER)

@@ -120,10 +120,10 @@ class LayerInputs:
         shown = " and ".join([*spans][:2])
         return shown and f"with {shown}"
 
-    def unprobed(self, *, is_probed: bool) -> Iterator[Threshold]:
+    def unprobed(self, *, is_probed: bool, is_fixed: bool) -> Iterator[Threshold]:
         """The thresholds that may hide a difference here, and that no probe was aimed at."""
         for item in self._thresholds:
-            if not is_probed and (item.is_old, item.op_type, item.other) == (True, "Clip", None):
+            if is_fixed and (item.is_old, item.op_type, item.other) == (True, "Clip", None):
                 continue  # A quantizer drops the Clip that its range implies.
             flow = self._old if item.is_old else self._sides.new
             stops = self._segment.old_starts if item.is_old else self._starts

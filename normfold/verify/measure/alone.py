@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -17,12 +17,14 @@ from normfold.options import Feeds
 from normfold.providers import HOME
 from normfold.records import Comparison, Loss, Verdict
 from normfold.runners import half
+from normfold.verify import limits
 from normfold.verify.inputs import thresholds
 from normfold.verify.inputs.layer_inputs import LayerInputs
 from normfold.verify.inputs.thresholds import Threshold
 from normfold.verify.measure import metrics, noise, padding, tables, ties
 from normfold.verify.measure.formats import Format
 from normfold.verify.measure.losses import Layer, Losses
+from normfold.verify.measure.metrics import Gap
 from normfold.verify.measure.noise import Noise
 from normfold.verify.measure.padding import Padding
 from normfold.verify.measure.pieces import ReferenceFails, compare_pieces
@@ -63,12 +65,18 @@ class Alone:
     def __init__(self, sides: Sides, losses: Losses, hidden: Padding) -> None:
         self._sides, self._losses, self._padding = sides, losses, hidden
         self._provider = sides.candidate.provider
+        self._changed_rows = cache(self._compared_rows)  # Many segments may read one table.
 
     def compare(
         self, segment: Segment, walk: Walk, *, within: Segment | None = None, probing: bool = True
     ) -> Finding:
         """`within` is a failing segment in this one, whose error no tolerance may then cover."""
-        used, is_fixed = self._losses.format(segment), self._losses.has_fixed_range(segment)
+        used = self._losses.format(segment)
+        # A fixed range takes no other values, and each reader of a scaled stream holds all of it.
+        is_fixed = self._losses.has_fixed_range(segment)
+        takes_probes = used is Format.FLOAT32 or not (
+            is_fixed or segment.starts[limits.SMALL_COUNT :]
+        )
         inputs = LayerInputs(self._sides, segment, used, within or segment)
         if (changed := self._changed_table(segment, used)) is not None:
             return Finding(changed)
@@ -78,11 +86,11 @@ class Alone:
             layer = walk.measured(segment)
             if layer is None or not layer.passes:
                 layer = self._losses.layer(segment, {n: walk.value(n) for n, _ in segment.starts})
-            if layer.passes and probing and not is_fixed:  # A fixed range takes no other values.
+            if layer.passes and probing and takes_probes:
                 layer = self._on_aimed_probes(layer, inputs)
             found = self.of_layer(layer)
         found.is_probed = inputs.has_signals
-        found.unprobed = list(inputs.unprobed(is_probed=used is Format.FLOAT32 or not is_fixed))
+        found.unprobed = list(inputs.unprobed(is_probed=takes_probes, is_fixed=is_fixed))
         if used is Format.FLOAT32 or self._is_rebuilt(segment):
             found.read_inputs = self._sides.old.inputs.intersection(segment.old_starts)
         if not found.agrees and (ops := self._sides.ops(segment)):
@@ -115,12 +123,17 @@ class Alone:
         return Comparison("layer", segment.old_end, self._provider, Verdict.INCONCLUSIVE)
 
     def _changed_table(self, segment: Segment, used: Format) -> Comparison | None:
-        sides = self._sides
-        if not (old := tables.read_by(sides.reference, sides.old, segment.old_nodes)):
-            return None
-        new = tables.read_by(sides.candidate, sides.new, segment.nodes)
-        found = tables.changed_rows(old, new, is_lossy=used is not Format.FLOAT32)
+        old, new = self._sides.old, self._sides.new
+        lookups = tables.lookups(old, segment.old_nodes), tables.lookups(new, segment.nodes)
+        found = self._changed_rows(*lookups, used is not Format.FLOAT32) if all(lookups) else None
         return found and metrics.judge(self._subject(segment), *found)
+
+    def _compared_rows(
+        self, old: tuple[int, ...], new: tuple[int, ...], is_lossy: bool
+    ) -> tuple[Gap, float] | None:
+        before = tables.read_by(self._sides.reference, self._sides.old, old)
+        after = tables.read_by(self._sides.candidate, self._sides.new, new)
+        return tables.changed_rows(before, after, is_lossy=is_lossy)
 
     def _is_rebuilt(self, segment: Segment) -> bool:
         """Whether it has other ops, beyond those that change a number format."""

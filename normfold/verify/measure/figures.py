@@ -145,30 +145,40 @@ def _sums(old: Array, new: Array, hidden: Array | None, louder: Array | None = N
     is_image = (old.ndim > 3 and old.shape[1] <= old.shape[-1]) or old.shape[2:] == (1, 1)
     axis = 1 if is_image and hidden is None else -1
     width = old.shape[axis] if old.ndim > 1 else 1
-    counts: Array = np.ones(old.shape, bool)
+    old, new = (_rows(array, axis, width) for array in (old, new))
+    counts = np.ones((len(old), 1), bool)
     for ignored in (hidden, louder):
-        counts &= True if ignored is None else ~ignored
-    old, new, counts = (
-        np.moveaxis(np.atleast_1d(a), axis, -1).reshape(-1, width) for a in (old, new, counts)
-    )
+        counts = counts if ignored is None else counts & ~_rows(ignored, axis, width)
     if not (kept := counts.any(1)).all():
         old, new, counts = old[kept], new[kept], counts[kept]
+    a, b = old.astype(np.float64), new.astype(np.float64)
     if old.dtype.kind != "f":
         same = old == new
     else:
-        firsts = (np.where(counts, rows, -np.inf).argmax(1) for rows in (old, new))
+        firsts = (np.argmax(r if counts.all() else np.where(counts, r, -np.inf), 1) for r in (a, b))
         same = np.equal(*firsts) if width > 1 else np.empty(0)
     if (fills := noise.fills(old, new)) is not None:
         counts = counts & ~fills
+    counts = np.broadcast_to(counts, a.shape)
     with np.errstate(all="ignore"):
-        a, b = (np.where(counts, rows, 0).astype(np.float64) for rows in (old, new))
-        c, d = _centred(a, counts), _centred(b, counts)
-        pairs = (a, a), (b - a, b - a), (c, d), (c, c), (d, d)
-        return _Sums(same.sum(), same.size, *(float(np.vdot(*pair)) for pair in pairs))
+        a[~counts] = b[~counts] = 0
+        signal, lost = _product(a, a), _product(*[b - a] * 2)
+        a, b = _centred(a, counts), _centred(b, counts)
+        return _Sums(
+            same.sum(), same.size, signal, lost, _product(a, b), _product(a, a), _product(b, b)
+        )
+
+
+def _rows(array: Array, axis: int, width: int) -> Array:
+    return np.moveaxis(np.atleast_1d(array), axis, -1).reshape(-1, width)
+
+
+def _product(a: Array, b: Array) -> float:
+    return float(np.einsum("ij,ij->", a, b))
 
 
 def _centred(rows: Array, counts: Array) -> Array:
     """A shift that all classes share changes no decision, and would flatter the cosine."""
     axis = 1 if rows.shape[1] >= _FEWEST_TO_CENTRE else None
     mean = rows.sum(axis, keepdims=True) / np.maximum(counts.sum(axis, keepdims=True), 1)
-    return np.where(counts, rows - mean, 0)
+    return np.asarray(np.subtract(rows, mean, out=rows, where=counts))

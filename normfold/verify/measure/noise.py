@@ -41,7 +41,8 @@ def louder_channels(values: Array) -> Array | None:
     """
     if values.ndim < 2 or values.dtype.kind != "f" or not values.size:
         return None
-    sizes = np.abs(np.where(np.isfinite(values) & (values > -MASKED), values, 0))
+    ignored = fills(values, values)
+    sizes = np.abs(values if ignored is None else np.where(ignored, 0, values))
     for axis in dict.fromkeys((1, values.ndim - 1)):
         peaks = sizes.max(tuple(a for a in range(values.ndim) if a != axis), keepdims=True)
         ranked = np.sort(peaks, None).astype(np.float64)

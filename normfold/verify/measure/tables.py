@@ -45,18 +45,24 @@ class Table:
                 yield values.reshape(-1, values.shape[-1] if self.dims[1:] else 1).astype(float)
 
 
-def read_by(runner: ModelRunner, flow: Dataflow, indices: Iterable[int]) -> list[Table]:
-    """The stored tables from which these nodes pick rows at run time."""
-    found: dict[str, Table] = {}
+def lookups(flow: Dataflow, indices: Iterable[int]) -> tuple[int, ...]:
+    """Of these nodes, one for each stored table from which they pick rows at run time."""
+    found: dict[str, int] = {}
     for index in indices:
         node = flow.nodes[index]
-        if Trait.LOOKUP not in ops.of(node) or flow.dynamic.isdisjoint(node.output):
-            continue
-        name, dims = node.input[0], _dims(node.input[0], flow)
-        if (_is_wide(dims) or math.prod(dims) >= limits.MANY_NUMBERS) and name not in found:
-            found[name] = Table(_reader(runner, flow, index), dims)
-    counts = Counter(table.dims[0] for table in found.values() if _is_wide(table.dims))
-    return [replace(table, alike=counts[table.dims[0]]) for table in found.values()]
+        if Trait.LOOKUP in ops.of(node) and not flow.dynamic.isdisjoint(node.output):
+            dims = _dims(node.input[0], flow)
+            if _is_wide(dims) or math.prod(dims) >= limits.MANY_NUMBERS:
+                found.setdefault(node.input[0], index)
+    return tuple(found.values())
+
+
+def read_by(runner: ModelRunner, flow: Dataflow, indices: Iterable[int]) -> list[Table]:
+    found = [
+        Table(_reader(runner, flow, at), _dims(flow.nodes[at].input[0], flow)) for at in indices
+    ]
+    counts = Counter(table.dims[0] for table in found if _is_wide(table.dims))
+    return [replace(table, alike=counts[table.dims[0]]) for table in found]
 
 
 def _is_wide(dims: tuple[int, ...]) -> bool:
