@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import normfold
+from normfold.graph import patch_pieces
 from normfold.passes import weights
 from normfold.remarks import Reason
-from normfold.verify.rewrites import patch_pieces
 from tests.cases import REGISTRY
 from tests.cases.builder import F16, rms_scale
 from tests.helpers import ROOT, case_of, op_types, parse, reasons

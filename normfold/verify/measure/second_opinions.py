@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from normfold.errors import RunError
+from normfold.graph import saturation
 from normfold.inputs.generate import Sample
 from normfold.inputs.samples import Samples
 from normfold.io import tensors
@@ -17,7 +18,7 @@ from normfold.runners import half
 from normfold.runners.float64 import in_float64
 from normfold.runners.model import ModelRunner
 from normfold.verify import limits
-from normfold.verify.measure import decisions, metrics, overflow, precision, saturation
+from normfold.verify.measure import decisions, metrics, overflow, precision
 from normfold.verify.measure.outputs import OutputCheck
 from normfold.verify.outcome import Outcome
 

@@ -7,13 +7,13 @@ import onnx
 import onnx_ir as ir
 
 from normfold.errors import InputError
-from normfold.graph import nodes
+from normfold.graph import nodes, wrapping
 from normfold.graph.dataflow import Dataflow
 from normfold.inputs.declared import declared_shape, required_inputs
 from normfold.io import protos, tensors
 from normfold.io.stored_model import StoredModel
 from normfold.options import Feeds
-from normfold.verify.pair import matching, wrapping
+from normfold.verify.pair import matching
 from normfold.verify.pair.matching import Infos, Matches
 
 Models = tuple[StoredModel, StoredModel]

@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 from normfold import providers
 from normfold.errors import RunError
+from normfold.graph import patch_pieces
 from normfold.graph.editable_model import EditableModel
 from normfold.graph.facts.exactness import Exactness
 from normfold.graph.patch import Patch
+from normfold.graph.patch_pieces import PatchPieces, Sizes
 from normfold.io import tensors
 from normfold.io.stored_model import StoredModel
 from normfold.options import Feeds
@@ -26,9 +28,7 @@ from normfold.verify.measure.pieces import (
     extremes,
     gaps_side_by_side,
 )
-from normfold.verify.rewrites import patch_pieces
 from normfold.verify.rewrites.observed import Observed
-from normfold.verify.rewrites.patch_pieces import PatchPieces, Sizes
 from normfold.verify.rewrites.real_values import RealValues
 
 _MAX_TOGETHER = 1 << 26  # Elements of all the probes in one session.
