@@ -3,6 +3,7 @@
 import argparse
 import json
 import subprocess
+import sys
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
@@ -33,14 +34,21 @@ REWRITERS = {
     "onnxslim": ("onnxslim",),
     "onnxsim": ("onnxsim",),
 }
+RIGHT = {
+    "faults in norms: named",
+    "faults outside norms: differ",
+    "healthy conversions: agree",
+    "broken conversions: differ",
+    *(f"{label}: agree" for label in REWRITERS),
+}
 
 
 def _opset(name: str) -> int:
     return json.loads(built(name).with_suffix(".json").read_bytes())["opset"]
 
 
-def fault_rows() -> Iterator[list[str]]:
-    for name in FAULTY:
+def fault_rows(names: list[str], tally: Counter[str]) -> Iterator[list[str]]:
+    for name in filter(names.__contains__, FAULTY):
         original = onnx.load(built(name))
         optimized = normfold.optimize(original, check=False).model
         row = [name]
@@ -48,15 +56,14 @@ def fault_rows() -> Iterator[list[str]]:
             model, layer = faults.with_fault(original, optimized, fault)
             report = normfold.check(built(name), model)
             first = next((c for c in report.comparisons if c.verdict == "differ"), None)
-            if first is None:
-                row.append("MISSED")
-            else:
-                row.append(f"{first.error:.1e}" if first.name == layer else "WRONG LAYER")
+            is_named = first is not None and first.name == layer
+            tally[f"faults in norms: {'named' if is_named else 'not named'}"] += 1
+            row.append(f"{first.error:.1e}" if is_named else "WRONG LAYER" if first else "MISSED")
         yield row
 
 
-def elsewhere_rows(tally: Counter[str]) -> Iterator[list[str]]:
-    for name in FAULTY_ELSEWHERE:
+def elsewhere_rows(names: list[str], tally: Counter[str]) -> Iterator[list[str]]:
+    for name in filter(names.__contains__, FAULTY_ELSEWHERE):
         optimized = normfold.optimize(built(name), check=False).model
         for fault, model in faults_elsewhere.faulty_copies(optimized):
             report = normfold.check(built(name), model)
@@ -115,15 +122,15 @@ def alarm_rows(names: list[str], rewriters: list[str], tally: Counter[str]) -> I
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=list(MODELS), help="for lossy and alarms")
+    parser.add_argument("names", nargs="*", default=[name for name in MODELS if name != "kokoro"])
     parser.add_argument("--only", choices=("faults", "elsewhere", "lossy", "alarms"))
     parser.add_argument("--rewriter", action="append", choices=REWRITERS)
     arguments = parser.parse_args()
     tally = Counter[str]()
     if arguments.only in (None, "faults"):
-        print_table(["error at the faulty layer", *faults.FAULTS], fault_rows())
+        print_table(["error at the faulty layer", *faults.FAULTS], fault_rows(arguments.names, tally))
     if arguments.only in (None, "elsewhere"):
-        print_table(["model", "fault", "verdict", "message"], elsewhere_rows(tally))
+        print_table(["model", "fault", "verdict", "message"], elsewhere_rows(arguments.names, tally))
     if arguments.only in (None, "lossy"):
         figures = ["worst layer, dB", "output, dB"]
         header = ["model", "format", "healthy", *figures, "broken", *figures]
@@ -132,6 +139,8 @@ def main() -> None:
         rewriters = arguments.rewriter or list(REWRITERS)
         print_table(["verdict", *rewriters], alarm_rows(arguments.names, rewriters, tally))
     print_table(["verdict", "count"], sorted(tally.items()))
+    if wrong := sorted(tally.keys() - RIGHT):
+        sys.exit(f"Wrong verdicts: {'; '.join(wrong)}")
 
 
 if __name__ == "__main__":

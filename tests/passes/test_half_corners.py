@@ -74,6 +74,16 @@ def test_angles_of_a_timestep_stay_in_float32():
     assert snr(first_output(model, late), first_output(half, late)) > 55
 
 
+def test_positions_stay_in_float32_behind_rates_that_are_expanded():
+    body = """size = Shape<end=1>(at) shape = Concat<axis=0>(size, ones) wide = Expand(rates, shape)
+        f = Cast<to=1>(at) a = MatMul(wide, f) s = Sin(a) y = MatMul(V, s)"""
+    text = f"(int64[b,1,t] at) => (float[b,32,t] y) {{ {body} }}"
+    model = graph(text, rates=np.exp(-np.arange(32) / 4)[:, None], ones=[1, 1], V=noise(32, 32))
+    half = lowered(normfold.optimize(model, precision="float16").model, everything=False)
+    late = {"at": np.arange(3000, 3008)[None, None]}
+    assert snr(first_output(model, late), first_output(half, late)) > 55
+
+
 def test_headroom_that_underflow_forbids_is_stated():
     body = "a = MatMul(x, A) f = MatMul(x, V) s = Add(a, f) y = LayerNormalization(s, G)"
     for size, is_stated in ((1, False), (2.5e-4, True)):
