@@ -10,7 +10,7 @@ from normfold.verify.measure import metrics, noise
 from normfold.verify.measure.alone import Finding
 from normfold.verify.outcome import Outcome, first
 
-_KINDS_SHOWN = 4
+_KINDS_SHOWN = 4  # More would not fit a line.
 
 
 def of_layers(found: list[Finding]) -> Outcome:

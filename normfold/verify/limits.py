@@ -10,14 +10,13 @@ FLOAT16_ERROR = 4e-3  # Four rounding steps. bfloat16 gets as many of its own.
 CHANNEL_GAIN = 1e-6  # An ε of 1e-6 for 1e-5 moves a gain by 4.5e-6 at unit variance.
 GAIN_SIGMAS = 8  # So that no channel among a model's thousands fails by chance.
 
-# The least signal-to-noise ratio of a lossy layer. Those of float16, int8 and 4-bit lie between the
-# healthy and the broken layers of the study in docs/lossy.md; the others follow from their bits.
-FLOAT16_DB = 50  # bfloat16 gets 6 less for each of the 3 bits that it lacks.
-INT16_DB = 45
-FLOAT8_DB = 15
-INT8_DB = 14
-INT4_DB = 11
-INT2_DB = 2
+# The least signal-to-noise ratio of a lossy layer. docs/lossy.md has the study.
+FLOAT16_DB = 50  # Healthy layers keep 56, broken ones 35. bfloat16 gets 6 less for each of 3 bits.
+INT16_DB = 45  # A fixed range spends some of its bits on outliers.
+FLOAT8_DB = 15  # Two bits of mantissa, in both factors of a product, leave about 20.
+INT8_DB = 14  # Healthy layers keep 18, broken ones 6.
+INT4_DB = 11  # Likewise, with room for coarser blocks than the study's.
+INT2_DB = 2  # Healthy layers keep about 6, so the gain must tell them from broken ones.
 
 # How far rounding moves the gain of a lossy layer. Finer formats show that in their ratio.
 INT8_GAIN = 0.05  # A clipped outlier or two cost this much.

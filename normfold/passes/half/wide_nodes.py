@@ -73,7 +73,9 @@ def _angles(ranges: Ranges) -> set[int]:
     flow, found = ranges.flow, set[int]()
     learned, integers = set[str](), flow.dynamic - ranges.sizes.keys()
     for node, reads in zip(flow.nodes, flow.reads):
-        is_layer = Trait.LINEAR in table.of(node) and flow.dynamic.intersection(reads)
+        # A product of positions and rates that were expanded to the batch has no weight.
+        has_weight = flow.dynamic.intersection(reads) and not flow.dynamic.issuperset(reads)
+        is_layer = Trait.LINEAR in table.of(node) and has_weight
         if is_layer or not learned.isdisjoint(reads[: nodes.DATA_OPERANDS.get(node.op_type)]):
             learned.update(node.output)
         elif node.op_type in ("Sin", "Cos"):
@@ -120,9 +122,8 @@ def _by_size(node: onnx.NodeProto, ranges: Ranges, filled: set[str]) -> str:
 
 
 def _is_count(node: onnx.NodeProto, data: list[str], counts: set[str], ranges: Ranges) -> bool:
-    if data:  # A constant that is only expanded to the batch leaves a count a count.
-        signals = ranges.flow.varying.intersection(data)
-        return not counts.isdisjoint(data) and counts.issuperset(signals)
+    if data:
+        return counts.issuperset(data)
     size = ranges.sizes[next(name for name in node.output if name in ranges.sizes)]
     is_of_integers = node.op_type in nodes.CASTS or node.op_type == "Range"
     if not is_of_integers or size.peak <= 1:  # A mask.
