@@ -128,9 +128,13 @@ def main() -> None:
     arguments = parser.parse_args()
     tally = Counter[str]()
     if arguments.only in (None, "faults"):
-        print_table(["error at the faulty layer", *faults.FAULTS], fault_rows(arguments.names, tally))
+        print_table(
+            ["error at the faulty layer", *faults.FAULTS], fault_rows(arguments.names, tally)
+        )
     if arguments.only in (None, "elsewhere"):
-        print_table(["model", "fault", "verdict", "message"], elsewhere_rows(arguments.names, tally))
+        print_table(
+            ["model", "fault", "verdict", "message"], elsewhere_rows(arguments.names, tally)
+        )
     if arguments.only in (None, "lossy"):
         figures = ["worst layer, dB", "output, dB"]
         header = ["model", "format", "healthy", *figures, "broken", *figures]

@@ -28,26 +28,25 @@ EXPLAINED = 0.6  # The share of a layer's noise that a cause, such as a gain, mu
 RANGE_RELIEF_DB = 6  # Below an ideal 8-bit range, as a calibrated one may be twice as wide.
 ROUNDING_RELIEF_DB = 12  # Below what one step costs, as its weights and its result round too.
 MOST_RELIEF_DB = 30  # Beyond this, the format does not suit the layer.
-HOPELESS_DB = 4  # Nearly half is noise here, which nothing excuses in a layer or an output.
+HOPELESS_DB = 4  # Nearly half is noise here, so relief ends, and an output is lost.
 
 # One error against another.
 CLEARLY_MORE = 3  # Two measurements of the same rounding differ by less.
 JITTER_FACTOR = 10  # Correct rewrites reached 3.9 times the jitter, in 340 trials.
 FAR_MORE = 100  # From here the smaller is nothing beside the larger.
-CHAOS = 0.05  # Jitter beyond which no difference between outputs would mean anything.
+CHAOS = 0.05  # Outputs tell nothing from this limit on; in a coarse format, from this jitter.
 
 # Pairing. A pair is only a guess until its layer has been run.
 PAIRED_DB = 34  # Within 2%, so that a tensor with a small fault still finds its partner.
 LIKELY_COSINE = 0.5  # From here a lossy tensor is taken for a faulty copy of another.
 REACH = 64  # Nodes by which a layer may grow; a block of attention in primitives has fewer.
-ROUNDS = 6  # Of giving up doubtful cut points. One is enough unless changes are nested.
 
 # Inputs and constants.
-FAINT = 1e-2  # Of noise in which an ε of 1e-5 counts.
+FAINT = 1e-2  # Of noise in which an ε of 1e-5 counts, also one that is folded into a weight.
 FAINTEST = 1e-3  # Likewise for 1e-6 and less.
 LOUD = 30  # Of noise that passes the usual caps, such as a ReLU6's.
 RAISED_EPSILON = 1e-6  # Converters raise a smaller ε, which float16 would lose, at most to this.
 OWN_UNITS = 16  # Numbers this many times larger than all others are in other units, or a mask.
 SMALL_COUNT = 8  # Every input has sizes and counts past this.
 MANY_NUMBERS = 16  # From here a constant is a weight or a table, and a sample gives a gain.
-OUT_OF_REACH = 2**20  # No input is this long, so a larger bound stands for "none".
+OUT_OF_REACH = 2**20  # A larger bound on a size or a value stands for "none".

@@ -9,7 +9,7 @@ from normfold.io.protos import copied
 from normfold.runners import process, rounding, stepwise
 from tests.cases import REGISTRY
 from tests.cases.builder import ints, standardize
-from tests.helpers import DEMO, case_of, initializer, parse, run
+from tests.helpers import DEMO, case_of, graph, initializer, noise, parse, run
 from tools import faults
 
 
@@ -304,3 +304,17 @@ def test_jitter_that_cannot_be_measured_is_no_verdict_against_the_candidate(demo
     faulty, _ = faults.with_fault(*demo, "scale +0.1%")
     ends = [c for c in normfold.check(demo[0], faulty).comparisons if c.scope == "output"]
     assert {c.verdict for c in ends} == {"inconclusive"} and "move slightly" in ends[0].detail
+
+
+@pytest.mark.parametrize(("total", "wanted"), [(9, "agree"), (8, "differ")])
+def test_long_chain_of_changes_that_one_layer_undoes(total, wanted):
+    chain = " ".join(f"h{i + 1} = Sub(h{i}, shift)" for i in range(9))
+    text = f"(float[n,16] x) => (float[n,16] y) {{ h0 = Neg(x) {chain} y = Add(h9, total) }}"
+    old, new = (graph(text, shift=shift, total=total * shift) for shift in (0.0, 2**-20))
+    assert normfold.check(old, new, inputs={"x": noise(4, 16) * 100}).verdict == wanted
+
+
+def test_fault_beside_a_loud_input_is_not_taken_for_cancelled():
+    text = "(float[n,16] x, float[n,16] z) => (float[n,16] y) { h = Mul(x, g) y = Add(h, z) }"
+    feeds = {"x": noise(4, 16), "z": noise(4, 16, seed=1) * 1e6}
+    assert normfold.check(graph(text, g=1.0), graph(text, g=1.01), inputs=feeds).verdict == "differ"

@@ -161,12 +161,3 @@ def test_shift_is_cancelled_only_by_a_softmax_within_reach(value, wanted):
     chain = " ".join(f"h{i + 1} = Neg(h{i})" for i in range(value))
     body = f"h0 = Sub(x, shift) {chain} y = Softmax(h{value})"
     assert verdict(model(body, shift=0.0), model(body, shift=2**-10)) == wanted
-
-
-@either_side("ROUNDS", {5: "agree", 8: "differ"})
-def test_only_so_many_nested_changes_are_seen_to_be_undone(value, wanted):
-    """Each shift shows only on a probe, so each round gives up one cut point."""
-    chain = " ".join(f"h{i + 1} = Sub(h{i}, shift)" for i in range(value))
-    body = f"h0 = Neg(x) {chain} y = Add(h{value}, total)"
-    old, new = (model(body, shift=shift, total=value * shift) for shift in (0.0, 2**-20))
-    assert verdict(old, new, X * 100) == wanted

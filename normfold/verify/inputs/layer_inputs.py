@@ -201,4 +201,5 @@ def _is_mask(array: Array, is_near_a_fill: bool) -> bool:
     values = array.reshape(-1)[:: max(1, array.size // probes.POOL)]
     if not array.any():
         return is_near_a_fill
-    return bool(np.abs(values).max() > MASKED or (tensors.looks_exact(values) and values.any()))
+    has_fill = values.min() < -MASKED < -values.max()
+    return bool(has_fill or (tensors.looks_exact(values) and values.any()))

@@ -95,7 +95,7 @@ class _Segments:
     def run(self, *, only_aimed: bool = False, doubts_twins: bool = False) -> list[Finding]:
         doubts: dict[str, bool] = {}
         suspects: dict[str, Segment] = {}
-        for _ in range(limits.ROUNDS):
+        while True:  # Doubts only grow.
             walk = Walk(self._sides, self._losses, doubts)
             if doubts_twins:
                 walk.doubt_twins()
@@ -107,10 +107,15 @@ class _Segments:
                 if segment not in self._found:
                     self._found[segment] = self._alone.compare(segment, walk)
             failing = [segment for segment in segments if not self._found[segment].agrees]
+            self._pass_clipping_on(failing)
             doubtful = self._changed_on_purpose(failing, segments, walk)
             reached = set[str]().union(*doubtful.values())
-            # One that follows another may be sound once that one is no cut.
-            firsts = (own for s, own in doubtful.items() if reached.isdisjoint(dict(s.starts)))
+            # One that follows another may get its real values back once that one is no cut.
+            firsts = (
+                own
+                for s, own in doubtful.items()
+                if walk.passes(s.end) or reached.isdisjoint(dict(s.starts))
+            )
             banned = set[str]().union(*firsts, *map(self._masked_scores, failing))
             further = dict.fromkeys(reached, True) | doubts | dict.fromkeys(banned, False)
             if further == doubts:
@@ -124,19 +129,30 @@ class _Segments:
                 is_settled |= self._found[segment].comparison.verdict is Verdict.DIFFER
         return [self._blamed(segment, suspects) for segment in segments]
 
+    def _pass_clipping_on(self, failing: list[Segment]) -> None:
+        """An op on codes quantizes its input again, and so fails wherever that was clipped."""
+        clipped = set[str]()
+        for segment in failing:
+            layer, starts = self._found[segment].layer, dict(segment.starts)
+            if layer and self._losses.has_fixed_range(segment) and not clipped.isdisjoint(starts):
+                layer = replace(layer, cause=noise.CLIPPED, figures="its input is cut")
+                self._found[segment] = self._alone.of_layer(layer)
+            if layer and layer.cause == noise.CLIPPED:
+                clipped.add(segment.end)
+
     def _changed_on_purpose(
         self, failing: list[Segment], segments: list[Segment], walk: Walk
     ) -> dict[Segment, set[str]]:
         """With what each reaches. If a tool has changed a tensor, both segments around it fail."""
-        causes = (*_OUT_OF_RANGE, noise.CLIPPED)
-        failing = [segment for segment in failing if self._found[segment].cause not in causes]
         starts = {name for segment in failing for name, _ in segment.starts}
+        accidents = (*_OUT_OF_RANGE, noise.CLIPPED)
+        failing = [segment for segment in failing if self._found[segment].cause not in accidents]
         nodes = self._sides.new.nodes
         rounding = {  # In float32 these would be twins.
             segment.end
             for segment in (segments if failing else ())
             if self._found[segment].layer
-            and self._found[segment].agrees
+            and (self._found[segment].agrees or self._found[segment].cause in _OUT_OF_RANGE)
             and not any(Trait.LINEAR | Trait.NORM in table.of(nodes[at]) for at in segment.nodes)
         }
         reaches = {s: walk.cuts.unchanged_after(s.end, rounding) for s in failing}

@@ -100,4 +100,5 @@ def _places(size: int) -> Array:
 def _sample(array: Array) -> Array:
     """Without a mask's fill, which would hide every other difference."""
     values = array.reshape(-1)[_places(array.size)].astype(np.float64)
-    return values if (values <= -MASKED).all() else np.where(values <= -MASKED, 0, values)
+    is_loud = abs(values.max()) > MASKED and np.isfinite(values.max())
+    return values if is_loud else np.where(values <= -MASKED, 0, values)

@@ -55,6 +55,10 @@ class Walk:
         layer = self._layers.get(segment.end)
         return layer if layer and layer.segment == segment else None
 
+    def passes(self, name: str) -> bool:
+        """Whether nothing is wrong with that tensor on the real input."""
+        return name not in self._layers or self._layers[name].passes
+
     def doubt_twins(self) -> None:
         """Run them too, as two providers may differ on one."""
         for name in [n for n in self.cuts.partner if n in self._new.varying - self._new.inputs]:
@@ -90,7 +94,7 @@ class Walk:
         elif any(n in new.outputs or (n in new.varying and n not in self._raw) for n in outputs):
             for name, value in self._run(outputs).items():
                 self._adopt(name, self._layer(name, value), value)
-        return all(self._layers[name].passes for name in outputs if name in self._layers)
+        return all(map(self.passes, outputs))
 
     def _forget(self, name: str) -> None:
         self._layers.pop(name, None)
