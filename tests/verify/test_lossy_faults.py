@@ -110,3 +110,49 @@ def test_dead_channels_have_no_units_of_their_own():
         "m = Mul(h, gains) " + rounded("m", "step", "z"), gains=gains, step=0.04, zero=np.int8(0)
     )
     assert verdict(in_full(body, gains=gains), candidate, inputs={"x": noise(64, 16)}) == "agree"
+
+
+def test_single_logit_near_zero_has_no_units_of_its_own():
+    text = "(float[1,2] x) => (float[1,2] y) {{ {} }}"
+    candidate = graph(text.format(rounded("x", "step", "y")), step=0.03, zero=np.int8(0))
+    feeds = {"x": np.float32([[1.56, 0.04]])}
+    assert (
+        verdict(graph(text.format("y = Identity(x)")), candidate, inputs=feeds, min_snr=30)
+        == "agree"
+    )
+
+
+@pytest.mark.parametrize(("gain", "wanted"), [(1, "agree"), (127, "differ")])
+def test_range_that_cuts_a_gross_fault_off_has_not_cancelled_it(gain, wanted):
+    codes, steps = np.int8(WEIGHT * 100), {"fine": 1 / 127, "zero": np.int8(0)}
+    body = "w = DequantizeLinear(Q, step) m = MatMul(x, w) " + rounded("m", "fine", "r")
+    ends = "(float[n,16] x) => (float[n,16] y)"
+    reference = graph(f"{ends} {{ m = MatMul(x, W) y = Sigmoid(m) }}", W=codes / 500)
+    candidate = graph(f"{ends} {{ {body} y = Sigmoid(r) }}", Q=codes, step=gain / 500, **steps)
+    assert verdict(reference, candidate, inputs={"x": noise(64, 16)}) == wanted
+
+
+@pytest.mark.parametrize(("gain", "wanted"), [(1, "agree"), (1.5, "differ")])
+def test_renamed_product_is_not_taken_for_the_layer_with_its_bias(gain, wanted):
+    codes, bias = np.int8(WEIGHT * 100), noise(16) / 100
+    body = """q, s, z = DynamicQuantizeLinear(x) p = MatMulInteger(q, Q, z) f = Cast<to=1>(p)
+        both = Mul(s, step) m = Mul(f, both) k = Add(m, b) y = Tanh(k)"""
+    ends = "(float[n,16] x) => (float[n,16] y)"
+    reference = graph(f"{ends} {{ h = Gemm(x, W, b) y = Tanh(h) }}", W=codes / 100, b=bias)
+    candidate = graph(f"{ends} {{ {body} }}", Q=codes, step=gain / 100, b=bias)
+    assert verdict(reference, candidate) == wanted
+
+
+@pytest.mark.parametrize(("second", "wanted"), [(1 / 8, "agree"), (1 / 4, "differ")])
+def test_stream_that_only_norms_read_may_be_scaled_as_a_whole(second, wanted):
+    norm = "{} = LayerNormalization<epsilon=1e-9>({}, G) "
+    body = "s = Mul(h, first) " + "".join(
+        norm.format(f"n{i}", f"t{i}" if i else "s")
+        + f"w{i} = MatMul(n{i}, V) t{i + 1} = Add({f't{i}' if i else 's'}, w{i}) "
+        for i in range(30)
+    )
+    body += norm.format("z", "t30")
+    reference = in_full(body, first=1.0, V=WEIGHT, G=np.ones(16))
+    assert (
+        verdict(reference, in_half(body, first=1 / 8, V=WEIGHT * second, G=np.ones(16))) == wanted
+    )

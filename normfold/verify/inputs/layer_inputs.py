@@ -83,9 +83,9 @@ class LayerInputs:
             found.append(probes.tied(real, signals, seed))
         return list(map(self._bounded, found))
 
-    def at_other_constants(self) -> list[tuple[str, Feeds]]:
-        """For a lossy layer, each with the fault that it would show."""
-        found = [("other limits", feeds) for feeds in self._at_thresholds()]
+    def at_other_constants(self) -> list[tuple[str, str, Feeds]]:
+        """For a lossy layer, each with the cause and the figures of what it would show."""
+        found = [("other limits", self._thresholds[0].describe(), f) for f in self._at_thresholds()]
         old, new = (max(epsilons.among(*stretch), default=0) for stretch in self._stretches)
         least_half = float(np.finfo(np.float16).smallest_subnormal)
         is_rounded = math.isclose(old, new, rel_tol=Format.BFLOAT16.step, abs_tol=least_half)
@@ -94,8 +94,9 @@ class LayerInputs:
             scales += [math.sqrt(larger), larger]
         if scales and self._signals:
             faint = probes.at_scales(self.real, self._signals, scales, self._sides.settings.seed)
-            found += [("wrong ε", feeds) for feeds in faint]
-        return [(cause, self._as_held(self._bounded(feeds))) for cause, feeds in found]
+            how = f"it is {new:.3g} and should be {old:.3g}, which shows on faint inputs"
+            found += [("wrong ε", how, feeds) for feeds in faint]
+        return [(cause, how, self._as_held(self._bounded(feeds))) for cause, how, feeds in found]
 
     def with_other_branches(self, samples: list[Feeds]) -> list[Feeds]:
         """With the condition of each If flipped in turn."""

@@ -1,13 +1,10 @@
 """Run one segment alone, on the reference's activations and on probes."""
 
 from collections import Counter
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from typing import Any
-
-import numpy as np
 
 from normfold.errors import RunError
 from normfold.io import tensors
@@ -193,27 +190,21 @@ class Alone:
 
     def _on_aimed_probes(self, layer: Layer, inputs: LayerInputs) -> Layer:
         """In float32, as a format's rounding on inputs that were made up says nothing."""
-        with suppress(RunError):
-            for cause, feeds, expected, actual in self._runs_in_float32(layer.segment, inputs):
-                if tensors.is_float(expected) and not tensors.has_nan(expected):
-                    found = self._losses.held(layer.segment, Noise(expected, actual))
-                    if not found.passes:
-                        return replace(
-                            found, cause=cause, figures=f"it shows {inputs.described(feeds)}"
-                        )
-        return layer
-
-    def _runs_in_float32(
-        self, segment: Segment, inputs: LayerInputs
-    ) -> Iterator[tuple[str, Feeds, Any, Any]]:
+        segment = layer.segment
         if not (aimed := inputs.at_other_constants()):
-            return
-        old, new = zip(*(inputs.of_each_side(feeds) for _, feeds in aimed))
+            return layer
+        old, new = zip(*(inputs.of_each_side(feeds) for _, _, feeds in aimed))
         pieces = self._sides.old_piece(segment, old[0]), self._sides.new_piece(segment, new[0])
-        before, after = (
-            piece.runtime.run(half.in_float32(piece.model), HOME, samples)
-            for piece, samples in zip(pieces, (old, new))
-        )
-        for (cause, feeds), a, b in zip(aimed, before, after):
-            if np.shape(a[segment.old_end]) == np.shape(b[segment.end]):
-                yield cause, feeds, a[segment.old_end], b[segment.end]
+        with suppress(RunError):
+            before, after = (
+                piece.runtime.run(half.in_float32(piece.model), HOME, samples)
+                for piece, samples in zip(pieces, (old, new))
+            )
+            for (cause, figures, _), a, b in zip(aimed, before, after):
+                expected, actual = a[segment.old_end], b[segment.end]
+                is_usable = tensors.is_float(expected) and not tensors.has_nan(expected)
+                if is_usable and expected.shape == actual.shape:
+                    found = self._losses.held(segment, Noise(expected, actual))
+                    if not found.passes:
+                        return replace(found, cause=cause, figures=figures)
+        return layer

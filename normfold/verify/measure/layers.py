@@ -156,7 +156,20 @@ class _Segments:
             and not any(Trait.LINEAR | Trait.NORM in table.of(nodes[at]) for at in segment.nodes)
         }
         reaches = {s: walk.cuts.unchanged_after(s.end, rounding) for s in failing}
-        return {segment: reach for segment, reach in reaches.items() if starts & reach}
+        return {
+            segment: reach
+            for segment, reach in reaches.items()
+            if starts & reach or self._may_be_rescaled(segment, reach, segments)
+        }
+
+    def _may_be_rescaled(self, segment: Segment, reach: set[str], segments: list[Segment]) -> bool:
+        """Norms pass with or without a scale. It is gone if all readers pass far above it."""
+        own = self._found[segment]
+        if own.cause != noise.WRONG_SCALE:
+            return False
+        readers = (self._found[s].layer for s in segments if not reach.isdisjoint(dict(s.starts)))
+        allowed = [10 ** (-layer.limit / 20) for layer in readers if layer]
+        return bool(allowed) and max(allowed) * limits.FAR_MORE < min(own.error, 1)
 
     def _masked_scores(self, segment: Segment) -> set[str]:
         """How far below zero a mask is filled does not matter, if only a Softmax reads it."""
@@ -184,9 +197,9 @@ class _Segments:
             found = self._alone.compare(longer, walk, within=segment)
             if found.agrees and own.layer and own.cause in _OUT_OF_RANGE:
                 return self._alone.of_layer(own.layer.harmless())  # As in the cube of a Gelu.
-            # Noise that drowns a fault has not cancelled it, nor shown what a probe showed.
+            # Noise that drowns a fault has not cancelled it, nor has a range that cuts it off.
             is_sharp = found.is_probed and (is_always or bool(own.layer) or not found.layer)
-            if found.agrees and is_sharp and found.error * limits.FAR_MORE < own.error:
+            if found.agrees and is_sharp and found.error * limits.FAR_MORE < min(own.error, 1):
                 return found
         return None
 

@@ -44,6 +44,8 @@ def louder_channels(values: Array) -> Array | None:
     ignored = fills(values, values)
     sizes = np.abs(values if ignored is None else np.where(ignored, 0, values))
     for axis in dict.fromkeys((1, values.ndim - 1)):
+        if values.size < limits.MANY_NUMBERS * values.shape[axis]:
+            continue  # A logit or two may lie near 0 by chance.
         peaks = sizes.max(tuple(a for a in range(values.ndim) if a != axis), keepdims=True)
         ranked = np.sort(peaks, None).astype(np.float64)
         below, above = ranked[:-1], ranked[1:]

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Hashable
 from functools import cache, cached_property
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +26,9 @@ class Likeness(NamedTuple):
     names: list[str]
     noise: Array
     cosine: Array
+
+    def among(self, kept: list[bool]) -> "Likeness":
+        return Likeness([*compress(self.names, kept)], self.noise[kept], self.cosine[kept])
 
 
 class Activations:

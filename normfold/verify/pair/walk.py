@@ -10,7 +10,10 @@ from typing import Any
 import numpy as np
 
 from normfold.graph import codes
+from normfold.graph.dataflow import Dataflow
 from normfold.io import tensors
+from normfold.ops import table
+from normfold.ops.record import Trait
 from normfold.options import Feeds
 from normfold.progress import track
 from normfold.runners.scratch import fetched
@@ -117,27 +120,17 @@ class Walk:
             self._own[name] = self._sides.candidate.runtime.scratch.keep_if_large(value)
 
     def _doubt_starts(self, index: int, outputs: list[str]) -> None:
-        """Under the noise of int8, a product looks just like itself plus a small bias."""
-        starts = sorted(self._new.behind(outputs, self)[1] & self._others.keys())
-        firsts = {name: self._layers[name] for name in starts}
-        ends = {self._layers[n].segment.old_end for n in outputs if self._is_strict(n)}
-        for name, first in firsts.items():
+        """Under the noise of int8, a tensor looks just like itself plus something small."""
+        starts = [name for name in self._new.behind(outputs, self)[1] if self._others.get(name)]
+        for name in sorted(starts):
+            first = self._layers[name]
             for other in self._others[name]:
                 self._adopt(name, other)
                 if self._step(index, outputs) and self.cuts.partner.keys() >= {*outputs}:
                     return
-            if self._others[name]:
-                self._adopt(name, first)
-        # A product whose bias is yet to come may have been taken for the whole layer.
-        early = [name for name, first in firsts.items() if first.segment.old_end in ends]
-        for name in early:
-            del self._others[name]
-            self._adopt(name, None, self._run([name])[name])
-        if early or any(map(self._others.get, starts)):
+            self._adopt(name, first)
+        if starts:
             self._step(index, outputs)
-
-    def _is_strict(self, name: str) -> bool:
-        return name in self._layers and self._layers[name].format is Format.FLOAT32
 
     def _layer(self, name: str, value: Any) -> Layer | None:
         """With the tensor that fits; failing that, with one that a fault may have hit."""
@@ -156,6 +149,9 @@ class Walk:
         like = self._sides.truth.like(
             value, max(map(self._sides.truth.position, sources), default=-1)
         )
+        if self._sides.is_lossy and _awaits_bias(name, self._new) and self._is_product(name):
+            # It would be taken for a whole layer whose bias is below its noise.
+            like = like.among([_awaits_bias(other, self._sides.old) for other in like.names])
         layers = map(against, self._shortlist(name, like))
         is_doubted = name in self._doubts
         if fitting := [item for item in layers if item.passes or (item.fits and not is_doubted)]:
@@ -173,6 +169,10 @@ class Walk:
             if cosines.get(name, 0) < limits.LIKELY_COSINE <= cosines.get(likely, 0):
                 return against(likely)
         return against(name) if name in cosines else None
+
+    def _is_product(self, name: str) -> bool:
+        indices, _ = self._new.behind([name], self.cuts.partner)
+        return any(Trait.LINEAR in table.of(self._new.nodes[index]) for index in indices)
 
     def _shortlist(self, name: str, like: Likeness) -> list[str]:
         """The closest. Where rounding cannot tell them apart, first those that are made alike."""
@@ -209,3 +209,13 @@ class Walk:
             found |= dict.fromkeys(further)
             pending += further if len(found) < limits.REACH else ()
         return sorted(found, key=self._sides.truth.position)
+
+
+def _awaits_bias(name: str, flow: Dataflow) -> bool:
+    """Whether all that happens to it next is that a constant is added."""
+    while len(readers := flow.readers.get(name, [])) == 1 and name not in flow.outputs:
+        node = flow.nodes[readers[0]]
+        if Trait.CAST not in table.of(node):
+            return node.op_type == "Add" and not flow.varying.issuperset(node.input)
+        name = node.output[0]
+    return False
