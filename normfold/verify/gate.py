@@ -5,6 +5,7 @@ A layer differs if some input makes it err by more than its own number formats e
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from normfold.errors import Crash, OutOfMemory, RunError
 from normfold.graph.dataflow import Dataflow
@@ -20,6 +21,7 @@ from normfold.verify import explain, limits
 from normfold.verify.inputs import extreme_sizes, witnesses
 from normfold.verify.measure import demands, formats, metrics, overflow
 from normfold.verify.measure.demands import Demand
+from normfold.verify.measure.formats import Format
 from normfold.verify.measure.layers import LayerCheck
 from normfold.verify.measure.outputs import OutputCheck
 from normfold.verify.measure.second_opinions import SecondOpinions
@@ -83,18 +85,27 @@ class _Gate:
         self._reference, self._candidate, self._samples = reference, candidate, samples
         self._model, self._rigour = candidate.beside(reference), rigour
         self._provider, self._tolerance = candidate.provider, candidate.runtime.settings.tolerance
-        flows = [
-            Dataflow(side.model, samples.feeds[0]) for side in (candidate, self._model) if side
-        ]
-        self._formats = [set(formats.of_nodes(flow, range(len(flow.nodes)))) for flow in flows]
-        self._is_converted = self._formats[0] != (self._formats[1] if self._model else set())
-        permitted = flows if rigour.lossy and not self._tolerance else []
+        permitted = self._flows if rigour.lossy and not self._tolerance else []
         self._coarse = {name for flow in permitted for name in formats.coarse_outputs(flow)}
         if self._coarse or self._tolerance:  # Neither is meant for a recording's hardest inputs.
             usual = [sample for sample in samples.usual if reference.is_usual(sample.feeds)]
             self._samples = samples = replace(samples, usual=usual)
         self._outputs = OutputCheck(reference, candidate, samples, self._coarse)
         self._accepted: dict[str, float] = {}
+
+    @cached_property
+    def _flows(self) -> list[Dataflow]:
+        """The candidate's, and the reference's if it has a graph."""
+        sides = filter(None, (self._candidate, self._model))
+        return [Dataflow(side.model, self._samples.feeds[0]) for side in sides]
+
+    @cached_property
+    def _formats(self) -> list[set[Format]]:
+        return [set(formats.of_nodes(flow, range(len(flow.nodes)))) for flow in self._flows]
+
+    @property
+    def _is_converted(self) -> bool:
+        return self._formats[0] != (self._formats[1] if self._model else set())
 
     def run(self, implied: Implied) -> Outcome:
         rigour, figures = self._rigour, self._outputs.figures
@@ -110,7 +121,7 @@ class _Gate:
         if not outcome.has(Verdict.DIFFER):
             # Many models mean nothing at such sizes, so only what is clearly wrong counts.
             outcome.add(self._failures(extreme_sizes.accepted(self._reference, self._samples)))
-        if rigour.lossy or (rigour.layers and self._is_converted and outcome.has(Verdict.DIFFER)):
+        if rigour.lossy or (rigour.layers and outcome.has(Verdict.DIFFER) and self._is_converted):
             self._add_figures(outcome)
         return outcome
 

@@ -1,6 +1,6 @@
 """Every tuned number that can change a verdict. Each has a test on either side.
 
-Numbers that only bound time or memory stand beside the code that they bound.
+Those that only bound time or memory, or rank guesses, stand beside the code that they bound.
 """
 
 # The error that rounding explains in one layer, as a share of its peak.
@@ -49,4 +49,6 @@ RAISED_EPSILON = 1e-6  # Converters raise a smaller ε, which float16 would lose
 OWN_UNITS = 16  # Numbers this many times larger than all others are in other units, or a mask.
 SMALL_COUNT = 8  # Every input has sizes and counts past this.
 MANY_NUMBERS = 16  # From here a constant is a weight or a table, and a sample gives a gain.
+WIDE_ROW = 4  # Shorter rows of a table can be equal by chance.
+BOXES = 1024  # Of random ones for a NonMaxSuppression, so that enough survive and overlap.
 OUT_OF_REACH = 2**20  # A larger bound on a size or a value stands for "none".

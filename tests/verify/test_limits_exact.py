@@ -6,8 +6,8 @@ from onnx.numpy_helper import from_array
 import normfold
 from normfold.graph.dataflow import Dataflow
 from normfold.io.stored_model import StoredModel
-from normfold.verify.inputs import probes, thresholds
-from normfold.verify.measure import metrics
+from normfold.verify.inputs import probes, thresholds, witnesses
+from normfold.verify.measure import metrics, tables
 from tests.helpers import graph, noise
 from tests.verify.limit_pairs import either_side
 
@@ -161,3 +161,15 @@ def test_shift_is_cancelled_only_by_a_softmax_within_reach(value, wanted):
     chain = " ".join(f"h{i + 1} = Neg(h{i})" for i in range(value))
     body = f"h0 = Sub(x, shift) {chain} y = Softmax(h{value})"
     assert verdict(model(body, shift=0.0), model(body, shift=2**-10)) == wanted
+
+
+@either_side("WIDE_ROW", {3: (), 4: (0,)})
+def test_small_table_is_compared_in_every_row_only_if_those_are_wide(value, wanted):
+    picked = graph("(int64[n] i) => (float[n,w] y) { y = Gather(T, i) }", T=noise(3, value))
+    assert tables.lookups(Dataflow(StoredModel(picked), ["i"]), [0]) == wanted
+
+
+@either_side("BOXES", {100: 1024, 200: 1600})
+def test_suppression_is_tried_on_enough_boxes(value, wanted):
+    threshold = thresholds.Threshold(True, "NonMaxSuppression", "kept", "boxes", value, (1,))
+    assert witnesses._limit(threshold) == wanted

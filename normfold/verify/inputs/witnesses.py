@@ -34,7 +34,6 @@ from normfold.verify.outcome import Outcome
 
 Span = tuple[float, float]
 _FIRST_LONG = 256  # From here lengths double, so that the reference's own limit is met cheaply.
-_FEWEST_BOXES = 1024  # Of random ones, so that enough survive and overlap.
 
 
 class Search:
@@ -298,5 +297,5 @@ class _Unexercised(Exception):
 
 def _limit(threshold: Threshold) -> float:
     if threshold.op_type == "NonMaxSuppression" and threshold.is_on_size:
-        return max(limits.SMALL_COUNT * threshold.limit, _FEWEST_BOXES)
+        return max(limits.SMALL_COUNT * threshold.limit, limits.BOXES)
     return abs(threshold.limit) if threshold.is_on_size else threshold.limit

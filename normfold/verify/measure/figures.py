@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from functools import cache, cached_property
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,9 +39,15 @@ class Figures:
     """`actual` holds the candidate's outputs, for each scope in which it has run."""
 
     def __init__(
-        self, provider: str, flow: Dataflow, samples: list[Sample], excuses: list[Excuses]
+        self,
+        provider: str,
+        flow: Dataflow,
+        samples: list[Sample],
+        excuses: list[Excuses],
+        counted: list[bool],
     ) -> None:
         self._provider, self._flow, self._samples, self._excuses = provider, flow, samples, excuses
+        self._counted = counted  # Whether each sample goes into the sums.
         self.actual: dict[str, list[Feeds]] = {}
         self._sums = cache(self._summed)
 
@@ -57,7 +64,7 @@ class Figures:
 
     def of(self, scope: str) -> list[Fidelity]:
         """Over all inputs together. A figure is None where it means nothing."""
-        runs = self._sums(scope)
+        runs = list(compress(self._sums(scope), self._counted))
         return [self._fidelity(name, sum(run[name] for run in runs)) for name in runs[0]]
 
     def worst_input(self) -> Feeds:

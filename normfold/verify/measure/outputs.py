@@ -74,8 +74,8 @@ class OutputCheck:
         self._jitter = Jitter(reference, candidate, samples.usual, self._excuses)
         self._outcome = Outcome(feeds=samples.usual[0].feeds)
         self._accepted: dict[str, float] = {}
-        usual = [sample for sample in samples.usual if reference.is_usual(sample.feeds)]
-        self.figures = Figures(self._provider, flow, usual, self._excuses)
+        usual = [reference.is_usual(feeds) for feeds in samples.feeds]
+        self.figures = Figures(self._provider, flow, samples.usual, self._excuses, usual)
 
     def run(self, *, ships_all: bool = False) -> Outcome:
         """With the runtime's optimizer off, and then on as it is in production."""

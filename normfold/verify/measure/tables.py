@@ -24,7 +24,6 @@ from normfold.verify.measure.metrics import Gap
 _PACKED = "GatherBlockQuantized"
 _RESCALING = ("Cast", "Identity", "DequantizeLinear", "Mul", "Div")
 _ROWS = "normfold/rows"
-_MIN_WIDTH = 4  # Shorter rows can be equal by chance.
 _AT_ONCE = 1 << 20  # Elements.
 
 
@@ -66,7 +65,7 @@ def read_by(runner: ModelRunner, flow: Dataflow, indices: Iterable[int]) -> list
 
 
 def _is_wide(dims: tuple[int, ...]) -> bool:
-    return len(dims) > 1 and dims[-1] >= _MIN_WIDTH and all(dims)
+    return len(dims) > 1 and dims[-1] >= limits.WIDE_ROW and all(dims)
 
 
 def _dims(name: str, flow: Dataflow) -> tuple[int, ...]:

@@ -4,7 +4,6 @@ Tools rename and fuse tensors, and noise or a fault spoils all that follows. So 
 runs on the reference's activations, and its result is paired by value and replaced by its partner.
 """
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -32,9 +31,10 @@ _AS_GOOD = 1  # dB within which noise decides which of two partners fits better.
 class Walk:
     """Raises `RunError` if a node does not run."""
 
-    def __init__(self, sides: Sides, losses: Losses, doubts: Mapping[str, bool]) -> None:
-        """A tensor in `doubts` gets only a partner that it passes with; if False there, none."""
-        self._sides, self._new, self._losses, self._doubts = sides, sides.new, losses, doubts
+    def __init__(self, sides: Sides, losses: Losses, doubted: set[str], banned: set[str]) -> None:
+        """A `doubted` tensor gets only a partner that it passes with, and a `banned` one none."""
+        self._sides, self._new, self._losses = sides, sides.new, losses
+        self._doubted, self._banned = doubted, banned
         self.cuts = Cuts(sides, losses.is_lossy)
         self._own: Feeds = {}
         self._raw = codes.raw_tensors(sides.new)
@@ -139,7 +139,7 @@ class Walk:
             return self._losses.at_a_glance(self.cuts.between(name, partner), value)
 
         self._others.pop(name, None)
-        if not self._doubts.get(name, True) or not isinstance(value, np.ndarray):
+        if name in self._banned or not isinstance(value, np.ndarray):
             return None
         if name in self._new.outputs:
             return against(name) if value.shape == np.shape(self._sides.truth[name]) else None
@@ -153,7 +153,7 @@ class Walk:
             # It would be taken for a whole layer whose bias is below its noise.
             like = like.among([_awaits_bias(other, self._sides.old) for other in like.names])
         layers = map(against, self._shortlist(name, like))
-        is_doubted = name in self._doubts
+        is_doubted = name in self._doubted
         if fitting := [item for item in layers if item.passes or (item.fits and not is_doubted)]:
             best = min(max(layer.snr for layer in fitting), Format.FLOAT32.least_snr)
             first, *others = (layer for layer in fitting if layer.snr > best - _AS_GOOD)
