@@ -128,7 +128,9 @@ class Faults:
         # What only a probe shows, a gate further on may just be closed to.
         is_always = not self._alone.compare(segment, walk, within=segment, probing=False).agrees
         for longer in islice(walk.cuts.longer(segment), None if is_always else 1):
-            found = self._alone.compare(longer, walk, within=segment)
+            found = self._alone.compare(longer, walk, within=segment, probing=False)
+            if found.agrees:  # Most fail without probes already.
+                found = self._alone.compare(longer, walk, within=segment)
             if found.agrees and own.layer and own.cause in _OUT_OF_RANGE:
                 return self._alone.of_layer(own.layer.harmless())  # As in the cube of a Gelu.
             # Noise that drowns a fault has not cancelled it, nor has a range that cuts it off.
