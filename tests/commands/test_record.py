@@ -95,10 +95,18 @@ def test_unusual_model_agrees_with_its_recording(text, tmp_path):
 
 
 def test_lossy_needs_a_demand_without_layers(tmp_path):
+    text = "(float[n,8] x) => (float[n,8] y) {{ {} }}"
+    normfold.record(graph(text.format("y = Tanh(x)")), tmp_path)
+    half = graph(text.format("a = Cast<to=10>(x) t = Tanh(a) y = Cast<to=1>(t)"))
+    assert normfold.check(tmp_path, half, lossy=True).verdict == "inconclusive"
+    assert normfold.check(tmp_path, half, min_snr=30)
+    assert normfold.check(tmp_path, half, min_snr=90).verdict == "differ"
+
+
+def test_no_demand_loosens_a_float32_candidate(tmp_path):
     normfold.record(model(), tmp_path)
-    assert normfold.check(tmp_path, model(1.01), lossy=True).verdict == "inconclusive"
-    assert normfold.check(tmp_path, model(1.01), min_snr=30)
-    assert normfold.check(tmp_path, model(1.01), min_snr=60).verdict == "differ"
+    assert normfold.check(tmp_path, model(), min_snr=30)
+    assert normfold.check(tmp_path, model(1.01), min_snr=30).verdict == "differ"
 
 
 def test_only_an_earlier_recording_is_replaced(tmp_path):
