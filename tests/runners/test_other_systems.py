@@ -3,6 +3,7 @@
 import _thread
 import errno
 import os
+import signal
 import sys
 import threading
 from contextlib import ExitStack
@@ -116,7 +117,15 @@ def test_model_file_goes_around_a_held_one_and_removes_a_free_one(scratch, held)
     assert {path.read_bytes() for path in scratch.folder.iterdir()} == {b"held", b"last"}
 
 
-def test_interrupt_that_wakes_no_wait_ends_an_endless_run(worker, monkeypatch):
+@pytest.fixture
+def interruptible():
+    """A shell starts a background job with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def test_interrupt_that_wakes_no_wait_ends_an_endless_run(worker, monkeypatch, interruptible):
     monkeypatch.setattr(process, "TIME_LIMIT", 60)
     model = parse("""g () => (float y) <bool yes = {1}, float x = {1}> {
         y = Loop("", yes, x) <body = b (int64 i, bool go, float a) => (bool on, float b)
