@@ -76,8 +76,7 @@ def grouped(notes: Iterable[str]) -> list[str]:
     """The first of the notes that differ only in a name and in numbers stands for all of them."""
     groups: dict[str, dict[str, None]] = defaultdict(dict)
     for note in notes:
-        groups[re.sub(r"\d[\d.e+-]*", "", re.sub(r"(?<!\w)'.*?'(?!\w)", "", note, count=1))][
-            note
-        ] = None
+        unnamed = re.sub(r"(?<!\w)'.*?'(?!\w)", "", note, count=1)
+        groups[re.sub(r"\d[\d.e+-]*", "", unnamed)][note] = None
     firsts = ((next(iter(group)), len(group) - 1) for group in groups.values())
     return [f"{note} Likewise for {more} more." if more else note for note, more in firsts]

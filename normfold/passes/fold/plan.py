@@ -51,9 +51,8 @@ class Folder:
         spellings = [*self._with_casts(chain), chain]
         if shift := chains.as_shift(chain, self._facts):
             if self._facts.dtype(chain.input) in tensors.HALF_TYPES:
-                spellings.append(
-                    shift
-                )  # Its steps are coarse, so a weight takes the rest if it can.
+                # Its steps are coarse, so a weight takes the rest if it can.
+                spellings.append(shift)
             else:
                 chain = spellings[-1] = shift
         for whole in spellings:

@@ -155,9 +155,7 @@ class LayerInputs:
 
     def _at_thresholds(self) -> list[Feeds]:
         ends = [item.limit for item in self._on_values()]
-        return (
-            probes.aimed(self.real, self._signals, ends, self._sides.settings.seed) if ends else []
-        )
+        return probes.aimed(self.real, self._signals, ends, self._sides.settings.seed)
 
     def _bounded(self, feeds: Feeds) -> Feeds:
         """Within what a model may rely on: a --range, the bounds of an op, a quantizer's range."""

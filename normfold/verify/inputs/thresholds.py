@@ -14,6 +14,7 @@ from normfold.ops import table
 from normfold.ops.record import Trait
 from normfold.verify import limits
 
+_ON_COUNTS = table.standard_ops(Trait.COUNT_THRESHOLD)
 _VALUE_ATTRIBUTES = ("min", "max", "alpha", "lambd")
 _SIZE_ATTRIBUTES = ("starts", "ends", "k", "local_window_size", "max_sequence_length")
 _COUNTS = (ir.DataType.INT32, ir.DataType.INT64, ir.DataType.BOOL)  # Narrower ones are signals.
@@ -100,7 +101,7 @@ def _counterpart(item: Threshold, others: list[Threshold]) -> float | None:
 def _matters(item: Threshold) -> bool:
     if item.op_type.endswith(_TABLE):  # Only where the candidate's ends before the reference's.
         return not item.is_old and (item.other or 0) > item.limit
-    return item.op_type not in table.standard_ops(Trait.COUNT_THRESHOLD) or item.other is not None
+    return item.op_type not in _ON_COUNTS or item.other is not None
 
 
 def among(flow: Dataflow, indices: Iterable[int], *, is_old: bool) -> Iterator[Threshold]:

@@ -3,7 +3,7 @@
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
+from functools import cache
 from typing import Any
 
 from normfold.errors import RunError
@@ -156,7 +156,7 @@ class Alone:
         pieces = self._sides.old_piece(segment, like[0]), self._sides.new_piece(segment, like[1])
 
         def blanked(expected: Any, actual: Any) -> Any:
-            if segment.end in self._lists:
+            if segment.end in self._losses.lists:
                 return ties.in_order(expected, actual)
             return padding.blanked(expected, actual, self._padding.where(expected))
 
@@ -183,10 +183,6 @@ class Alone:
                 result.detail = metrics.joined(result.detail, inputs.described(feeds))
             return Finding(result, feeds=feeds)
         return Finding(replace(subject, detail=str(failure)), feeds=like[0])
-
-    @cached_property
-    def _lists(self) -> set[str]:
-        return ties.lists(self._sides.new)
 
     def _on_aimed_probes(self, layer: Layer, inputs: LayerInputs) -> Layer:
         """In float32, as a format's rounding on inputs that were made up says nothing."""

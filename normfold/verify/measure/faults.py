@@ -116,7 +116,7 @@ class Faults:
                 return set()
             readers = (flow.nodes[index] for index in flow.readers.get(name, ()))
             made = {o for n in readers if Trait.SATURATES not in table.of(n) for o in n.output}
-            pending += made & flow.varying - found
+            pending += (made & flow.varying) - found
             found |= made & flow.varying
         return found
 

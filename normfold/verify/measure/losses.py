@@ -55,7 +55,7 @@ class Losses:
     def __init__(self, sides: Sides, padding: Padding, *, permitted: bool) -> None:
         self._sides, self._old, self._new, self._truth = sides, sides.old, sides.new, sides.truth
         self._padding, self._permitted = padding, permitted
-        self._lists = ties.lists(sides.new)
+        self.lists = ties.lists(sides.new)
         self._of_node = cache(lambda flow, index: [*formats.of_nodes(flow, [index])])
 
     def format(self, segment: Segment) -> Format:
@@ -116,7 +116,7 @@ class Losses:
 
     def _measured(self, segment: Segment, value: Any) -> tuple[Layer, Noise | None]:
         used, expected = self.format(segment), self._truth[segment.old_end]
-        if segment.end in self._lists:
+        if segment.end in self.lists:
             value = ties.in_order(expected, value)
         if (found := self._noise(expected, value)) is None:  # An output that is no plain tensor.
             gap = metrics.gap(expected, value)

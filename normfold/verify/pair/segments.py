@@ -88,7 +88,7 @@ class Cuts:
         for _ in range(0 if self._is_lossy(segment) else limits.REACH):
             partners = {partner for _, partner in segment.starts}
             lonely = partners ^ set(segment.old_starts) | partners & {old_end}
-            if not (lonely := lonely & old.varying - old.inputs):
+            if not (lonely := (lonely & old.varying) - old.inputs):
                 break
             latest = max(lonely, key=old.position.__getitem__)
             old_opened.add(latest)

@@ -64,7 +64,8 @@ class Walk:
 
     def doubt_twins(self) -> None:
         """Run them too, as two providers may differ on one."""
-        for name in [n for n in self.cuts.partner if n in self._new.varying - self._new.inputs]:
+        computed = self._new.varying - self._new.inputs
+        for name in [name for name in self.cuts.partner if name in computed]:
             if tensors.is_float(value := self._run([name])[name]):
                 segment = self.cuts.between(name, self.cuts.partner[name])
                 if not self._losses.at_a_glance(segment, value).passes:
