@@ -5,7 +5,7 @@ import argparse
 import normfold
 from models.corpus.branched import BRANCHED, MORE_BRANCHED
 from models.corpus.catalog import built, inputs_of
-from tools.measure import print_table
+from tools.tables import print_table
 
 
 def row(name: str, seconds: float) -> list[str]:

@@ -9,7 +9,7 @@ from pathlib import Path
 import normfold
 from models.corpus.catalog import MODELS, built, inputs_of
 from tools import lossy_pairs
-from tools.measure import print_table
+from tools.tables import print_table
 
 HEADER = ("Model", "optimize", "check", "Speed-up")
 

@@ -21,7 +21,8 @@ from normfold.options import Settings
 from normfold.runners.runtime import Runtime
 from normfold.verify.gate import Rigour
 from tools import peers
-from tools.measure import measure, print_table
+from tools.measure import measure
+from tools.tables import print_table
 
 FLAGS = {
     "normfold": (),

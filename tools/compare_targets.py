@@ -8,7 +8,7 @@ from pathlib import Path
 
 import normfold
 from models.corpus.catalog import MODELS, built, inputs_of
-from tools.measure import print_table
+from tools.tables import print_table
 
 HEADER = ("Model", "onnxruntime", "OpenVINO, default target", "OpenVINO, its target")
 

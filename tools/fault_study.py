@@ -15,7 +15,7 @@ import onnx
 import normfold
 from models.corpus.catalog import MODELS, built, inputs_of
 from tools import faults, faults_elsewhere, lossy_pairs, peers
-from tools.measure import print_table
+from tools.tables import print_table
 
 FAULTY = ("resnet50_ts11", "minilm_ts14", "smollm2_dynamo")
 FAULTY_ELSEWHERE = (

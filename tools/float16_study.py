@@ -15,7 +15,7 @@ from models.corpus.catalog import built, inputs_of
 from models.corpus.overflowing import OVERFLOWING, SMALL
 from tests.cases.lowering import first_output, lowered, session, snr
 from tools import lossy_pairs
-from tools.measure import print_table
+from tools.tables import print_table
 
 HEADER = (
     "Model",

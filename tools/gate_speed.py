@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tools.measure import print_table
+from tools.tables import print_table
 
 
 def cpu_seconds(release: Path, *arguments: object) -> float:

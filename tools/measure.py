@@ -1,9 +1,9 @@
-"""Time a command and watch its memory; print tables."""
+"""Time a command and watch its memory."""
 
 import subprocess
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -37,12 +37,3 @@ def measure(command: Sequence[str]) -> Usage:
     status = child.wait()
     ended.set()
     return Usage(status, time.perf_counter() - start, peak / 1e6)
-
-
-def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """As Markdown, one row as soon as it is known."""
-    print()
-    for row in (header, ["---"] * len(header)):
-        print("| " + " | ".join(row) + " |")
-    for cells in rows:
-        print("| " + " | ".join(map(str, cells)) + " |", flush=True)

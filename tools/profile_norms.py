@@ -13,7 +13,7 @@ import onnxruntime as ort
 
 import normfold
 from models.corpus.catalog import MODELS, built, inputs_of
-from tools.measure import print_table
+from tools.tables import print_table
 
 _RUNS = 7
 _STATISTICS = {"ReduceMean", "ReduceSum", "ReduceSumSquare", "ReduceMin", "ReduceMax", "Sqrt"}

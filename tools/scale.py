@@ -11,7 +11,8 @@ import onnx
 from onnx import helper, numpy_helper
 
 from tools import peers
-from tools.measure import Usage, measure, print_table
+from tools.measure import Usage, measure
+from tools.tables import print_table
 
 _BARE = "import sys, onnx_ir; onnx_ir.save(onnx_ir.load(sys.argv[1]), sys.argv[2])"
 

@@ -7,7 +7,7 @@ import numpy as np
 
 import normfold
 from tests.cases.builder import Builder, ints, rms_scale, standardize
-from tools.measure import print_table
+from tools.tables import print_table
 
 IMAGE, TOKENS = (1, 64, 56, 56), (1, 256, 768)
 
