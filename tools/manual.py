@@ -24,17 +24,18 @@ def _targets() -> str:
     rows = []
     for name, family in FAMILIES.items():
         for version, target in family.releases.items():
-            lacks = ", ".join(sorted(target.refused_ops)).replace("Normalization", "Norm")
+            refused = sorted(rule.op_type for rule in target.rules if rule.where is None)
+            lacks = ", ".join(refused).replace("Normalization", "Norm")
             limit = str(target.max_opset or "none known")
-            how = "run" if target.was_run else "read"
+            how = "run" if family.was_run else "read"
             rows.append([f"`{name}`", version or "any", limit, lacks, how])
     header = ["`--target`", "From version", "Highest opset", "Ops that it lacks", "Run or read"]
     return _table(header, rows)
 
 
 def _sources() -> str:
-    newest = ((name, list(family.releases.values())[-1]) for name, family in FAMILIES.items())
-    return _table(["Target", "Source"], ([f"`{name}`", target.source] for name, target in newest))
+    rows = ([f"`{name}`", family.source] for name, family in FAMILIES.items())
+    return _table(["Target", "Source"], rows)
 
 
 TABLES = {"rules": _rules, "targets": _targets, "sources": _sources}

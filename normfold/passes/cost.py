@@ -1,28 +1,31 @@
-"""A rough measure of work, in passes over an activation: enough to tell better from worse."""
+"""What a patch saves, by the costs of the target."""
 
 from collections import Counter
 from collections.abc import Iterable
 
 import onnx_ir as ir
 
+from normfold.analysis import calls
 from normfold.graph import nodes
 from normfold.graph.facts.facts import Facts
 from normfold.graph.patch import Made, Patch, Step
+from normfold.targets.costs import VIEW
+from normfold.targets.rules import UNKNOWN, TensorType
 from normfold.targets.target import Target
 
-VIEW = 0.01  # A Reshape moves no data, but a graph is better without it.
 NOTICEABLE = VIEW / 2  # A saving must be at least one view.
-_EVERYWHERE = {
-    **dict.fromkeys(nodes.RESHAPES | {"Identity"}, VIEW),
-    **dict.fromkeys(("Shape", "DequantizeLinear", "Gather", "Expand"), 0.0),  # Mostly on constants.
-}
 
 
 class Costs:
     """What the nodes of one model cost on one target."""
 
     def __init__(self, facts: Facts, target: Target) -> None:
-        self._facts, self._by_op = facts, _EVERYWHERE | dict(target.costs)
+        self._facts, self._target = facts, target
+
+    def of(self, op: str, x: ir.Value) -> float:
+        """Of an op type or a pattern that reads this value."""
+        dtype, shape, _ = calls.type_of(x, self._facts)
+        return self._target.cost(op, dtype, shape)
 
     def of_node(self, node: ir.Node) -> float:
         facts, output = self._facts, node.outputs[0]
@@ -30,14 +33,18 @@ class Costs:
             return 0
         if node.op_type in nodes.CASTS and facts.dtype(output) == facts.dtype(nodes.operand(node)):
             return VIEW
-        return self._by_op.get(node.op_type, 1)
+        return self.of(node.op_type, next(iter(nodes.operands(node)), output))
 
-    def of_steps(self, steps: Iterable[Step]) -> float:
-        return sum(
-            self.of_node(step.twin) if step.twin else self._by_op.get(step.op_type, 1)
-            for step in steps
-            if not _is_tiny(step)
-        )
+    def of_steps(self, steps: Iterable[Step], made: TensorType = UNKNOWN) -> float:
+        """`made` stands for the tensors between the steps, of which no facts are known yet."""
+        return sum(self._of_step(step, made) for step in steps if not _is_tiny(step))
+
+    def _of_step(self, step: Step, made: TensorType) -> float:
+        if step.twin is not None:
+            return self.of_node(step.twin)
+        if isinstance(x := step.inputs[0], ir.Value):
+            return self.of(step.op_type, x)
+        return self._target.cost(step.op_type, made.dtype, made.shape)
 
     def saving(self, patch: Patch) -> float:
         removed = dying(patch.results, patch.inputs(), self._facts)

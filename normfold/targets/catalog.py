@@ -20,9 +20,7 @@ FAMILIES = {
     "directml": onnxruntime.DIRECTML,
     "coreml": onnxruntime.COREML,
     "webgpu": onnxruntime.WEBGPU,
-    GENERIC: Family(
-        "", {"": Target(GENERIC, "the ONNX standard", broadcasts_layer_norm_scale=True)}
-    ),
+    GENERIC: Family("", "the ONNX standard", {"": Target(GENERIC)}),
 }
 
 
@@ -47,27 +45,19 @@ def _one(text: str, installed: Callable[[str], str | None]) -> Target:
         or family.usual
         or oldest
     )
-    fitting = [target for since, target in family.since() if since <= version_of(version)]
-    if not fitting:
+    if (target := family.at(version)) is None:
         raise InputError(
             f"normfold knows {family.label} from {oldest} on, not {version}; name a later one"
         )
     shown = ".".join(map(str, version_of(version)))
-    return replace(fitting[-1], name=f"{name}:{shown}" if shown else name)
+    return replace(target, name=f"{name}:{shown}" if shown else name)
 
 
 def for_checks(names: Sequence[str], version: str | None) -> Target:
     """What a result must keep, whatever its target, to be checked on these providers."""
-    known = max(version_of(version or ""), onnxruntime.ONNXRUNTIME.since()[0][0])
-    release = [target for since, target in onnxruntime.ONNXRUNTIME.since() if since <= known][-1]
-    kinds = [kind for name in names for kind in providers.of(name).kernels]
+    release = onnxruntime.ONNXRUNTIME.at(version or "") or onnxruntime.OLDEST
+    kinds = {kind for name in names for kind in providers.of(name).kernels}
     if not kinds:  # None of them is onnxruntime's.
         return Target("onnxruntime", unstable_ops=onnxruntime.NEWEST.unstable_ops)
-    lost = {kind: release.lost_kernels[kind] for kind in kinds}
-    return Target(
-        "onnxruntime",
-        max_opset=release.max_opset,
-        lost_kernels=lost,
-        unstable_ops=release.unstable_ops,
-        last_opset_with_signed_activations=release.last_opset_with_signed_activations,
-    )
+    lost = frozenset(kernel for kernel in release.lost_kernels if kernel.kind in kinds)
+    return replace(release, rules=(), lost_kernels=lost)

@@ -1,40 +1,23 @@
 """The converters of runtimes for phones and NPUs."""
 
-from normfold.targets.target import GROUP_NORM, RMS_NORM, Family, Target
+from normfold.targets.rules import GROUP_NORM, LAYER_NORM, NO_BROADCAST_SCALE, RMS_NORM, Rule, lacks
+from normfold.targets.target import Family, Target, lost_kernels
 
-_NEWER_NORMS = frozenset({GROUP_NORM, RMS_NORM})
-_REDUCTIONS = frozenset(
-    f"Reduce{name}" for name in ("Mean", "Sum", "SumSquare", "L1", "L2", "Max", "Min")
+_LAYER_NORM_ONLY = (NO_BROADCAST_SCALE, *lacks(GROUP_NORM, RMS_NORM))
+_NEEDS_BIAS = Rule(
+    LAYER_NORM, "needs a bias for a LayerNormalization", lambda call: not any(call.inputs[2:])
 )
+# pnnx drops their axes there.
+_REDUCTIONS = {23: "ReduceMean ReduceSum ReduceSumSquare ReduceL1 ReduceL2 ReduceMax ReduceMin"}
 
-MNN = Family(
-    "MNN",
-    {
-        "": Target(
-            "mnn", "3.6.1 was run", was_run=True, refused_ops=_NEWER_NORMS, takes_functions=False
-        )
-    },
-)
-NCNN = Family(
+_MNN = Target("mnn", rules=_LAYER_NORM_ONLY, takes_functions=False)
+_NCNN = Target(
     "ncnn",
-    {
-        "": Target(
-            "ncnn",
-            "pnnx and ncnn 20261020 were run",
-            was_run=True,
-            needs_layer_norm_bias=True,
-            lost_kernels={"correct": {23: _REDUCTIONS}},  # pnnx drops their axes there.
-        )
-    },
+    rules=(NO_BROADCAST_SCALE, _NEEDS_BIAS),
+    lost_kernels=lost_kernels("correct", _REDUCTIONS),
 )
-RKNN = Family(
-    "RKNN",
-    {
-        "": Target(
-            "rknn",
-            "the wheels of RKNN-Toolkit2 2.3.2 and 2.5.0, and users' logs",
-            max_opset=19,
-            refused_ops=_NEWER_NORMS,
-        )
-    },
-)
+_RKNN = Target("rknn", max_opset=19, rules=_LAYER_NORM_ONLY)
+
+MNN = Family("MNN", "3.6.1 was run", {"": _MNN}, was_run=True)
+NCNN = Family("ncnn", "pnnx and ncnn 20261020 were run", {"": _NCNN}, was_run=True)
+RKNN = Family("RKNN", "the wheels of RKNN-Toolkit2 2.3.2 and 2.5.0, and users' logs", {"": _RKNN})

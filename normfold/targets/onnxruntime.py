@@ -1,153 +1,133 @@
 """onnxruntime on the CPU and on CUDA, and on the providers that run only part of a model."""
 
 from dataclasses import replace
+from functools import partial
 
-from normfold.targets.target import (
-    GROUP_NORM,
-    LAYER_NORM,
-    RMS_NORM,
-    ByOpset,
-    Family,
-    Target,
-    merge_by_opset,
-)
+from normfold.targets import rules
+from normfold.targets.costs import NO_KERNEL, Cost, Pattern
+from normfold.targets.rules import GROUP_NORM, LAYER_NORM, RMS_NORM, UNKNOWN, Call, Rule, Sizes
+from normfold.targets.target import Family, Fusion, LostKernel, Target, lost_kernels
 
-
-def _ops(names: str) -> frozenset[str]:
-    return frozenset(names.split())
-
-
+_cpu, _cuda = partial(lost_kernels, "CPU"), partial(lost_kernels, "CUDA")
 _RANDOM = "RandomNormal RandomNormalLike RandomUniform RandomUniformLike"
-_NO_CPU_KERNEL = {
-    22: _ops(f"RoiAlign MaxRoiPool GlobalLpPool Multinomial Bernoulli {_RANDOM}"),
-    28: _ops("QuantizeLinear DequantizeLinear Optional OptionalGetElement OptionalHasElement"),
-}
-_NO_CPU_KERNEL_1_24 = merge_by_opset(_NO_CPU_KERNEL, {22: _ops("LpNormalization")})
-_NO_CPU_KERNEL_1_23 = merge_by_opset(
-    _NO_CPU_KERNEL_1_24, {23: _ops("QuantizeLinear DequantizeLinear")}
+_CPU = _cpu(
+    {
+        22: f"RoiAlign MaxRoiPool GlobalLpPool Multinomial Bernoulli {_RANDOM}",
+        28: "QuantizeLinear DequantizeLinear Optional OptionalGetElement OptionalHasElement",
+    }
 )
+# The CPU's fastest Convs work in a blocked layout, and each op without one converts it back.
+_BLOCKED = lost_kernels("blocked CPU", {18: "Resize", 19: "AveragePool", 22: "Conv MaxPool"})
+_CPU_1_24 = _CPU | _BLOCKED | _cpu({22: "LpNormalization"})
+_CPU_1_23 = _CPU_1_24 | _cpu({23: "QuantizeLinear DequantizeLinear"})
 
 # From the kernel registries of the onnxruntime-gpu wheels 1.23, 1.24, 1.26, 1.30 and 1.32. Each
 # release lacks what later ones lack, and one that was not read counts as the one before it.
-_NO_CUDA_KERNEL = {
-    22: _ops("MaxPool InstanceNormalization Dropout Elu Selu ThresholdedRelu EyeLike")
+_CUDA = _cuda({22: "MaxPool InstanceNormalization Dropout Elu Selu ThresholdedRelu EyeLike"})
+_CUDA_1_26 = _CUDA.union(
+    _cuda({19: "Equal", 20: "ReduceMax ReduceMin"}),
+    _cuda({22: f"ConvTranspose Cos Sin LSTM RNN Round Softplus Softsign {_RANDOM}"}),
+)
+_CUDA_1_24 = _CUDA_1_26.union(
+    _cuda({16: "RoiAlign", 19: "Pad Resize Size", 20: "ConstantOfShape GridSample"}),
+    _cuda({21: "Flatten Identity If Loop Scan", 22: "GRU GlobalAveragePool GlobalMaxPool"}),
+    _cuda({23: "QuantizeLinear DequantizeLinear"}),
+)
+_CUDA_1_23 = _CUDA_1_24.union(
+    _cuda({19: "AveragePool", 21: "Cast Reshape Shape Squeeze Transpose Unsqueeze"}),
+    _cuda({22: "Conv HardSigmoid"}),
+)
+
+_SHORT_SET = 16  # Between Transposes, a block runs at 0.4× with 3, 0.9× with 12 and 1.1× with 16.
+_FEW_SETS = 128  # Up to here, saving the calls of nine nodes outweighs a slow kernel.
+
+
+def _transposed_norm(dtype: str, shape: Sizes) -> float:
+    """Squares in float16 are fused at any price, as they may overflow."""
+    sets, length = shape
+    is_slow = (sets is None or sets > _FEW_SETS) and length is not None and length < _SHORT_SET
+    return 12 if is_slow and dtype != "float16" else 3
+
+
+def _has_signed_activations(quantizer: Call) -> bool:
+    codes = quantizer.outputs[0] or UNKNOWN
+    return codes.dtype == "int8" and not codes.is_constant
+
+
+_COSTS: dict[str, Cost] = {
+    GROUP_NORM: NO_KERNEL,
+    "BatchNormalization": lambda dtype, shape: 1.5 if dtype == "float" and len(shape) > 2 else 2,
+    Pattern.TRANSPOSED_NORM: _transposed_norm,
+    # Each of these keeps a layer out of the blocked layout.
+    Pattern.CLIPPED_AFFINE: 3,
+    Pattern.HIDDEN_PARAMETER: 1,
+    Pattern.GATED_INPUT: 2,  # No slower here, but the default result is also run in OpenVINO.
 }
-_NO_CUDA_KERNEL_1_26 = merge_by_opset(
-    _NO_CUDA_KERNEL,
-    {19: _ops("Equal"), 20: _ops("ReduceMax ReduceMin")},
-    {22: _ops(f"ConvTranspose Cos Sin LSTM RNN Round Softplus Softsign {_RANDOM}")},
-)
-_NO_CUDA_KERNEL_1_24 = merge_by_opset(
-    _NO_CUDA_KERNEL_1_26,
-    {16: _ops("RoiAlign"), 19: _ops("Pad Resize Size"), 20: _ops("ConstantOfShape GridSample")},
-    {21: _ops("Flatten Identity If Loop Scan"), 22: _ops("GRU GlobalAveragePool GlobalMaxPool")},
-    {23: _ops("QuantizeLinear DequantizeLinear")},
-)
-_NO_CUDA_KERNEL_1_23 = merge_by_opset(
-    _NO_CUDA_KERNEL_1_24,
-    {19: _ops("AveragePool"), 21: _ops("Cast Reshape Shape Squeeze Transpose Unsqueeze")},
-    {22: _ops("Conv HardSigmoid")},
-)
-# The CPU's fastest Convs work in a blocked layout, and each op without one converts it back.
-_NO_BLOCKED_KERNEL = {18: _ops("Resize"), 19: _ops("AveragePool"), 22: _ops("Conv MaxPool")}
+# Its optimizer breaks some such models.
+_SIGNED = "may fail to load int8 activations after opset 20"
 
 NEWEST = Target(
     "onnxruntime",
-    "its CPU wheels were run; the kernel registries of its CUDA wheels were read",
-    was_run=True,
     takes_onnxruntime_ops=True,
-    broadcasts_layer_norm_scale=True,
-    slow_ops=frozenset({GROUP_NORM}),
-    lost_kernels={"CPU": _NO_CPU_KERNEL, "CUDA": _NO_CUDA_KERNEL},
-    prefers_batch_norm=True,
-    prefers_hard_activations=True,
-    needs_stored_parameters=True,
-    fuses_textbook_norms=True,
-    fuses_torch_group_norm=True,
-    cancels_transposes_across_splits=True,
-    last_opset_with_attention_fusion=12,
+    risks=(Rule("QuantizeLinear", _SIGNED, _has_signed_activations, since=21),),
+    lost_kernels=_CPU | _CUDA,
+    costs=_COSTS | {Pattern.TRANSPOSED_SPLIT: lambda dtype, shape: 2 if None in shape else 0},
+    fusions=frozenset(Fusion),
     unstable_ops=frozenset({GROUP_NORM}),
-    shortest_transposed_set=16,  # A block runs at 0.4× with 3, 0.9× with 12 and 1.1× with 16.
-    last_opset_with_signed_activations=20,
 )
-
-
-def _release(opset: int, ir_version: int, cuda: ByOpset, cpu: Target = NEWEST) -> Target:
-    lost = {**cpu.lost_kernels, "CUDA": cuda}
-    return replace(cpu, max_opset=opset, max_ir_version=ir_version, lost_kernels=lost)
-
-
-_CPU_1_27 = replace(NEWEST, cancels_transposes_across_splits=False)
-_CPU_1_26 = replace(
-    _CPU_1_27,
-    unstable_ops=frozenset({GROUP_NORM, LAYER_NORM}),
-    last_opset_with_signed_activations=None,
-)
-_CPU_1_24 = replace(
-    _CPU_1_26, lost_kernels={"CPU": _NO_CPU_KERNEL_1_24, "blocked CPU": _NO_BLOCKED_KERNEL}
-)
-_CPU_1_23 = replace(
-    _CPU_1_24,
-    broadcasts_layer_norm_scale=False,
-    lost_kernels={**_CPU_1_24.lost_kernels, "CPU": _NO_CPU_KERNEL_1_23},
-)
+_1_27 = replace(NEWEST, costs=_COSTS)
+_1_26 = replace(_1_27, risks=(), unstable_ops=frozenset({GROUP_NORM, LAYER_NORM}))
+_1_23 = replace(_1_26, rules=(rules.NO_BROADCAST_SCALE,))
 # It crashes at load where a LayerNormalization without a bias gives them.
-_CPU_1_18 = replace(_CPU_1_23, gives_layer_norm_statistics=False)
+_1_18 = replace(_1_23, rules=(*_1_23.rules, rules.NO_STATISTICS))
 
+
+def _release(like: Target, opset: int, ir_version: int, lost: frozenset[LostKernel]) -> Target:
+    return replace(like, max_opset=opset, max_ir_version=ir_version, lost_kernels=lost)
+
+
+OLDEST = _release(_1_18, 21, 10, _CPU_1_23 | _CUDA_1_23)
 ONNXRUNTIME = Family(
     "onnxruntime",
+    "its CPU wheels were run; the kernel registries of its CUDA wheels were read",
     {
-        "1.18": _release(21, 10, _NO_CUDA_KERNEL_1_23, _CPU_1_18),
-        "1.19": _release(21, 10, _NO_CUDA_KERNEL_1_23, _CPU_1_23),
-        "1.21": _release(22, 10, _NO_CUDA_KERNEL_1_23, _CPU_1_23),
-        "1.23": _release(23, 11, _NO_CUDA_KERNEL_1_23, _CPU_1_23),
-        "1.24": _release(25, 13, _NO_CUDA_KERNEL_1_24, _CPU_1_24),
-        "1.25": _release(26, 13, _NO_CUDA_KERNEL_1_24, _CPU_1_26),
-        "1.26": _release(26, 13, _NO_CUDA_KERNEL_1_26, _CPU_1_26),
-        "1.27": _release(26, 13, _NO_CUDA_KERNEL_1_26, _CPU_1_27),
-        "1.30": _release(26, 13, _NO_CUDA_KERNEL),
-        "1.32": _release(28, 14, _NO_CUDA_KERNEL),
+        "1.18": OLDEST,
+        "1.19": _release(_1_23, 21, 10, _CPU_1_23 | _CUDA_1_23),
+        "1.21": _release(_1_23, 22, 10, _CPU_1_23 | _CUDA_1_23),
+        "1.23": _release(_1_23, 23, 11, _CPU_1_23 | _CUDA_1_23),
+        "1.24": _release(_1_26, 25, 13, _CPU_1_24 | _CUDA_1_24),
+        "1.25": _release(_1_26, 26, 13, _CPU | _CUDA_1_24),
+        "1.26": _release(_1_26, 26, 13, _CPU | _CUDA_1_26),
+        "1.27": _release(_1_27, 26, 13, _CPU | _CUDA_1_26),
+        "1.30": _release(NEWEST, 26, 13, _CPU | _CUDA),
+        "1.32": _release(NEWEST, 28, 14, _CPU | _CUDA),
     },
+    was_run=True,
 )
 # Too old to be targets, but a report may name them as the oldest that load a model.
 BEFORE_TARGETS = {
-    "1.15": _release(19, 9, _NO_CUDA_KERNEL_1_23, _CPU_1_18),
-    "1.17": _release(20, 9, _NO_CUDA_KERNEL_1_23, _CPU_1_18),
+    "1.15": _release(_1_18, 19, 9, _CPU_1_23 | _CUDA_1_23),
+    "1.17": _release(_1_18, 20, 9, _CPU_1_23 | _CUDA_1_23),
 }
 
-# What these providers lack runs on the CPU, with copies both ways.
-_PROVIDER = Target("", lost_kernels={"CPU": _NO_CPU_KERNEL})
-DIRECTML = Family(
-    "DirectML",
-    {
-        "": replace(
-            _PROVIDER,
-            source="onnxruntime's page on the provider, for 1.24",
-            max_opset=20,
-            refused_ops=frozenset({GROUP_NORM, RMS_NORM}),
-        )
-    },
+
+def _provider(
+    label: str, source: str, opset: int | None, lacks: str, lost_at_22: str = ""
+) -> Family:
+    """What a provider lacks runs on the CPU, with copies both ways."""
+    own = (rules.NO_BROADCAST_SCALE, *rules.lacks(*lacks.split()))
+    lost = _CPU | lost_kernels(label, {22: lost_at_22})
+    return Family(label, source, {"": Target(label, opset, rules=own, lost_kernels=lost)})
+
+
+DIRECTML = _provider(
+    "DirectML", "onnxruntime's page on the provider, for 1.24", 20, f"{GROUP_NORM} {RMS_NORM}"
 )
-COREML = Family(
-    "CoreML",
-    {
-        "": replace(
-            _PROVIDER,
-            source="`op_builder_factory.cc` in onnxruntime",
-            refused_ops=frozenset({RMS_NORM}),
-        )
-    },
-)
-_POOLS = "MaxPool AveragePool GlobalMaxPool GlobalAveragePool"
-WEBGPU = Family(
+COREML = _provider("CoreML", "`op_builder_factory.cc` in onnxruntime", None, RMS_NORM)
+WEBGPU = _provider(
     "WebGPU",
-    {
-        "": replace(
-            _PROVIDER,
-            source="the provider's list of kernels in onnxruntime",
-            max_opset=28,
-            refused_ops=frozenset({GROUP_NORM}),
-            lost_kernels={"CPU": _NO_CPU_KERNEL, "WebGPU": {22: _ops(f"ConvTranspose {_POOLS}")}},
-        )
-    },
+    "the provider's list of kernels in onnxruntime",
+    28,
+    GROUP_NORM,
+    lost_at_22="ConvTranspose MaxPool AveragePool GlobalMaxPool GlobalAveragePool",
 )

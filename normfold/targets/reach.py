@@ -1,6 +1,6 @@
 """Where a model runs, and where a result no longer runs as well as its input did."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from normfold.targets import onnxruntime
 from normfold.targets.catalog import FAMILIES
@@ -23,9 +23,11 @@ def narrowed(before: Traits, after: Traits) -> str | None:
     """A sentence on the runtimes that took the input and do not take the result, or less well."""
     places, flags = [], []
     for name, family in FAMILIES.items():
-        for versions, example in _harmed(family.releases, before, after):
-            places.append(f"{family.label} {versions}".strip())
-            flags.append(f"--target {name}:{example}" if example else f"--target {name}")
+        if (newest := _newest_harmed(family.releases, before, after)) is not None:
+            versions = list(family.releases)
+            later = versions[versions.index(newest) + 1 :]
+            places.append(f"{family.label} before {later[0]}" if later else family.label)
+            flags.append(f"--target {name}:{newest}" if newest else f"--target {name}")
     if not places:
         return None
     listed = " or ".join(filter(None, (", ".join(places[:-1]), places[-1])))
@@ -36,23 +38,20 @@ def narrowed(before: Traits, after: Traits) -> str | None:
 
 
 def _lost(target: Target, model: Traits, before: Traits | None) -> set[str]:
-    by_kind = target.kernels_lost(model.op_types, before.opset, model.opset) if before else {}
-    return {f"{kind} {op}" for kind, ops in by_kind.items() for op in ops}
+    if before is None:
+        return set()
+    op_types = {call.op_type for call in model.calls if not call.domain}
+    lost = target.kernels_lost(op_types, before.opset, model.opset)
+    return {f"{kernel.kind} {kernel.op_type}" for kernel in lost}
 
 
-def _harmed(
-    releases: Mapping[str, Target], before: Traits, after: Traits
-) -> Iterator[tuple[str, str]]:
-    """The span of releases in words, and the newest of them; nothing if there is none."""
-    versions = list(releases)
+def _newest_harmed(releases: Mapping[str, Target], before: Traits, after: Traits) -> str | None:
     had_own_norms = bool(before.foreign_ops - after.foreign_ops)  # Those of onnxruntime.
-    harmed = [
-        index
-        for index, target in enumerate(releases.values())
+    harmed = (
+        version
+        for version, target in reversed(list(releases.items()))
         if not any(target.objections(before))
         and (target.takes_onnxruntime_ops or not had_own_norms)
         and (any(target.objections(after)) or _lost(target, after, before))
-    ]
-    if harmed:
-        later = versions[harmed[-1] + 1 :]
-        yield f"before {later[0]}" if later else "", versions[harmed[-1]]
+    )
+    return next(harmed, None)

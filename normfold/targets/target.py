@@ -1,9 +1,14 @@
-"""A target: what one runtime can run, and what it runs fastest. Rules read it, never its name."""
+"""A target: what one runtime can run, and what that costs. Passes ask it, and never its name."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence, Set
-from dataclasses import dataclass, field, fields
-from typing import Any, TypeAlias
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from functools import partial
+from typing import NamedTuple
+
+from normfold.targets.costs import NO_KERNEL, USUAL, Cost
+from normfold.targets.rules import UNKNOWN, Call, Rule, Sizes
 
 OLDEST_RUNNABLE_OPSET = 7  # onnxruntime, which runs every check, has dropped the ones before.
 
@@ -15,24 +20,38 @@ FIRST_OPSET = {
 }
 
 
-LAYER_NORM, GROUP_NORM, RMS_NORM = "LayerNormalization", "GroupNormalization", "RMSNormalization"
-
-ByOpset: TypeAlias = Mapping[int, frozenset[str]]
-
-
 @dataclass(frozen=True)
 class Traits:
     """What it is about a model that decides where it runs."""
 
     opset: int
     ir_version: int
-    op_types: frozenset[str]
-    foreign_ops: frozenset[str] = frozenset()  # Those outside the standard.
-    has_layer_norm_without_bias: bool = False
-    has_layer_norm_statistics: bool = False  # Its second or third output.
-    has_functions: bool = False
-    grid_sample_modes: frozenset[str] = frozenset()  # As they are spelled out.
-    ops_with_axes: frozenset[str] = frozenset()  # Of Pad and Resize, those that name their axes.
+    calls: Sequence[Call]  # One for all nodes that are alike, without types and shapes.
+    foreign_ops: frozenset[str]  # Those outside the standard.
+    has_functions: bool
+
+
+class LostKernel(NamedTuple):
+    """An op that has no kernel of some kind, such as `CUDA`, from an opset on."""
+
+    kind: str
+    op_type: str
+    since: int
+
+
+def lost_kernels(kind: str, by_opset: Mapping[int, str]) -> frozenset[LostKernel]:
+    """From op types with spaces between them."""
+    return frozenset(
+        LostKernel(kind, op, since) for since, ops in by_opset.items() for op in ops.split()
+    )
+
+
+class Fusion(Enum):
+    """A spelling that a runtime's own optimizer fuses, and that is therefore worth having."""
+
+    TEXTBOOK_NORM = auto()  # The commonest one of LayerNorm and RMSNorm.
+    TORCH_GROUP_NORM = auto()
+    OLD_ATTENTION = auto()  # With the Softmax of opset 12 and before.
 
 
 @dataclass(frozen=True)
@@ -40,85 +59,46 @@ class Target:
     """The facts about a runtime that decide which form a rewrite takes."""
 
     name: str
-    source: str = ""
-    """Where the facts come from."""
-    was_run: bool = False
-    """Whether they were tried, or only read."""
-
-    # What it loads.
     max_opset: int | None = None
     max_ir_version: int | None = None
-    refused_ops: frozenset[str] = frozenset()
-    takes_onnxruntime_ops: bool = False
-    """SimplifiedLayerNormalization and the like."""
-    takes_functions: bool = True
-    """Those that the model defines itself."""
-    broadcasts_layer_norm_scale: bool = False
-    """Otherwise its scale and bias must have just the shape of the normalized axes."""
-    needs_layer_norm_bias: bool = False
-    gives_layer_norm_statistics: bool = True
-    knows_new_grid_sample_modes: bool = True
-    """From opset 20 on, `bilinear` and `bicubic` are spelled `linear` and `cubic`."""
-    needs_all_axes: frozenset[str] = frozenset()
-    """Of Pad and Resize, those that it cannot read with the `axes` of opset 18."""
-
-    # What it runs well.
-    slow_ops: frozenset[str] = frozenset()
-    """Those that it loads, but has no kernel for."""
-    lost_kernels: Mapping[str, ByOpset] = field(default_factory=dict)
-    """By the kind of kernel, then by opset: the ops that have no such kernel from there on."""
-    costs: Mapping[str, float] = field(default_factory=lambda: {"BatchNormalization": 1.5})
-    """In passes over the activation, for ops that take more or less than one."""
-    prefers_batch_norm: bool = False
-    """One BatchNormalization runs faster than a Mul and an Add."""
-    prefers_hard_activations: bool = False
-    """HardSwish and HardSigmoid run faster than their spellings with a Clip."""
-    has_slow_hard_sigmoid: bool = False
-    """With its Mul, that is slower than a HardSwish."""
-    keeps_channels_last: bool = False
-    """Its Convs do, and a copy into the layout of a fused norm costs more than that saves."""
-    shortest_transposed_set: int = 0
-    """With fewer elements to a set, primitives are faster than a norm between Transposes."""
-    needs_stored_parameters: bool = False
-    """A parameter behind a CastLike keeps its layer from the fastest kernels."""
-
-    # What it fuses by itself.
-    fuses_textbook_norms: bool = False
-    """The commonest spelling of LayerNorm and RMSNorm, as it loads a model."""
-    fuses_torch_group_norm: bool = False
-    """Its transformer optimizer knows GroupNorm only as torch exports it."""
-    cancels_transposes_across_splits: bool = False
-    """Two Transposes around a Reshape that only splits an axis, if all sizes are fixed."""
-    last_opset_with_attention_fusion: int | None = None
-
-    # Its traps.
-    last_opset_with_signed_activations: int | None = None
-    """After it, its optimizer breaks a model that quantizes them to int8."""
-    unstable_ops: frozenset[str] = frozenset()
-    """The norms that take the variance as E[x²] − E[x]², which is off far from zero."""
+    takes_onnxruntime_ops: bool = False  # SimplifiedLayerNormalization and the like.
+    takes_functions: bool = True  # Those that the model defines itself.
+    rules: tuple[Rule, ...] = ()  # No result breaks these.
+    risks: tuple[Rule, ...] = ()  # An input may break these, but no opset is raised into one.
+    lost_kernels: frozenset[LostKernel] = frozenset()
+    costs: Mapping[str, Cost] = field(default_factory=dict)  # By op type or `Pattern`.
+    fusions: frozenset[Fusion] = frozenset()
+    unstable_ops: frozenset[str] = frozenset()  # Their variance is E[x²] − E[x]².
+    precisions: Mapping[str, str] = field(default_factory=dict)  # Why each of these does not work.
 
     @property
     def any_name(self) -> str:
         """For a sentence about what one of several targets lacks."""
         return self.name.replace(" and ", " or ")
 
-    @property
-    def missing_ops(self) -> frozenset[str]:
-        """The ops that are never written for it."""
-        return self.refused_ops | self.slow_ops
-
     def allows(self, opset: int) -> bool:
         return self.max_opset is None or opset <= self.max_opset
 
-    def kernels_lost(self, op_types: Set[str], old: int, new: int) -> dict[str, list[str]]:
-        """By the kind of kernel, the ops that have one at opset `old` and none at `new`."""
-        lost = {
-            kind: sorted(
-                op for at, ops in table.items() if old < at <= new for op in ops & op_types
-            )
-            for kind, table in self.lost_kernels.items()
-        }
-        return {kind: ops for kind, ops in lost.items() if ops}
+    def broken_rules(self, call: Call) -> list[Rule]:
+        return [rule for rule in self.rules if rule.forbids(call)]
+
+    def legal(self, call: Call) -> bool:
+        return not self.broken_rules(call)
+
+    def cost(self, op: str, dtype: str = "", shape: Sizes | None = None) -> float:
+        """Of an op type or a `Pattern`, in passes over its result."""
+        cost = self.costs.get(op, USUAL.get(op, 1))
+        return cost(dtype, shape or ()) if callable(cost) else cost
+
+    def runs_well(self, call: Call) -> bool:
+        """Whether it is legal, and has a kernel."""
+        x = call.inputs[0] or UNKNOWN
+        return self.legal(call) and self.cost(call.op_type, x.dtype, x.shape) < NO_KERNEL
+
+    def kernels_lost(self, op_types: Set[str], old: int, new: int) -> list[LostKernel]:
+        """Those that these ops have at opset `old`, and not at `new`."""
+        lost = (kernel for kernel in self.lost_kernels if old < kernel.since <= new)
+        return sorted(kernel for kernel in lost if kernel.op_type in op_types)
 
     def objections(self, model: Traits) -> Iterator[str]:
         """Why the model does not load here, or means something else."""
@@ -126,55 +106,33 @@ class Target:
             yield f"it has opset {model.opset}, and the highest there is {self.max_opset}"
         if model.ir_version > (self.max_ir_version or model.ir_version):
             yield f"it has IR version {model.ir_version}, which is above {self.max_ir_version}"
-        yield from (f"it has {op}" for op in sorted(self.refused_ops & model.op_types))
-        for op in sorted(self.needs_all_axes & model.ops_with_axes):
-            yield f"it has a {op} with `axes`"
         if model.has_functions and not self.takes_functions:
             yield "it has local functions"
-        if self.needs_layer_norm_bias and model.has_layer_norm_without_bias:
-            yield "it has a LayerNormalization without a bias"
-        if model.has_layer_norm_statistics and not self.gives_layer_norm_statistics:
-            yield "it reads the statistics of a LayerNormalization"
-        if not self.knows_new_grid_sample_modes:
-            for mode in sorted(model.grid_sample_modes & {"linear", "cubic"}):
-                yield f"it has a GridSample in mode `{mode}`"
-
-
-# For several targets, these hold only if they do for each. Other flags hold if any has them.
-_FOR_ALL = {"was_run", "takes_onnxruntime_ops", "gives_layer_norm_statistics"}
-_FOR_ALL |= {"knows_new_grid_sample_modes", "prefers_batch_norm"}
-_FOR_ALL |= {"cancels_transposes_across_splits", "takes_functions", "broadcasts_layer_norm_scale"}
+        for rule in self.rules:
+            if any(map(rule.forbids, model.calls)):
+                yield f"the target {rule.because}"
 
 
 def intersect(targets: Sequence[Target]) -> Target:
-    """A target whose results suit every one of these."""
-    merged: dict[str, Any] = {"name": " and ".join(target.name for target in targets), "source": ""}
-    for item in fields(Target):
-        values = [getattr(target, item.name) for target in targets]
-        if isinstance(values[0], bool):
-            merged[item.name] = all(values) if item.name in _FOR_ALL else any(values)
-        elif isinstance(values[0], frozenset):
-            merged[item.name] = frozenset().union(*values)
-        elif item.name == "shortest_transposed_set":
-            merged[item.name] = max(values)
-        elif item.name == "costs":
-            merged[item.name] = {
-                op: max(own.get(op, 1) for own in values) for own in values for op in own
-            }
-        elif item.name == "lost_kernels":
-            merged[item.name] = {
-                kind: merge_by_opset(*(own.get(kind, {}) for own in values))
-                for own in values
-                for kind in own
-            }
-        elif item.name not in merged:  # A highest opset or version.
-            merged[item.name] = min(filter(None, values), default=None)
-    return Target(**merged)
+    """A target whose results suit every one of these: all their rules, and the worst costs."""
 
+    def worst(op: str, dtype: str, shape: Sizes) -> float:
+        return max(target.cost(op, dtype, shape) for target in targets)
 
-def merge_by_opset(*tables: ByOpset) -> ByOpset:
-    opsets = sorted({opset for table in tables for opset in table})
-    return {at: frozenset().union(*(table.get(at, ()) for table in tables)) for at in opsets}
+    return Target(
+        " and ".join(target.name for target in targets),
+        max_opset=min((t.max_opset for t in targets if t.max_opset), default=None),
+        max_ir_version=min((t.max_ir_version for t in targets if t.max_ir_version), default=None),
+        takes_onnxruntime_ops=all(target.takes_onnxruntime_ops for target in targets),
+        takes_functions=all(target.takes_functions for target in targets),
+        rules=tuple(dict.fromkeys(rule for target in targets for rule in target.rules)),
+        risks=tuple(dict.fromkeys(rule for target in targets for rule in target.risks)),
+        lost_kernels=frozenset(kernel for target in targets for kernel in target.lost_kernels),
+        costs={op: partial(worst, op) for target in targets for op in target.costs},
+        fusions=frozenset(fusion for target in targets for fusion in target.fusions),
+        unstable_ops=frozenset(op for target in targets for op in target.unstable_ops),
+        precisions={name: why for target in targets for name, why in target.precisions.items()},
+    )
 
 
 @dataclass(frozen=True)
@@ -182,11 +140,15 @@ class Family:
     """The releases of one runtime. Each entry holds from its version until the next one's."""
 
     label: str
+    source: str  # Where the facts come from.
     releases: Mapping[str, Target]
+    was_run: bool = False  # Whether they were tried, or only read.
     usual: str = ""  # The oldest release in common use; the first, if this is empty.
 
-    def since(self) -> list[tuple[tuple[int, ...], Target]]:
-        return [(version_of(version), target) for version, target in self.releases.items()]
+    def at(self, version: str) -> Target | None:
+        """None if the version is older than all that are known."""
+        reached = [since for since in self.releases if version_of(since) <= version_of(version)]
+        return self.releases[reached[-1]] if reached else None
 
 
 def version_of(text: str) -> tuple[int, ...]:

@@ -2,30 +2,38 @@
 
 from dataclasses import replace
 
-from normfold.targets.target import GROUP_NORM, LAYER_NORM, RMS_NORM, Family, Target
+from normfold.targets import rules
+from normfold.targets.rules import GROUP_NORM, LAYER_NORM, RMS_NORM
+from normfold.targets.target import Family, Target
 
-# It takes a GridSample mode that it does not know for `nearest`, without a word.
-_NEWEST = Target(
-    "tensorrt",
-    "`docs/operators.md` and the importers of onnx-tensorrt, and TensorRT's changelog",
-    max_opset=24,
-    gives_layer_norm_statistics=False,
-    knows_new_grid_sample_modes=False,
+_RULES = (
+    rules.NO_BROADCAST_SCALE,
+    rules.NO_STATISTICS,
+    *rules.new_grid_sample_modes("takes `nearest` for GridSample's mode"),
 )
-# Its GroupNormalization wants a scale for each group, as the deprecated version 18 did.
-_LAYER_NORM_ONLY = replace(_NEWEST, refused_ops=frozenset({GROUP_NORM, RMS_NORM}))
+_NO_FP16_FLAG = (
+    "TensorRT 11 has no FP16 flag and keeps a float32 file in float32, so --precision float16-safe "
+    "does nothing there; give --precision float16."
+)
+
+
+def _release(max_opset: int, *lacking: str) -> Target:
+    return Target("tensorrt", max_opset, rules=(*_RULES, *rules.lacks(*lacking)))
+
 
 TENSORRT = Family(
     "TensorRT",
+    "`docs/operators.md` and the importers of onnx-tensorrt, TensorRT's changelog, "
+    "and NVIDIA's guide to migrating to 11",
     {
-        "8.5": replace(
-            _NEWEST, max_opset=17, refused_ops=frozenset({LAYER_NORM, GROUP_NORM, RMS_NORM})
-        ),
-        "8.6": replace(_LAYER_NORM_ONLY, max_opset=17),
-        "10.0": replace(_LAYER_NORM_ONLY, max_opset=20),
+        "8.5": _release(17, LAYER_NORM, GROUP_NORM, RMS_NORM),
+        # Their GroupNormalization wants a scale for each group, as the deprecated version 18 did.
+        "8.6": _release(17, GROUP_NORM, RMS_NORM),
+        "10.0": _release(20, GROUP_NORM, RMS_NORM),
         # No highest opset is published for these. GroupNormalization-21 is the newest op known.
-        "10.9": replace(_NEWEST, max_opset=21, refused_ops=frozenset({RMS_NORM})),
-        "10.15": _NEWEST,
+        "10.9": _release(21, RMS_NORM),
+        "10.15": _release(24),
+        "11.0": replace(_release(24), precisions={"float16-safe": _NO_FP16_FLAG}),
     },
     usual="8.6",
 )

@@ -8,6 +8,7 @@ import pytest
 import normfold
 from normfold.io.traits import traits_of
 from normfold.targets import catalog
+from normfold.targets.rules import UNKNOWN, Call
 from tests.cases.builder import ints, rms_scale, standardize
 from tests.helpers import DEMO, case_of, graph, op_types, parse, reasons, rewritten, run
 
@@ -41,8 +42,9 @@ def test_a_name_means_the_installed_release_or_the_usual_one():
 
 def test_several_targets_get_what_all_have():
     both = resolved("tensorrt:10.15", "rknn")
-    assert both.max_opset == 19 and "RMSNormalization" in both.refused_ops
-    assert not both.gives_layer_norm_statistics
+    assert both.max_opset == 19 and not both.legal(Call("RMSNormalization", 23))
+    assert both.legal(Call("LayerNormalization", 17))
+    assert not both.legal(Call("LayerNormalization", 17, outputs=[UNKNOWN] * 2))
 
 
 @pytest.mark.parametrize("name", ["tvm", "onnxruntime:1.17", "tensorrt:new", "generic:1"])
@@ -104,15 +106,63 @@ def test_onnxruntimes_group_norm_becomes_standard_for_others():
     np.testing.assert_allclose(run(result, x=x)[0], y.reshape(x.shape) * p + p, atol=1e-5)
 
 
-@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
-@pytest.mark.parametrize("target", ["onnxruntime", "tensorrt:10.15"])
-def test_grid_sample_never_gets_a_mode_that_tensorrt_misreads(mode, target):
+def sampled_rms(mode):
     def build(g):
         y = g.GridSample(g.input(1, 2, 4, 4), g.input(1, 3, 3, 2, name="grid"), mode=mode)
         return rms_scale(g, y)
 
-    result = rewritten(build, target=target)
-    assert not traits_of(result.model).grid_sample_modes & {"linear", "cubic"}
+    return build
+
+
+def grid_sample_modes(model):
+    return {call.attributes.get("mode") for call in traits_of(model).calls} - {None}
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+@pytest.mark.parametrize("target", ["tensorrt:10.15", ["onnxruntime", "tensorrt:11"]])
+def test_grid_sample_never_gets_a_mode_that_tensorrt_misreads(mode, target):
+    result = rewritten(sampled_rms(mode), target=target)
+    assert not grid_sample_modes(result.model) & {"linear", "cubic"}
+    assert ("RMSNormalization" in op_types(result.model)) == (mode == "bilinear")
+
+
+def test_linear_grid_sample_is_written_as_the_default_for_every_target():
+    assert not grid_sample_modes(rewritten(sampled_rms("bilinear")).model)
+
+
+def test_cubic_grid_sample_holds_the_opset_back_only_where_it_is_a_trap():
+    result = rewritten(sampled_rms("bicubic"))
+    assert op_types(result.model) == ["GridSample", "RMSNormalization"]
+    assert grid_sample_modes(result.model) == {"cubic"}
+    (note,) = result.report.notes
+    assert "TensorRT, " in note  # All releases, though the newest have RMSNormalization.
+
+
+@pytest.mark.parametrize("target", ["tensorrt:10.15", "openvino:2026.2"])
+@pytest.mark.parametrize(
+    ("mode", "opset", "modes"), [("linear", 20, set()), ("cubic", 19, {"bicubic"})]
+)
+def test_input_with_a_new_grid_sample_mode_is_brought_within(target, mode, opset, modes):
+    text = f"""g (float[1,2,4,4] x, float[1,3,3,2] at) => (float[1,2,3,3] y) {{
+        y = GridSample<mode="{mode}">(x, at) }}"""
+    result = normfold.optimize(parse(text, 20, 9), target=target, strict=True).model
+    assert (traits_of(result).opset, grid_sample_modes(result)) == (opset, modes)
+
+
+@pytest.mark.parametrize(
+    ("target", "precision", "count"),
+    [
+        ("tensorrt:11", "float16-safe", 1),
+        (["onnxruntime", "tensorrt:11.2"], "float16-safe", 1),
+        ("tensorrt:11", "float16", 0),
+        ("tensorrt:11", None, 0),
+        ("tensorrt:10.15", "float16-safe", 0),
+    ],
+)
+def test_precision_that_does_nothing_on_the_target_gets_a_note(target, precision, count):
+    model = case_of(lambda g: g.MatMul(g.input("N", 8), g.weight(8, 8))).model
+    notes = normfold.optimize(model, target=target, precision=precision).report.notes
+    assert sum("no FP16 flag" in note and "--precision float16." in note for note in notes) == count
 
 
 def layer_scale(g, scale):
@@ -212,7 +262,8 @@ def test_layer_norm_statistics(target, stays):
     model = parse("""g (float[n,8] x, float[8] s) => (float[n,8] y, float[n,1] mean) {
         y, mean = LayerNormalization(x, s) }""")
     result = normfold.optimize(model, target=target, strict=True)
-    assert traits_of(result.model).has_layer_norm_statistics == stays
+    norms = [node for node in result.model.graph.node if node.op_type == "LayerNormalization"]
+    assert any(any(node.output[1:]) for node in norms) == stays
 
 
 def test_layer_norm_from_before_the_standard_had_it():
@@ -266,6 +317,11 @@ def test_norm_that_would_need_transposes_stays_for_openvino(target, axis, is_lef
     assert ("Sqrt" in op_types(result.model)) == ("no-faster-form" in reasons(result)) == is_left
 
 
+def names_axes(model):
+    node = model.graph.node[-1]
+    return any(node.input[3:]) if node.op_type == "Pad" else "axes" in str(node.attribute)
+
+
 WITH_AXES = [
     '<int64[4] p = {1, 2, 3, 0}, int64[2] a = {3, -2}> { y = Pad(x, p, "", a) }',
     """<int64[1] a = {-1}, float v = {2}> { s = Shape<start=2>(x) y = Pad(x, s, v, a) }""",
@@ -283,7 +339,7 @@ def test_pad_and_resize_lose_their_axes_where_they_must(body, shape, target):
     model = parse(f"g (float[{shape}] x) => (float[a,b,c,d] y) {body}", opset=18)
     assert normfold.optimize(model, target="openvino:2026.1").model == model
     result = normfold.optimize(model, target=target, strict=True).model
-    assert traits_of(model).ops_with_axes and not traits_of(result).ops_with_axes
+    assert names_axes(model) and not names_axes(result)
     x = np.random.default_rng(0).standard_normal((1, 3, 4, 5), np.float32)
     np.testing.assert_array_equal(run(result, x=x), run(model, x=x))
 

@@ -10,11 +10,6 @@ import numpy as np
 
 from normfold.io.tensors import Array
 
-# Fitted to single layers in onnxruntime on a CPU, in products of a large dense Conv.
-_WIDE = 8  # Input channels per group, from which its dense kernels are used.
-_PER_TAP = 8  # What a dense kernel takes for each tap, besides the products.
-_DEPTHWISE_2D, _NARROW, _NARROW_3D = 2, 10, 32  # What one product costs in the other kernels.
-
 
 @dataclass(frozen=True)
 class Window:
@@ -51,17 +46,6 @@ class Window:
     def sees_only_zeros_outside(self) -> bool:
         """Whether further outputs, before the first or after the last, would read only padding."""
         return all(len(taps) == 1 for taps in self.offsets) and min(self.pads, default=0) >= 0
-
-    @property
-    def work(self) -> float:
-        """For one position of the output."""
-        outputs, inputs, *sizes = self.shape
-        taps = outputs * math.prod(sizes)
-        if self.groups == 1 or inputs >= _WIDE:
-            return taps * (inputs + _PER_TAP)
-        if inputs == 1 and len(sizes) == 2:
-            return taps * _DEPTHWISE_2D
-        return taps * inputs * (_NARROW_3D if len(sizes) > 2 else _NARROW)
 
     def beside(self, other: "Window") -> "Window":
         """The smallest that holds both. Its slack is that of the one that reaches further."""

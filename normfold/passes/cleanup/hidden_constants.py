@@ -13,6 +13,7 @@ from normfold.graph import nodes
 from normfold.graph.facts.facts import Facts
 from normfold.graph.patch import Constant, Operand, Patch
 from normfold.passes.jobs import Context, Job, alone
+from normfold.targets.costs import Pattern
 
 NORMS = nodes.FUSED_NORMS | {"BatchNormalization"}
 _LAYERS = NORMS | {"Conv", "ConvTranspose", "Clip"}
@@ -20,7 +21,7 @@ _REACH = 3  # The dynamo exporter writes Expand(CastLike(Constant)).
 
 
 def store_hidden_constants(context: Context) -> Iterator[Job]:
-    if not context.target.needs_stored_parameters:
+    if not context.target.cost(Pattern.HIDDEN_PARAMETER):
         return
     norms = (n for n in context.nodes() if n in context.added["fold"] or nodes.op(n) in NORMS)
     for node in context.walk("Storing constants", layers_near(norms).__contains__):

@@ -5,6 +5,7 @@ from functools import partial
 
 import onnx_ir as ir
 
+from normfold.analysis.calls import call_of
 from normfold.errors import InputError
 from normfold.graph import nodes
 from normfold.graph.facts.facts import Facts
@@ -12,33 +13,29 @@ from normfold.graph.opset import downgrade
 from normfold.graph.opset.all_axes import for_all_axes, names_axes
 from normfold.graph.patch import Patch, copy_of, outputs_of
 from normfold.passes.jobs import Context, Job, Proposal
-
-_LAST_OPSET_WITH_OLD_MODES = 19  # Of GridSample.
+from normfold.targets.rules import Rule
 
 
 def fit_limits(context: Context) -> Iterator[Job]:
     facts, target = context.facts, context.target
-    samplers = (
-        []
-        if target.knows_new_grid_sample_modes
-        else [n for n in context.nodes() if nodes.op(n) == "GridSample"]
-    )
-    has_cubic = any(nodes.attribute(node, "mode") == "cubic" for node in samplers)
-    highest = min(
-        facts.opset,
-        target.max_opset or facts.opset,
-        _LAST_OPSET_WITH_OLD_MODES if has_cubic else facts.opset,
-    )
+    if why_not := target.precisions.get(context.recipe.precision or ""):
+        context.findings.note(why_not)
+    last_legal = (rule.since - 1 for _, rule in _violations(context) if rule.since)
+    highest = min(facts.opset, target.max_opset or facts.opset, *last_legal)
     if highest < facts.opset:
         yield from _lower(context, highest)
-    for node in samplers:
-        if node.graph is not None and nodes.attribute(node, "mode") == "linear":
-            yield Job(partial(_without_mode, node))
-    for node in context.nodes():
-        if node.op_type in target.needs_all_axes and names_axes(node):
-            yield Job(partial(_with_all_axes, node, facts))
+    for node in dict(_violations(context)):
+        yield Job(partial(_respell, node, facts))
     if facts.model.ir_version > (target.max_ir_version or facts.model.ir_version):
         yield Job(partial(Proposal, [], ir_version=target.max_ir_version))
+
+
+def _violations(context: Context) -> Iterator[tuple[ir.Node, Rule]]:
+    ruled = {rule.op_type for rule in context.target.rules}
+    for node in context.nodes():
+        if node.op_type in ruled:
+            for rule in context.target.broken_rules(call_of(node, context.facts)):
+                yield node, rule
 
 
 def _lower(context: Context, version: int) -> Iterator[Job]:
@@ -59,10 +56,12 @@ def _lower(context: Context, version: int) -> Iterator[Job]:
         )
 
 
-def _without_mode(sampler: ir.Node) -> Proposal:
-    """Linear is the default."""
-    return Proposal([Patch(outputs_of(copy_of(sampler, mode=None)))], is_required=True)
-
-
-def _with_all_axes(node: ir.Node, facts: Facts) -> Proposal:
-    return Proposal([Patch(outputs_of(for_all_axes(node, facts)))], is_required=True)
+def _respell(node: ir.Node, facts: Facts) -> Proposal | None:
+    """The same op as older runtimes know it, if there is such a spelling."""
+    if names_axes(node):
+        step = for_all_axes(node, facts)
+    elif node.op_type == "GridSample" and nodes.attribute(node, "mode") == "linear":
+        step = copy_of(node, mode=None)  # It is the default.
+    else:
+        return None
+    return Proposal([Patch(outputs_of(step))], is_required=True)

@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
+from normfold.analysis import calls
 from normfold.analysis.affine import chains, frames
 from normfold.analysis.affine.chains import IDENTITY, ChannelAffine
 from normfold.analysis.affine.windows import Kernel
@@ -19,7 +20,6 @@ from normfold.passes import cost, weights
 from normfold.passes.findings import leave
 from normfold.passes.fold import absorb, layers, series
 from normfold.passes.fold.jobs import Folding
-from normfold.passes.fold.series import PASS
 from normfold.passes.jobs import Context, Job, Proposal
 from normfold.records import Site
 from normfold.remarks import Reason, Refusal
@@ -70,7 +70,7 @@ def merge_branches(context: Context) -> Iterator[Job]:
 
     for node in context.walk("Merging branches", partial(_is_sum, facts=facts)):
         if node not in folding.barriers and not _goes_into_a_sum(node, facts):
-            tree, sites = _Sum(node, facts, folding.barriers), list[Site]()
+            tree, sites = _Sum(node, context, folding.barriers), list[Site]()
             yield Job(partial(merge, tree, sites), sites)
             if refusal := next(iter(tree.refusals.values()), None):
                 output = facts.current(tree.output)
@@ -113,8 +113,10 @@ def _require_unshared(path: list[ir.Node]) -> None:
 class _Sum:
     """A tree of sums and affines, as terms and a shift. Nothing else reads what is inside it."""
 
-    def __init__(self, root: ir.Node, facts: Facts, barriers: set[ir.Node]) -> None:
-        self._facts, self._barriers, self.output = facts, barriers, root.outputs[0]
+    def __init__(self, root: ir.Node, context: Context, barriers: set[ir.Node]) -> None:
+        self._facts, self._barriers, self.output = context.facts, barriers, root.outputs[0]
+        dtype = calls.type_of(self.output, self._facts).dtype
+        self._price: series.Price = lambda op, shape: context.target.cost(op, dtype, shape)
         self._terms: list[_Term] = []
         self._shifts: list[ChannelAffine] = []
         self.absorbed: list[ir.Node] = []  # The layers of the branches that were merged.
@@ -206,15 +208,15 @@ class _Sum:
         if not isinstance(channels := next(filter(None, told), shape[-1 - rank]), int):
             return None
         found = (self._branch(term, path, channels, rank) for term, path in paths.items())
-        branches = sorted(filter(None, found), key=lambda branch: -branch.kernel.window.work)
+        as_one = partial(series.layer_work, price=self._price)
+        branches = sorted(filter(None, found), key=lambda branch: -as_one(branch.kernel.window))
         for at, first in enumerate(branches):
             kernel, work, used = first.kernel, first.work, [first.term]
             for other in branches[at + 1 :]:
                 if self._line_up(kernel, other, first):
-                    window = kernel.window.beside(other.kernel.window)
-                    if window.work + PASS * window.outputs < work + other.work:
-                        kernel, used = kernel.plus(other.kernel), [*used, other.term]
-                        work = window.work + PASS * window.outputs
+                    merged = as_one(kernel.window.beside(other.kernel.window))
+                    if merged < work + other.work:
+                        kernel, work, used = kernel.plus(other.kernel), merged, [*used, other.term]
             has_layer = any(n.op_type in nodes.LINEAR_OPS for term in used for n in paths[term])
             if used[1:] and has_layer and min(kernel.window.pads, default=0) >= 0:
                 return kernel, used
@@ -239,7 +241,7 @@ class _Sum:
     def _branch(self, term: _Term, path: list[ir.Node], channels: int, rank: int) -> _Branch | None:
         try:
             _require_unshared(path)
-            found = series.composed(path, channels, rank, self._facts)
+            found = series.composed(path, channels, rank, self._facts, self._price)
         except Refusal as refusal:
             self.refusals.setdefault(term, refusal)
             return None
@@ -250,7 +252,7 @@ class _Sum:
         if not scale.runs_along(-1 - rank) or scale.scale.size not in (1, outputs):
             return None
         scaled = Kernel.diagonal(scale.scale, np.zeros(1), outputs, rank).after(kernel)
-        return _Branch(term, scaled, work or PASS * outputs)
+        return _Branch(term, scaled, work or outputs * self._price("Mul", ()))
 
     def _layer(self, source: ir.Value, kernel: Kernel, bias: tensors.Array) -> Operand:
         dtype, window = absorb.float_type(self.output, self._facts), kernel.window

@@ -20,11 +20,12 @@ from normfold.graph.patch import Made, Operand, Patch, copy_of, make
 from normfold.passes.fold import absorb
 from normfold.passes.fold.jobs import Folding
 from normfold.passes.jobs import Context, Job, Proposal
-from normfold.targets.target import Target
+from normfold.targets.costs import Pattern
 
 HARD_SWISH_OPSET = 14  # The first that has the op.
 _MAX_HEIGHT = 1e3  # A Clip that reaches further is a guard, and no activation.
 _MAX_OFFSET = 16  # A larger one would cancel against a·x only after that is rounded.
+_SPELLINGS = {"Clip": Pattern.CLIPPED_AFFINE, "HardSigmoid": Pattern.GATED_INPUT}
 
 
 class _Match(NamedTuple):
@@ -36,7 +37,7 @@ class _Match(NamedTuple):
 
 def fuse_hard_activations(context: Context) -> Iterator[Job]:
     barriers = context.shared(Folding).barriers
-    for node in context.walk("Folding", partial(_is_wanted, target=context.target)):
+    for node in context.walk("Folding", partial(_is_wanted, context=context)):
         found = _match(node, context.facts, barriers)
         if found and (found.op_type != "HardSwish" or context.facts.opset >= HARD_SWISH_OPSET):
             site = context.findings.site("Activation", node.outputs[0])
@@ -44,16 +45,18 @@ def fuse_hard_activations(context: Context) -> Iterator[Job]:
 
 
 def has_hard_swish(context: Context) -> bool:
-    wanted = (node for node in context.nodes() if _is_wanted(node, context.target))
+    wanted = (node for node in context.nodes() if _is_wanted(node, context))
     matches = (_match(node, context.facts, set()) for node in wanted)
     is_on = "fold" not in context.recipe.skip
     return is_on and any(found and found.op_type == "HardSwish" for found in matches)
 
 
-def _is_wanted(node: ir.Node, target: Target) -> bool:
-    if nodes.op(node) == "HardSigmoid":
-        return target.prefers_hard_activations or target.has_slow_hard_sigmoid
-    return nodes.op(node) == "Clip" and target.prefers_hard_activations
+def _is_wanted(node: ir.Node, context: Context) -> bool:
+    """Whether the spelling that it may be part of costs more than one op."""
+    if (spelling := _SPELLINGS.get(nodes.op(node))) is None:
+        return False
+    x = nodes.operand(node)
+    return context.costs.of(spelling, x) > context.costs.of("HardSwish", x)
 
 
 def _match(node: ir.Node, facts: Facts, barriers: set[ir.Node]) -> _Match | None:

@@ -16,6 +16,7 @@ from normfold.passes.fold.plan import Folder
 from normfold.passes.jobs import Context, Job, Proposal
 from normfold.records import Site
 from normfold.remarks import Reason, Refusal
+from normfold.targets.target import Fusion
 
 _ABSORBERS = absorb.OF_OUTPUT.keys()
 _AFFINE_OPS = ("Mul", "Add", "BatchNormalization")
@@ -27,11 +28,10 @@ class Folding:
     def __init__(self, context: Context) -> None:
         facts = context.facts
         delicate = fragile.fragile_nodes(facts)
-        self.barriers = (
-            load_time_fusions.protected_nodes(facts) | delicate
-        )  # No affine crosses these.
-        for node in context.nodes() if context.target.fuses_torch_group_norm else ():
-            if node not in context.added["fuse"]:
+        # No affine crosses these.
+        self.barriers = load_time_fusions.protected_nodes(facts) | delicate
+        if Fusion.TORCH_GROUP_NORM in context.target.fusions:
+            for node in set(context.nodes()) - context.added["fuse"]:
                 self.barriers.update(load_time_fusions.torch_group_norm(node, facts))
         self.sites: dict[ir.Node, list[Site]] = {}  # The sites that each node still stands for.
         for node in context.nodes():
@@ -63,7 +63,7 @@ class _Sweep:
 
     def __init__(self, context: Context, folding: Folding) -> None:
         self._context, self._folding = context, folding
-        self._folder = Folder(context.facts, context.recipe, folding.barriers)
+        self._folder = Folder(context, folding.barriers)
         self.handled = set(folding.barriers)
         self.last_chain: list[ir.Node] = []
 

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -12,14 +13,13 @@ from normfold.analysis.affine import chains
 from normfold.analysis.affine.chains import Chain, ChannelAffine
 from normfold.analysis.affine.picks import KnownPicks
 from normfold.graph import nodes
-from normfold.graph.facts.facts import Facts
 from normfold.graph.patch import Operand, Patch, make
 from normfold.io import tensors
 from normfold.passes import cost, weights
 from normfold.passes.fold import absorb, int8
 from normfold.passes.fold.backward import Backward
 from normfold.passes.fold.forward import DeadEnds, Forward, max_shift
-from normfold.passes.recipe import Recipe
+from normfold.passes.jobs import Context
 from normfold.remarks import Reason, Refusal
 
 # x·a + b == (x + b/a)·a rounds no worse, as long as b/a stays well inside the type's range.
@@ -38,12 +38,11 @@ class Fold:
 class Folder:
     """Serves one sweep over the graph, during which it remembers dead ends."""
 
-    def __init__(self, facts: Facts, recipe: Recipe, barriers: set[ir.Node]) -> None:
-        self._facts, self._target, self._barriers = facts, recipe.target, barriers
-        self._folds_any_scale = recipe.fold_scales
-        self._costs = cost.Costs(facts, recipe.target)
+    def __init__(self, context: Context, barriers: set[ir.Node]) -> None:
+        self._facts, self._costs, self._barriers = context.facts, context.costs, barriers
+        self._folds_any_scale = context.recipe.fold_scales
         self._dead_ends: DeadEnds = {}
-        self._picks = KnownPicks(facts)
+        self._picks = KnownPicks(context.facts)
         self._too_lossy: dict[Hashable, Refusal] = {}  # By the way and the value to replace.
 
     def fold(self, chain: Chain) -> Fold:
@@ -124,16 +123,11 @@ class Folder:
         return not chain.batch_norms or reason.reason is Reason.PADDING
 
     def _is_fastest_as_batch_norm(self, chain: Chain) -> bool:
-        """onnxruntime runs one faster than Mul and Add, and between Convs even than Add alone."""
-        affine, rank = chain.affine, self._facts.rank(chain.input) or 0
-        return (
-            self._target.prefers_batch_norm
-            and self._facts.dtype(chain.input) == ir.DataType.FLOAT
-            and rank > 2
-            and affine.axis == 1 - rank
-            and affine.scales
-            and affine.shifts
-        )
+        """Where one is faster than a Mul and an Add, it beats even an Add alone between Convs."""
+        affine, price = chain.affine, partial(self._costs.of, x=chain.input)
+        is_per_channel = affine.axis == 1 - (self._facts.rank(chain.input) or 0)
+        is_cheaper = price("BatchNormalization") < price("Mul") + price("Add")
+        return is_per_channel and affine.scales and affine.shifts and is_cheaper
 
     def _backward(self, chain: Chain, together: bool = True) -> Patch:
         backward = Backward(self._facts, self._barriers, self._picks, together)

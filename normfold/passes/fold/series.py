@@ -1,7 +1,9 @@
 """Layers in a row as one kernel."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
+from typing import TypeAlias
 
 import numpy as np
 import onnx_ir as ir
@@ -14,15 +16,17 @@ from normfold.io import tensors
 from normfold.io.tensors import Array
 from normfold.passes.fold import absorb, layers
 from normfold.remarks import Reason, Refusal
+from normfold.targets.costs import Pattern
 
-PASS = 8  # Products that take as long as reading and writing one element.
 _MAX_WEIGHT = 1 << 26  # Elements of a merged weight, which is held in memory.
 # β − μ·γ/√(σ² + ε) is off by up to four half steps, once in a border and once in a folded bias.
 _BIAS_STEPS = 4
+Price: TypeAlias = Callable[[str, tuple[int, ...]], float]
+"""What the target takes for an op or a pattern of some shape, in the type of the layers."""
 
 
 def composed(
-    path: list[ir.Node], channels: int, rank: int, facts: Facts
+    path: list[ir.Node], channels: int, rank: int, facts: Facts, price: Price
 ) -> tuple[Kernel, float] | None:
     """The kernel, and the work that the layers take as they are.
 
@@ -47,7 +51,7 @@ def composed(
             raise Refusal(Reason.TOO_LARGE, f"a merged weight would pass {_MAX_WEIGHT:,} elements")
         if any(step.window.pads):
             _require_bias(fills, kernel, terms, absorb.float_type(node.outputs[0], facts))
-        work += _work(node, step.window)
+        work += _work(node, step.window, price)
         terms = replace(step, weight=np.abs(step.weight), bias=np.abs(step.bias)).of_flat(terms)
         kernel = step.after(kernel) if at else step
     return kernel, work
@@ -68,10 +72,16 @@ def _require_bias(fills: Array, kernel: Kernel, terms: Array, dtype: ir.DataType
         )
 
 
-def _work(node: ir.Node, window: Window) -> float:
-    """A pool only adds, and an affine or a Pad beside a layer would be folded into it anyway."""
+def layer_work(window: Window, price: Price) -> float:
+    """For one position of the output."""
+    return window.outputs * price(Pattern.LAYER, (window.groups, *window.shape[1:]))
+
+
+def _work(node: ir.Node, window: Window, price: Price) -> float:
+    """An affine or a Pad beside a layer would be folded into it anyway."""
     if node.op_type == "AveragePool":
-        return math.prod(window.shape) + PASS * window.outputs
+        return window.outputs * price(Pattern.POOL, window.shape[2:])
     if node.op_type in nodes.LINEAR_OPS:
-        return window.work + PASS * window.outputs
-    return PASS * window.outputs if node.op_type in borders.LAST_OPS - {"Pad"} else 0
+        return layer_work(window, price)
+    is_copy = node.op_type in borders.LAST_OPS - {"Pad"}
+    return window.outputs * price(node.op_type, ()) if is_copy else 0

@@ -1,10 +1,10 @@
 """Choose the opset: the lowest that the fusions need, and only if nothing is lost by it."""
 
 from collections.abc import Iterator, Set
+from dataclasses import replace
 from functools import partial
 
-import onnx_ir as ir
-
+from normfold.analysis.calls import call_of
 from normfold.errors import InputError, RunError
 from normfold.graph import nodes
 from normfold.graph.opset import upgrade
@@ -15,7 +15,10 @@ from normfold.passes.fuse.survey import Survey
 from normfold.passes.jobs import Context, Job, Proposal
 from normfold.remarks import Reason, Refusal
 from normfold.targets import catalog
-from normfold.targets.target import OLDEST_RUNNABLE_OPSET
+from normfold.targets.rules import Rule
+from normfold.targets.target import OLDEST_RUNNABLE_OPSET, Fusion
+
+_LAST_OLD_SOFTMAX = 12  # The opset after which Softmax works on one axis only.
 
 
 def make_runnable(context: Context) -> Iterator[Job]:
@@ -98,24 +101,22 @@ def _loss(context: Context, version: int, op_types: Set[str]) -> str | None:
     for target in (context.target, checker):
         if not target.allows(version):
             return f"the {target.name} that runs the checks loads none above {target.max_opset}"
-        for kind, lost in target.kernels_lost(op_types, old, version).items():
-            return f"{target.any_name} has no {kind} kernel for {', '.join(lost)} there"
-        last = target.last_opset_with_signed_activations
-        if last is not None and old <= last < version and _has_signed_activations(context):
-            return f"onnxruntime may fail to load int8 activations after opset {last}"
-    samplers = (node for node in context.nodes() if nodes.op(node) == "GridSample")
-    if old < 20 <= version and any(nodes.attribute(node, "mode") == "bicubic" for node in samplers):
-        return "TensorRT would take GridSample's `cubic` mode there for `nearest`"
-    last = context.target.last_opset_with_attention_fusion
-    if last is not None and old <= last < version and context.shared(_gets_attention_fusion):
-        return f"onnxruntime fuses this model's attention only up to opset {last}"
+        if lost := target.kernels_lost(op_types, old, version):
+            ops = ", ".join(kernel.op_type for kernel in lost if kernel.kind == lost[0].kind)
+            return f"{target.any_name} has no {lost[0].kind} kernel for {ops} there"
+        for rule in (*target.risks, *target.rules):
+            if old < rule.since <= version and _would_break(rule, context):
+                return f"{target.any_name} {rule.because}"
+    may_lose = Fusion.OLD_ATTENTION in context.target.fusions and old <= _LAST_OLD_SOFTMAX < version
+    if may_lose and context.shared(_gets_attention_fusion):
+        return f"onnxruntime fuses this model's attention only up to opset {_LAST_OLD_SOFTMAX}"
     return None
 
 
-def _has_signed_activations(context: Context) -> bool:
-    codes = (node.outputs[0] for node in context.nodes() if nodes.op(node) == "QuantizeLinear")
-    facts = context.facts
-    return any(facts.is_activation(v) and facts.dtype(v) == ir.DataType.INT8 for v in codes)
+def _would_break(rule: Rule, context: Context) -> bool:
+    """Whether some node would, in the opset from which the rule holds."""
+    calls = (call_of(n, context.facts) for n in context.nodes() if n.op_type == rule.op_type)
+    return any(rule.forbids(replace(call, opset=rule.since)) for call in calls)
 
 
 def _gets_attention_fusion(context: Context) -> bool:

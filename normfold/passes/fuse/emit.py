@@ -18,6 +18,8 @@ from normfold.passes.fuse.parameters import Coefficient, cast, wider
 from normfold.passes.fuse.relayout import relayout
 from normfold.passes.jobs import Context
 from normfold.remarks import Reason, Refusal
+from normfold.targets.rules import UNKNOWN, Call
+from normfold.targets.target import FIRST_OPSET
 
 
 class Emitter:
@@ -102,8 +104,8 @@ class Emitter:
             assert isinstance(channels, int)
             groups = attributes.get("num_groups", channels)
             x = safeguards.less_first_element(x, len(form.layout), channels, groups)
-        needs_bias = self._target.needs_layer_norm_bias and self.norm.centred
-        if "axis" in attributes and affine[1].is_always(0) and not needs_bias:
+        without_bias = Call(form.op_type, FIRST_OPSET[form.op_type], inputs=(UNKNOWN,) * 2)
+        if "axis" in attributes and affine[1].is_always(0) and self._target.legal(without_bias):
             affine = affine[:1]
         shape = make("Shape", x, start=attributes.get("axis", 0))
         given = [item.as_parameter(form.parameters, dtype, shape) for item in affine]

@@ -16,6 +16,8 @@ from normfold.passes.fuse.survey import Planned, Survey
 from normfold.passes.jobs import Context, Job, Proposal
 from normfold.progress import track
 from normfold.remarks import Reason, Refusal
+from normfold.targets.rules import LAYER_NORM, UNKNOWN, Call
+from normfold.targets.target import Fusion
 
 
 def fuse_norms(context: Context) -> Iterator[Job]:
@@ -34,7 +36,8 @@ def _propose(context: Context, planned: Planned) -> Proposal:
     refusal = _why_not(context, wanted) if wanted.opset > facts.opset else None
     # Another op may stand in for a GroupNorm, but a LayerNorm is better left for the runtime.
     if refusal is not None and (plan is None or planned.site.kind != "GroupNorm"):
-        if context.target.fuses_textbook_norms and not is_native and (patch := planner.textbook()):
+        is_fused_at_load = Fusion.TEXTBOOK_NORM in context.target.fusions
+        if is_fused_at_load and not is_native and (patch := planner.textbook()):
             return Proposal([patch], "respelled", "what onnxruntime fuses at load", refusal)
         raise refusal
     if plan is None or (is_native and plan.saving < cost.NOTICEABLE):
@@ -49,8 +52,9 @@ def _propose(context: Context, planned: Planned) -> Proposal:
 def _with_statistics(plan: Plan, norm: Norm, context: Context) -> Patch:
     """A mean or a reciprocal deviation that the model reshapes for itself comes from the op."""
     facts, steps = context.facts, plan.patch.steps()
-    fused = next((step for step in steps if step.op_type == "LayerNormalization"), None)
-    if fused is None or not context.target.gives_layer_norm_statistics:
+    fused = next((step for step in steps if step.op_type == LAYER_NORM), None)
+    with_statistics = Call(LAYER_NORM, facts.opset, outputs=(UNKNOWN,) * 3)
+    if fused is None or not context.target.legal(with_statistics):
         return plan.patch
     replaced, kept = map(facts.current, plan.patch.results), map(facts.current, plan.patch.inputs())
     dying = set(cost.dying(replaced, kept, facts))

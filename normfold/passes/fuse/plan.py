@@ -10,6 +10,7 @@ from functools import cached_property
 import numpy as np
 import onnx_ir as ir
 
+from normfold.analysis import calls
 from normfold.analysis import layout as layouts
 from normfold.analysis.layout import Layout
 from normfold.analysis.norms.find import Head, Norm, View
@@ -24,11 +25,12 @@ from normfold.passes.fuse.parameters import MAX_STORED_REPEATS
 from normfold.passes.fuse.relayout import Inexpressible
 from normfold.passes.jobs import Context
 from normfold.remarks import Reason, Refusal
+from normfold.targets.costs import NO_KERNEL, VIEW, Pattern
+from normfold.targets.rules import Call, TensorType
 from normfold.targets.target import FIRST_OPSET
 
 ANY_OPSET = max(FIRST_OPSET.values())
-_TIE_BREAK = cost.VIEW / 100  # Decides between forms of equal cost, and never more than that.
-_NO_KERNEL_PENALTY = 10  # In passes over the activation: more than any fusion saves.
+_TIE_BREAK = VIEW / 100  # Decides between forms of equal cost, and never more than that.
 
 
 @dataclass
@@ -88,11 +90,10 @@ class Planner:
 
     def _free_detour(self, view: View, form: Form) -> Layout | None:
         """Transposes there and back, which spare OpenVINO a slow copy and the target cancels."""
-        is_direct = view is self.norm.views[0] and layouts.flat(view.layout) == layouts.flat(
-            form.layout
-        )
-        is_static = dims.static(layouts.shape(view.layout)) is not None
-        if self._target.cancels_transposes_across_splits and is_direct and is_static:
+        is_direct = layouts.flat(view.layout) == layouts.flat(form.layout)
+        dtype, shape, _ = self._tensor(view, view.layout)
+        is_free = not self._target.cost(Pattern.TRANSPOSED_SPLIT, dtype, shape)
+        if view is self.norm.views[0] and is_direct and is_free:
             return channels_last.split_layout(self.norm)
         return None
 
@@ -179,11 +180,17 @@ class Planner:
             is_unfit = form.op_type == "InstanceNormalization" and (is_double or may_be_empty)
             # Its definition takes no empty tensor at all, so no Reshape can guard it.
             is_unfit |= form.op_type == "GroupNormalization" and self._emitter.must_take_empty_sets
-            if form.op_type in self._target.missing_ops:
+            inputs = [self._tensor(view, own) for own in (form.layout, *[form.parameters] * 2)]
+            call = Call(form.op_type, FIRST_OPSET[form.op_type], inputs, attributes=form.attributes)
+            if not self._target.runs_well(call):
                 because = f"{self._target.any_name} has no {form.op_type}"
                 self._refusal = Refusal(Reason.TARGET_LACKS_OP, because)
             elif not is_unfit:
                 yield form
+
+    def _tensor(self, view: View, layout: Layout) -> TensorType:
+        dtype = self._emitter.type_of(view.value)
+        return TensorType(dtype.name.lower(), calls.sizes(layouts.shape(layout)))
 
     def _plan(self, view: View, head: Head, form: Form, removed: float) -> Plan | None:
         try:
@@ -193,8 +200,8 @@ class Planner:
         except Refusal as refusal:
             self._refusal = refusal
             return None
-        added = self._costs.of_steps(steps_behind([result])) + self._penalty(form)
-        return Plan(self._emitter.patch(head, result), form, removed - added)
+        work = self._costs.of_steps(steps_behind([result]), self._tensor(view, form.layout))
+        return Plan(self._emitter.patch(head, result), form, removed - (work + self._penalty(form)))
 
     def _penalty(self, form: Form) -> float:
         """At equal cost the order is: a trailing norm with its own scale, GroupNormalization,
@@ -204,7 +211,7 @@ class Planner:
             opset = self._facts.opset
             is_new = self.norm.anchor.op_type != form.op_type
             if self._target.kernels_lost({form.op_type}, 0, opset):
-                return _NO_KERNEL_PENALTY if is_new else 0
+                return NO_KERNEL if is_new else 0
             return 2 * _TIE_BREAK
         if form.op_type == "GroupNormalization":
             return 2.25 * _TIE_BREAK if form.attributes["num_groups"] == 1 else 0

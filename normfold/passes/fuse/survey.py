@@ -1,10 +1,10 @@
 """List a model's norms and plan each, before the opset is chosen that the plans need."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
+from normfold.analysis import calls, load_time_fusions
 from normfold.analysis import layout as layouts
-from normfold.analysis import load_time_fusions
 from normfold.analysis.norms import kind, ties
 from normfold.analysis.norms.find import LookAlike, Norm, find_norms
 from normfold.graph import nodes
@@ -16,8 +16,11 @@ from normfold.passes.fuse.plan import ANY_OPSET, Plan, Planner
 from normfold.passes.jobs import Context
 from normfold.records import Site
 from normfold.remarks import Reason, Refusal
+from normfold.targets.costs import Pattern
+from normfold.targets.rules import GROUP_NORM, Call, Sizes
+from normfold.targets.target import FIRST_OPSET, Fusion
 
-_FEW_SETS = 128  # Up to here, saving the calls of nine nodes outweighs a slow kernel.
+_ANY_GROUP_NORM = Call(GROUP_NORM, FIRST_OPSET[GROUP_NORM])
 
 
 @dataclass(eq=False)
@@ -75,26 +78,28 @@ class Survey:
             raise Refusal(Reason.EXACT_VALUES, because)
 
     def _require_cheap_layout(self, norm: Norm, plan: Plan) -> None:
-        target, patch = self._context.target, plan.patch
-        is_slow_behind_transposes = target.keeps_channels_last or self._has_many_short_sets(norm)
-        if not is_slow_behind_transposes or norm.anchor.op_type in nodes.FUSED_NORMS:
+        if norm.anchor.op_type in nodes.FUSED_NORMS:
             return
+        target, patch = self._context.target, plan.patch
+        dtype = "float16" if norm.squares_in_float16 else "float"
+        price = partial(target.cost, dtype=dtype, shape=self._sets(norm))
         removed = cost.dying(patch.results, patch.inputs(), self._context.facts)
         before, after = (
-            sum(item.op_type == "Transpose" for item in side) for side in (removed, patch.steps())
+            [item.op_type for item in side].count("Transpose") for side in (removed, patch.steps())
         )
-        if after > before or (target.keeps_channels_last and channels_last.split_layout(norm)):
+        fused = price(Pattern.TRANSPOSED_NORM) if after > before else 0
+        if channels_last.split_layout(norm):
+            fused = max(fused, price(Pattern.CHANNELS_LAST_GROUP_NORM))
+        if fused > price(Pattern.NORM_IN_PRIMITIVES):
             because = f"{target.any_name} runs it fastest in the layout that it has"
             raise Refusal(Reason.NO_FASTER_FORM, because, "--target generic fuses it")
 
-    def _has_many_short_sets(self, norm: Norm) -> bool:
-        """Squares in float16 are fused at any price, as they may overflow."""
-        length = layouts.size(norm.reduced)
-        is_short = isinstance(length, int) and length < self._context.target.shortest_transposed_set
-        if not is_short or norm.squares_in_float16:
-            return False
+    def _sets(self, norm: Norm) -> Sizes:
+        """How many sets it has, and how many elements each."""
         count = layouts.size(set(layouts.flat(norm.views[0].layout)) - norm.reduced)
-        return count > _FEW_SETS if isinstance(count, int) else self._works_on_images
+        if not isinstance(count, int) and not self._works_on_images:
+            count = 1
+        return calls.sizes((count, layouts.size(norm.reduced)))
 
     @cached_property
     def _works_on_images(self) -> bool:
@@ -113,15 +118,15 @@ class Survey:
             leave(site, refusal)
             return
         kind.describe(site, norm, plan.form.op_type)
-        is_known_to_target = (
-            self._context.target.fuses_torch_group_norm
-            and load_time_fusions.torch_group_norm(norm.anchor, self._context.facts)
+        target, facts = self._context.target, self._context.facts
+        is_known_to_target = Fusion.TORCH_GROUP_NORM in target.fusions and (
+            load_time_fusions.torch_group_norm(norm.anchor, facts)
         )
         gains = plan.saving >= cost.NOTICEABLE and not is_known_to_target
         if norm.anchor.op_type not in nodes.FUSED_NORMS or gains:
             self.norms.append(Planned(planner, site, plan))
-        elif site.kind == "GroupNorm" and "GroupNormalization" in self._context.target.missing_ops:
-            because = f"{self._context.target.name} runs it best as an InstanceNormalization"
+        elif site.kind == "GroupNorm" and not target.runs_well(_ANY_GROUP_NORM):
+            because = f"{target.name} runs it best as an InstanceNormalization"
             why = Refusal(
                 Reason.NO_FASTER_FORM, because, "--target generic writes GroupNormalization"
             )
