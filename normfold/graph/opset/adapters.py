@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from normfold.graph import nodes
 from normfold.graph.facts.facts import Facts
-from normfold.graph.patch import Made, Operand, Step, constant, copy_of, ints, make, outputs_of
+from normfold.graph.patch import Operand, Step, constant, copy_of, ints, make, outputs_of
 from normfold.remarks import Reason, Refusal
 
 Results: TypeAlias = dict[ir.Value, Operand]
@@ -22,9 +22,14 @@ CHANGED_MEANING = frozenset(
 )
 
 
-def _adapts(*op_types: str) -> Callable[[Adapter], Adapter]:
+def _adapts(*op_types: str, at: int | None = None) -> Callable[[Adapter], Adapter]:
+    """With `at`, the adapter is asked only where that opset is entered."""
+
     def register(adapter: Adapter) -> Adapter:
-        ADAPTERS.update(dict.fromkeys(op_types, adapter))
+        def adapt(node: ir.Node, facts: Facts, entered: range) -> Results | None:
+            return adapter(node, facts, entered) if at is None or at in entered else None
+
+        ADAPTERS.update(dict.fromkeys(op_types, adapt))
         return adapter
 
     return register
@@ -49,12 +54,10 @@ def _like_input(node: ir.Node, facts: Facts, name: str) -> Operand | None:
         return constant(number, dtype)
 
 
-@_adapts(*nodes.REDUCTIONS, "Squeeze", "Unsqueeze")
+@_adapts("ReduceSum", "Squeeze", "Unsqueeze", at=13)
+@_adapts(*nodes.REDUCTIONS - {"ReduceSum"}, at=18)
 def _axes(node: ir.Node, facts: Facts, entered: range) -> Results | None:
-    since = 13 if node.op_type in ("ReduceSum", "Squeeze", "Unsqueeze") else 18
-    if since in entered and "axes" in node.attributes:
-        return outputs_of(_lists_to_inputs(node, "axes"))
-    return None
+    return outputs_of(_lists_to_inputs(node, "axes")) if "axes" in node.attributes else None
 
 
 @_adapts("Split")
@@ -66,39 +69,31 @@ def _split(node: ir.Node, facts: Facts, entered: range) -> Results | None:
     return None
 
 
-@_adapts("Slice")
+@_adapts("Slice", at=10)
 def _slice(node: ir.Node, facts: Facts, entered: range) -> Results | None:
-    return outputs_of(_lists_to_inputs(node, "starts", "ends", "axes")) if 10 in entered else None
+    return outputs_of(_lists_to_inputs(node, "starts", "ends", "axes"))
 
 
-@_adapts("TopK")
+@_adapts("TopK", at=10)
 def _top_k(node: ir.Node, facts: Facts, entered: range) -> Results | None:
-    if 10 not in entered:
-        return None
     return outputs_of(copy_of(node, {1: ints([nodes.attribute(node, "k")])}, k=None))
 
 
-@_adapts("Clip")
+@_adapts("Clip", at=11)
 def _clip(node: ir.Node, facts: Facts, entered: range) -> Results | None:
-    if 11 not in entered:
-        return None
     bounds = {1: _like_input(node, facts, "min"), 2: _like_input(node, facts, "max")}
     return outputs_of(copy_of(node, bounds, min=None, max=None))
 
 
-@_adapts("Pad")
+@_adapts("Pad", at=11)
 def _pad(node: ir.Node, facts: Facts, entered: range) -> Results | None:
-    if 11 not in entered:
-        return None
     inputs = {1: ints(nodes.attribute(node, "pads")), 2: _like_input(node, facts, "value")}
     return outputs_of(copy_of(node, inputs, pads=None, value=None))
 
 
-@_adapts("Softmax", "LogSoftmax", "Hardmax")
+@_adapts("Softmax", "LogSoftmax", "Hardmax", at=13)
 def _softmax(node: ir.Node, facts: Facts, entered: range) -> Results | None:
     """Before opset 13, these work on all axes from `axis` on."""
-    if 13 not in entered:
-        return None
     x, axis = nodes.operand(node), nodes.attribute(node, "axis", 1)
     if abs(axis) > (facts.rank(x) or 32):
         raise obstacle(node, "has an axis that its input lacks")
@@ -181,11 +176,9 @@ def _dropout(node: ir.Node, facts: Facts, entered: range) -> Results | None:
     return outputs_of(copy_of(node, {1: constant(ratio, ir.DataType.FLOAT)}, ratio=None))
 
 
-@_adapts("GroupNormalization")
+@_adapts("GroupNormalization", at=21)
 def _group_norm(node: ir.Node, facts: Facts, entered: range) -> Results | None:
     """Scale and bias were per group, and are per channel from opset 21."""
-    if 21 not in entered:
-        return None
     shape, groups = facts.shape(nodes.operand(node)), nodes.attribute(node, "num_groups")
     if not shape or len(shape) < 2 or not isinstance(shape[1], int) or groups < 1:
         raise obstacle(node, "has an unknown number of channels")
@@ -194,47 +187,40 @@ def _group_norm(node: ir.Node, facts: Facts, entered: range) -> Results | None:
     return outputs_of(copy_of(node, inputs))
 
 
-@_adapts("MeanVarianceNormalization")
+@_adapts("MeanVarianceNormalization", at=18)
 def _mean_variance(node: ir.Node, facts: Facts, entered: range) -> Results | None:
     # From opset 18, onnx's checker does not fill in this default.
-    is_default = 18 in entered and "axes" not in node.attributes
-    return outputs_of(copy_of(node, axes=[0, 2, 3])) if is_default else None
+    return None if "axes" in node.attributes else outputs_of(copy_of(node, axes=[0, 2, 3]))
 
 
-@_adapts("Scatter")
+@_adapts("Scatter", at=11)
 def _scatter(node: ir.Node, facts: Facts, entered: range) -> Results | None:
     step = copy_of(node)
     step.op_type = "ScatterElements"
-    return {node.outputs[0]: Made(step)} if 11 in entered else None
+    return outputs_of(step)
 
 
-@_adapts("RoiAlign")
+@_adapts("RoiAlign", at=16)
 def _roi_align(node: ir.Node, facts: Facts, entered: range) -> Results | None:
-    if 16 not in entered:
-        return None
     return outputs_of(copy_of(node, coordinate_transformation_mode="output_half_pixel"))
 
 
-@_adapts("GridSample")
+@_adapts("GridSample", at=20)
 def _grid_sample(node: ir.Node, facts: Facts, entered: range) -> Results | None:
     mode = nodes.attribute(node, "mode", "bilinear")
     # Bilinear is the default in every version, and TensorRT misreads its new name.
     new = None if mode == "bilinear" else mode.removeprefix("bi")
-    return outputs_of(copy_of(node, mode=new)) if 20 in entered else None
+    return outputs_of(copy_of(node, mode=new))
 
 
-@_adapts("DFT")
+@_adapts("DFT", at=20)
 def _dft(node: ir.Node, facts: Facts, entered: range) -> Results | None:
-    if 20 not in entered:
-        return None
     return outputs_of(copy_of(node, {2: ints(nodes.attribute(node, "axis", 1))}, axis=None))
 
 
-@_adapts("Scan")
+@_adapts("Scan", at=9)
 def _scan(node: ir.Node, facts: Facts, entered: range) -> Results | None:
-    if 9 in entered:
-        raise obstacle(node, "has a batch axis, which opset 9 removed")
-    return None
+    raise obstacle(node, "has a batch axis, which opset 9 removed")
 
 
 def adapt_to_7(node: ir.Node, facts: Facts) -> Results | None:

@@ -7,13 +7,14 @@ from typing import Any
 
 import onnx
 import onnx_ir as ir
+from onnx.defs import get_schema
 
 from normfold.graph import nodes
 from normfold.graph.expand import expanded
 from normfold.graph.facts.facts import Facts
 from normfold.graph.opset.adapters import Results, obstacle
 from normfold.graph.opset.all_axes import for_all_axes, names_axes
-from normfold.graph.patch import Patch, Step, constant, copy_of, outputs_of
+from normfold.graph.patch import Patch, Step, copy_of, ints, outputs_of
 from normfold.ops import table
 from normfold.ops.record import Trait
 
@@ -21,11 +22,10 @@ from normfold.ops.record import Trait
 _NEW_VALUES = {
     ("Pad", "mode", "wrap"): 19,
     ("Resize", "coordinate_transformation_mode", "half_pixel_symmetric"): 19,
-    **{
-        (op, "reduction", way): 18
-        for op in ("ScatterND", "ScatterElements")
-        for way in ("max", "min")
-    },
+    ("ScatterND", "reduction", "max"): 18,
+    ("ScatterND", "reduction", "min"): 18,
+    ("ScatterElements", "reduction", "max"): 18,
+    ("ScatterElements", "reduction", "min"): 18,
 }
 
 
@@ -34,18 +34,11 @@ def plan(facts: Facts, opset: int) -> list[Patch]:
     patches = []
     for node in nodes.walk(facts.model.graph):
         kind = nodes.op(node)
-        if (
-            not onnx.defs.has(kind, facts.opset)
-            or _schema(kind, facts.opset).since_version <= opset
-        ):
-            continue
-        if results := _lowered(node, facts, opset):
+        is_known = onnx.defs.has(kind, facts.opset)
+        is_newer = is_known and get_schema(kind, facts.opset).since_version > opset
+        if is_newer and (results := _lowered(node, facts, opset)):
             patches.append(Patch(results))
     return patches
-
-
-def _schema(op_type: str, opset: int) -> onnx.defs.OpSchema:
-    return onnx.defs.get_schema(op_type, opset)
 
 
 def _lowered(node: ir.Node, facts: Facts, opset: int) -> Results | None:
@@ -79,7 +72,7 @@ def _respelled(node: ir.Node, facts: Facts, opset: int) -> Step:
             raise obstacle(node, "may split unevenly")
         part = -(-length // len(node.outputs))
         sizes = [min(part, max(0, length - index * part)) for index in range(len(node.outputs))]
-        return copy_of(node, {1: constant(sizes, ir.DataType.INT64)}, num_outputs=None)
+        return copy_of(node, {1: ints(sizes)}, num_outputs=None)
     if kind == "GridSample" and 20 in left:
         if facts.rank(nodes.operand(node)) != 4:
             raise obstacle(node, "may not be two-dimensional")
@@ -101,7 +94,7 @@ def _value(attribute: Any) -> Any:
 
 def _drop_new_defaults(step: Step, old: int, new: int) -> None:
     """An attribute that came later, but has its default, asks for the old behaviour."""
-    known, later = _schema(step.op_type, new).attributes, _schema(step.op_type, old).attributes
+    known, later = (get_schema(step.op_type, opset).attributes for opset in (new, old))
     for name in (step.attributes.keys() & later.keys()) - known.keys():
         default, value = later[name].default_value, _value(step.attributes[name])
         wanted = onnx.helper.get_attribute_value(default) if default.type else None
@@ -112,7 +105,7 @@ def _drop_new_defaults(step: Step, old: int, new: int) -> None:
 
 
 def _misfit(step: Step, facts: Facts, opset: int) -> str | None:
-    schema = _schema(step.op_type, opset)
+    schema = get_schema(step.op_type, opset)
     assert step.twin is not None
     for name, attribute in step.attributes.items():
         value = _value(attribute)
@@ -122,13 +115,10 @@ def _misfit(step: Step, facts: Facts, opset: int) -> str | None:
     if len(step.inputs) > schema.max_input:
         return f"has {len(step.inputs)} inputs"
     allowed = {item.type_param_str: item.allowed_type_strs for item in schema.type_constraints}
-    for formal, value in (
-        *zip(schema.inputs, step.inputs),
-        *zip(schema.outputs, step.twin.outputs),
-    ):
+    slots = [*zip(schema.inputs, step.inputs), *zip(schema.outputs, step.twin.outputs)]
+    for formal, value in slots:
         dtype = facts.dtype(value) if isinstance(value, ir.Value) else None
-        if dtype and f"tensor({dtype.name.lower()})" not in allowed.get(
-            formal.type_str, [formal.type_str]
-        ):
+        types = allowed.get(formal.type_str, [formal.type_str])
+        if dtype and f"tensor({dtype.name.lower()})" not in types:
             return f"works on {dtype.name.lower()}"
     return None
