@@ -47,7 +47,7 @@ class Costs:
         return self._target.cost(step.op_type, made.dtype, made.shape)
 
     def saving(self, patch: Patch) -> float:
-        removed = dying(patch.results, patch.inputs(), self._facts)
+        removed = removed_by(patch, self._facts)
         return sum(map(self.of_node, removed)) - self.of_steps(patch.steps())
 
 
@@ -59,10 +59,15 @@ def _is_tiny(step: Step) -> bool:
     return step.op_type == "Shape" or (step.op_type == "Slice" and step.twin is None)
 
 
+def removed_by(patch: Patch, facts: Facts) -> list[ir.Node]:
+    return dying(patch.results, patch.inputs(), facts)
+
+
 def dying(replaced: Iterable[ir.Value], kept: Iterable[ir.Value], facts: Facts) -> list[ir.Node]:
     """The nodes on activations that nothing needs once some values are replaced."""
-    needed = set(kept)
-    found = dict.fromkeys(node for value in replaced if (node := value.producer()) is not None)
+    needed = set(map(facts.current, kept))
+    producers = (facts.current(value).producer() for value in replaced)
+    found = dict.fromkeys(node for node in producers if node is not None)
     lost: Counter[ir.Value] = Counter()
     pending = list(found)
     while pending:

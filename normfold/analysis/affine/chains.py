@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import reduce
+from itertools import takewhile
 
 import numpy as np
 import onnx_ir as ir
@@ -57,8 +58,8 @@ class ChannelAffine:
     def runs_along(self, axis: int) -> bool:
         return self.axis in (None, axis)
 
-    def part(self, start: int, stop: int) -> "ChannelAffine":
-        return self.picked(slice(start, stop))
+    def fits(self, axis: int, channels: int) -> bool:
+        return self.runs_along(axis) and self.scale.size in (1, channels)
 
     def picked(self, channels: Array | slice) -> "ChannelAffine":
         return ChannelAffine.of(self.scale[channels], self.shift[channels], self.axis)
@@ -89,9 +90,10 @@ class ChannelAffine:
         own = np.abs(self.shift * later.scale).max()
         return bool(0 < np.abs(later.shift).max() * _SWALLOWING_RATIO < own)
 
-    def broadcastable(self, vector: Array) -> Array:
-        """One of the two vectors, shaped to broadcast over the tensor."""
-        return vector.reshape(() if self.axis is None else (-1, *[1] * (-self.axis - 1)))
+    def broadcastable(self) -> tuple[Array, Array]:
+        """The scale and the shift, shaped to broadcast over the tensor."""
+        shape = () if self.axis is None else (-1, *[1] * (-self.axis - 1))
+        return self.scale.reshape(shape), self.shift.reshape(shape)
 
 
 IDENTITY = ChannelAffine.of(1.0, 0.0, None)
@@ -121,6 +123,12 @@ class Chain:
         affine = reduce(lambda a, b: a and b and a.then(b), affines)
         return cls(links, links[0].input, links[-1].node.outputs[0], affine) if affine else None
 
+    def scalar_end(self, *, first: bool) -> "Chain | None":
+        """The links at its first or its last end that treat all channels alike."""
+        step = 1 if first else -1
+        links = list(takewhile(lambda link: link.affine.axis is None, self.links[::step]))
+        return Chain.of(links[::step]) if links else None
+
     @property
     def is_like_a_norm(self) -> bool:
         affine = self.affine
@@ -142,10 +150,8 @@ def link(node: ir.Node | None, facts: Facts) -> Link | None:
     if node.op_type == "BatchNormalization":
         return None if nodes.is_training(node) else _batch_norm(node, facts)
     if node.op_type == "Neg":
-        is_float = facts.dtype(node.outputs[0]) in tensors.FLOAT_TYPES
-        return (
-            Link(node, nodes.operand(node), ChannelAffine.of(-1.0, 0.0, None)) if is_float else None
-        )
+        negation = Link(node, nodes.operand(node), ChannelAffine.of(-1.0, 0.0, None))
+        return negation if facts.dtype(node.outputs[0]) in tensors.FLOAT_TYPES else None
     first = nodes.operand(node)
     side = 0 if facts.is_constant(first) or facts.unexpanded(first) is not None else 1
     x, other = nodes.operand(node, 1 - side), nodes.operand(node, side)
@@ -171,8 +177,10 @@ def link(node: ir.Node | None, facts: Facts) -> Link | None:
     match node.op_type:
         case "Add":
             affine = ChannelAffine.of(1.0, vector, axis)
+        case "Sub" if side == 1:
+            affine = ChannelAffine.of(1.0, -vector, axis)
         case "Sub":
-            affine = ChannelAffine.of(*((1.0, -vector) if side else (-1.0, vector)), axis)
+            affine = ChannelAffine.of(-1.0, vector, axis)
         case "Mul":
             affine = ChannelAffine.of(vector, 0.0, axis)
         case _:

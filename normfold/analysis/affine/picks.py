@@ -28,9 +28,7 @@ class Picks:
     def widened(self, part: ir.Value, affine: ChannelAffine) -> ChannelAffine | None:
         """An affine of a part as one of the whole; None if that would change another part."""
         channels = self.parts.get(part)
-        if channels is None or not affine.runs_along(self.axis):
-            return None
-        if affine.scale.size not in (1, channels.size):
+        if channels is None or not affine.fits(self.axis, channels.size):
             return None
         if (((affine.scale != 1) | (affine.shift != 0)) & (self.takers[channels] > 1)).any():
             return None
@@ -93,12 +91,12 @@ def picks_of(whole: ir.Value, axis: int, facts: Facts) -> Picks | None:
 def _taken_by_each(value: ir.Value, axis: int, facts: Facts) -> dict[ir.Node, Array]:
     """The channels that each reader takes; nothing if the value is also needed as a whole."""
     found = {}
-    for node in () if value.is_graph_output() else nodes.readers(value):
+    for node in nodes.readers(value):
         is_own = node.graph is value.graph and node.inputs[0] is value
         if not is_own or (taken := _taken(node, axis, facts)) is None:
             return {}
         found[node] = taken
-    return found
+    return {} if value.is_graph_output() else found
 
 
 def _taken(node: ir.Node, axis: int, facts: Facts) -> Array | None:

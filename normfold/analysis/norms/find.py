@@ -42,15 +42,16 @@ class Head:
     layout: Layout
     scale: Polynomial
     shift: Polynomial
+    deviation: Deviation
 
 
 @dataclass
 class Norm:
-    """`heads` is a chain, each computed from the one before; `views` starts furthest upstream."""
+    """A set of elements that share statistics, with the values that go in and come out."""
 
     anchor: ir.Node
-    views: list[View]
-    heads: list[Head]
+    views: list[View]  # The first is furthest upstream.
+    heads: list[Head]  # Each is computed from the one before.
     reduced: frozenset[layouts.Factor]
     centred: bool
     epsilon: float
@@ -59,6 +60,11 @@ class Norm:
     squares_in_float16: bool
     # Columns of the mean (1) and the reciprocal deviation (2), by LayerNormalization's outputs.
     statistics: dict[int, list[View]] = field(default_factory=dict)
+
+    @property
+    def is_one_op(self) -> bool:
+        """Whether its statistics come from a fused op already."""
+        return self.anchor.op_type in nodes.FUSED_NORMS
 
     def is_reduced(self, axis: Axis) -> bool:
         return bool(axis) and self.reduced.issuperset(axis)
@@ -136,18 +142,16 @@ def _no_norm(root: ir.Value, facts: Facts) -> Refusal:
 
 
 def _is_divisor(anchor: ir.Node) -> bool:
-    if anchor.op_type == "Pow":
-        return True
-    uses = anchor.outputs[0].uses() if anchor.op_type in ("Sqrt", "ReduceL2") else ()
-    return any((nodes.op(node), index) in (("Div", 1), ("Reciprocal", 0)) for node, index in uses)
+    if anchor.op_type not in ("Sqrt", "ReduceL2"):
+        return anchor.op_type == "Pow"
+    uses = {(nodes.op(node), index) for node, index in anchor.outputs[0].uses()}
+    return ("Div", 1) in uses or ("Reciprocal", 0) in uses
 
 
 def _algebra(root: ir.Value, facts: Facts) -> Algebra:
-    shape = facts.shape(root)
-    # The last axis is the last axis at any rank.
-    return Algebra(
-        root, dims.fresh_shape(_STAND_IN_RANK) if shape is None else shape, facts, TRANSFERS
-    )
+    if (shape := facts.shape(root)) is None:
+        shape = dims.fresh_shape(_STAND_IN_RANK)
+    return Algebra(root, shape, facts, TRANSFERS)
 
 
 def _holds_at_any_rank(algebra: Algebra) -> bool:
@@ -174,8 +178,8 @@ def _norms(anchor: ir.Node, root: ir.Value, algebra: Algebra) -> list[Norm]:
         value = pending.pop()
         if (term := algebra.term(value)) is None:
             continue
-        if found := _as_head(value, term, root, algebra):
-            chains.append((found[0], _chain(found[1], found[0], root, algebra)))
+        if first := _as_head(value, term, root, algebra):
+            chains.append(_chain(first, root, algebra))
             continue
         following = [n.outputs[0] for n in nodes.readers(value) if nodes.op(n) in TRANSFERS]
         pending += [item for item in reversed(following) if item not in seen]
@@ -189,7 +193,7 @@ def _norms(anchor: ir.Node, root: ir.Value, algebra: Algebra) -> list[Norm]:
         if term and term.polynomial is poly.INPUT and not term.mark and not term.half_reduced
         if tensors.holds(facts.dtype(value), facts.dtype(root)) and _is_whole(term, root, algebra)
     ]
-    for head in (head for _, heads in chains for head in heads):
+    for head in (head for heads in chains for head in heads):
         head.layout = layouts.resolved(head.layout)
     in_float16 = any(
         term and poly.monomial((poly.CENTRED, 2)) in term.polynomial
@@ -203,13 +207,13 @@ def _norms(anchor: ir.Node, root: ir.Value, algebra: Algebra) -> list[Norm]:
             views,
             heads,
             reduced,
-            *deviation,
+            *heads[0].deviation,
             algebra.assumed,
             rank_is_known,
             in_float16,
-            _statistics(deviation, algebra),
+            _statistics(heads[0].deviation, algebra),
         )
-        for deviation, heads in chains
+        for heads in chains
         if views
     ]
 
@@ -225,7 +229,7 @@ def _statistics(deviation: Deviation, algebra: Algebra) -> dict[int, list[View]]
     }
 
 
-def _chain(first: Head, deviation: Deviation, root: ir.Value, algebra: Algebra) -> list[Head]:
+def _chain(first: Head, root: ir.Value, algebra: Algebra) -> list[Head]:
     facts, heads = algebra.facts, [first]
     while len(heads) < _MAX_HEADS and (node := nodes.sole_reader(heads[-1].value)) is not None:
         value, last = node.outputs[0], heads[-1]
@@ -236,14 +240,12 @@ def _chain(first: Head, deviation: Deviation, root: ir.Value, algebra: Algebra) 
             not facts.is_activation(item) or _could_be_weight(item, facts) for item in others
         ):
             break
-        term = (
-            algebra.term(value)
-            if tensors.holds(facts.dtype(last.value), facts.dtype(value))
-            else None
-        )
-        if not term or not (found := _as_head(value, term, root, algebra)) or found[0] != deviation:
+        is_no_wider = tensors.holds(facts.dtype(last.value), facts.dtype(value))
+        term = algebra.term(value) if is_no_wider else None
+        head = _as_head(value, term, root, algebra) if term else None
+        if head is None or head.deviation != first.deviation:
             break
-        heads.append(found[1])
+        heads.append(head)
     return heads
 
 
@@ -257,14 +259,10 @@ def _is_whole(term: Term, root: ir.Value, algebra: Algebra) -> bool:
     """Whether the term has each element of x exactly once."""
     origin = algebra.terms[root]
     assert origin is not None
-    return term.layout == origin.layout or set(layouts.flat(term.layout)) == set(
-        layouts.flat(origin.layout)
-    )
+    return set(layouts.flat(term.layout)) == set(layouts.flat(origin.layout))
 
 
-def _as_head(
-    value: ir.Value, term: Term, root: ir.Value, algebra: Algebra
-) -> tuple[Deviation, Head] | None:
+def _as_head(value: ir.Value, term: Term, root: ir.Value, algebra: Algebra) -> Head | None:
     deviations = [a for a in poly.atoms(term.polynomial) if isinstance(a, Deviation)]
     if len(deviations) != 1 or term.mark or term.half_reduced:
         return None
@@ -280,4 +278,4 @@ def _as_head(
     balanced = algebra.arithmetic.equal(parts[mean], {} if deviation.centred else scale)
     if not (scale and balanced and _is_whole(term, root, algebra)):
         return None
-    return deviation, Head(value, term.layout, scale, parts[poly.ONE])
+    return Head(value, term.layout, scale, parts[poly.ONE], deviation)

@@ -24,10 +24,12 @@ OfInput: TypeAlias = Callable[[ir.Node, Operand, ChannelAffine, Facts], tuple[Ma
 
 def plain(x: Operand, affine: ChannelAffine, dtype: ir.DataType) -> Operand:
     """The affine as a Mul and an Add, or as much of that as it needs."""
-    if not (part := affine.scale_only()).is_identity:
-        x = make("Mul", x, weights.rounded_scale(part.broadcastable(part.scale), dtype))
-    if not (part := affine.shift_only()).is_identity:
-        x = make("Add", x, weights.rounded(part.broadcastable(part.shift), dtype))
+    if affine.scales:
+        scale, _ = affine.scale_only().broadcastable()
+        x = make("Mul", x, weights.rounded_scale(scale, dtype))
+    if affine.shifts:
+        _, shift = affine.shift_only().broadcastable()
+        x = make("Add", x, weights.rounded(shift, dtype))
     return x
 
 
@@ -39,7 +41,7 @@ def float_type(value: ir.Value, facts: Facts) -> ir.DataType:
 
 
 def _require_axis(affine: ChannelAffine, axis: int, length: int, node: ir.Node) -> None:
-    if not affine.runs_along(axis) or affine.scale.size not in (1, length):
+    if not affine.fits(axis, length):
         raise Refusal(
             Reason.NOT_PER_CHANNEL, f"it does not run along the channels of the {node.op_type}"
         )
@@ -152,7 +154,7 @@ def _gemm(node: ir.Node, changes: dict[int, Operand], affine: ChannelAffine, fac
     if not affine.shifts and (given is None or not affine.scales):
         return Made(copy_of(node, changes))
     old = weights.exact(given, facts) * nodes.attribute(node, "beta", 1.0)
-    scale, shift = affine.broadcastable(affine.scale), affine.broadcastable(affine.shift)
+    scale, shift = affine.broadcastable()
     if any(a != b and 1 not in (a, b) for a, b in zip(old.shape[::-1], scale.shape[::-1])):
         raise Refusal(Reason.NOT_PER_CHANNEL, "the Gemm's bias does not fit its weight")
     bias = weights.rounded(np.atleast_1d(old * scale + shift), float_type(node.outputs[0], facts))
@@ -194,7 +196,7 @@ def _norm_output(norm: ir.Node, affine: ChannelAffine, facts: Facts) -> Operand:
     else:
         axis = affine.axis if affine.axis is not None and gain.ndim >= -affine.axis else 0
         _require_axis(affine, axis, gain.shape[axis] if gain.ndim else 1, norm)
-        scale, shift = affine.broadcastable(affine.scale), affine.broadcastable(affine.shift)
+        scale, shift = affine.broadcastable()
     changes: dict[int, Operand] = {}
     if affine.scales:
         changes[1] = weights.rounded_scale(gain * scale, dtype)

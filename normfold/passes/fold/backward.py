@@ -24,9 +24,10 @@ _JOINS = ("Add", "Sub", "Sum", "Mul", "Mean", "Max", "Min")
 
 
 class Backward:
-    """With `together`, chains on the other parts of a Split or a sliced tensor come along.
+    """Carries one affine upstream, and builds the nodes that take it in.
 
-    Taking n of them one by one would rewrite all the parts and the weights n times.
+    With `together`, chains on the other parts of a Split or a sliced tensor come along. Taking n
+    of them one by one would rewrite all the parts and the weights n times.
     """
 
     def __init__(
@@ -42,7 +43,7 @@ class Backward:
         if affine.is_identity:
             return value
         if (array := facts.small(value)) is not None:
-            scale, shift = affine.broadcastable(affine.scale), affine.broadcastable(affine.shift)
+            scale, shift = affine.broadcastable()
             return weights.rounded(array * scale + shift, absorb.float_type(value, facts))
         if node is not None and nodes.sole_reader(value) is None:
             if nodes.op(node) not in absorb.OF_OUTPUT:
@@ -95,7 +96,7 @@ class Backward:
         made = {whole: self._into_producer(whole, found.joined(affines), hops)}
         for node in found.pickers:
             made[node.outputs[0]] = copies([node], made[nodes.operand(node)])
-        self._replace_parts({v: made[v] for v in found.parts if v is not part}, others)
+        self._replace_parts({value: made[value] for value in found.parts}, part, others)
         return made[part]
 
     def _picked_companions(
@@ -122,10 +123,11 @@ class Backward:
 
     def _concat(self, node: ir.Node, affine: ChannelAffine, hops: int) -> Operand:
         inputs, self._together = _distinct_operands(node), False  # The paths might meet again.
-        parts = [affine] * len(inputs)
-        if affine.axis is not None and affine.axis == joining_axis(node, self._facts):
-            parts = [affine.part(*span) for span in spans(inputs, affine.axis, self._facts)]
-        changed = [self.carry(value, part, hops) for value, part in zip(inputs, parts)]
+        return self._into_each(node, divided(affine, node, inputs, self._facts), hops)
+
+    def _into_each(self, node: ir.Node, affines: list[ChannelAffine], hops: int) -> Operand:
+        pairs = zip(nodes.operands(node), affines)
+        changed = [self.carry(value, affine, hops) for value, affine in pairs]
         return Made(copy_of(node, dict(enumerate(changed))))
 
     def _split(self, node: ir.Node, value: ir.Value, affine: ChannelAffine, hops: int) -> Operand:
@@ -139,9 +141,7 @@ class Backward:
         parts = {value: affine} | {part: item.affine for part, item in found.items()}
         whole = widened(parts, list(node.outputs), axis, self._facts)
         step = copy_of(node, {0: self.carry(nodes.operand(node), whole, hops)})
-        self._replace_parts(
-            {v: new for v, new in outputs_of(step).items() if v is not value}, found
-        )
+        self._replace_parts(outputs_of(step), value, found)
         return Made(step, value.index() or 0)
 
     def _companions_after(self, parts: list[ir.Value]) -> dict[ir.Value, Companion]:
@@ -149,12 +149,12 @@ class Backward:
         return {part: item for part, item in found if item is not None}
 
     def _replace_parts(
-        self, made: dict[ir.Value, Operand], folded: dict[ir.Value, Companion]
+        self, made: dict[ir.Value, Operand], own: ir.Value, folded: dict[ir.Value, Companion]
     ) -> None:
         for part, new in made.items():
             if item := folded.get(part):
                 self.side_results[item.chain.output] = copies(item.between, new)
-            else:
+            elif part is not own:
                 self.side_results[part] = new
 
     def _branches(self, node: ir.Node, affine: ChannelAffine, hops: int) -> Operand:
@@ -166,9 +166,7 @@ class Backward:
         if node.op_type in ("Mean", "Max", "Min"):  # These need all of it in every branch.
             if node.op_type != "Mean" and not (affine.scale > 0).all():
                 raise refusal
-            return Made(
-                copy_of(node, {i: self.carry(v, affine, hops) for i, v in enumerate(inputs)})
-            )
+            return self._into_each(node, [affine] * len(inputs), hops)
         # With a scale in every branch, trying each for the shift would take exponential time.
         for chosen in range(len(inputs) if is_product or not affine.scales else 1):
             parts = [IDENTITY if is_product else affine.scale_only()] * len(inputs)
@@ -176,8 +174,7 @@ class Backward:
             parts[chosen] = ChannelAffine(affine.scale, sign * affine.shift, affine.axis)
             before = dict(self.side_results)
             try:
-                changed = [self.carry(value, part, hops) for value, part in zip(inputs, parts)]
-                return Made(copy_of(node, dict(enumerate(changed))))
+                return self._into_each(node, parts, hops)
             except Refusal:
                 self.side_results = before
         raise refusal
@@ -204,12 +201,21 @@ def joining_axis(node: ir.Node, facts: Facts) -> int:
     return int(nodes.attribute(node, "axis", 0)) % rank - rank
 
 
-def spans(parts: list[ir.Value], axis: int, facts: Facts) -> list[tuple[int, int]]:
+def divided(
+    affine: ChannelAffine, node: ir.Node, parts: list[ir.Value], facts: Facts
+) -> list[ChannelAffine]:
+    """An affine of the whole of a Concat or a Split, as one for each of its parts."""
+    if affine.axis is None or affine.axis != joining_axis(node, facts):
+        return [affine] * len(parts)
+    return [affine.picked(span) for span in _spans(parts, affine.axis, facts)]
+
+
+def _spans(parts: list[ir.Value], axis: int, facts: Facts) -> list[slice]:
     shapes = [facts.shape(part) or () for part in parts]
     lengths = dims.static(shape[axis] if len(shape) >= -axis else dims.fresh() for shape in shapes)
     if lengths is None or 0 in lengths:
         raise crossings.blocked_by(None)
-    return list(itertools.pairwise([0, *itertools.accumulate(lengths)]))
+    return [slice(*ends) for ends in itertools.pairwise([0, *itertools.accumulate(lengths)])]
 
 
 def widened(
@@ -218,11 +224,11 @@ def widened(
     """The affines of some parts, as an affine of the whole that leaves the other parts alone."""
     if not all(affine.runs_along(axis) for affine in own.values()):
         raise crossings.blocked_by(None)
-    bounds = spans(parts, axis, facts)
-    scale, shift = np.ones(bounds[-1][1]), np.zeros(bounds[-1][1])
-    for part, (start, stop) in zip(parts, bounds):
+    spans = _spans(parts, axis, facts)
+    scale, shift = np.ones(spans[-1].stop), np.zeros(spans[-1].stop)
+    for part, span in zip(parts, spans):
         if part in own:
-            scale[start:stop], shift[start:stop] = own[part].scale, own[part].shift
+            scale[span], shift[span] = own[part].scale, own[part].shift
     return ChannelAffine.of(scale, shift, axis)
 
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 import onnx_ir as ir
@@ -32,20 +32,11 @@ _OF_A_BORDER = frames.VIEWS | {"Pad", "Gather"}
 
 @dataclass(eq=False)
 class _Term:
-    """`scale` times `value`. `path` has the linear nodes behind it, each with its input."""
+    """One term of a sum: `scale` times `value`."""
 
     value: ir.Value
     scale: ChannelAffine
-    path: list[tuple[ir.Node, ir.Value]]
-
-    def nodes_from(self, source: ir.Value) -> list[ir.Node] | None:
-        """In the order in which they run; None if the branch does not start there."""
-        inputs = [self.value, *(value for _, value in self.path)]
-        return (
-            [node for node, _ in self.path[: inputs.index(source)]][::-1]
-            if source in inputs
-            else None
-        )
+    paths: dict[ir.Value, list[ir.Node]]  # From each value that it is a linear map of, in order.
 
 
 @dataclass
@@ -63,7 +54,7 @@ def merge_branches(context: Context) -> Iterator[Job]:
     def merge(tree: _Sum, sites: list[Site]) -> Proposal | None:
         if (patch := tree.merged()) is None:
             return None
-        dying = dict.fromkeys([*cost.dying(patch.results, patch.inputs(), facts), *tree.absorbed])
+        dying = dict.fromkeys([*cost.removed_by(patch, facts), *tree.absorbed])
         sites += [site for node in dying for site in folding.sites.get(node, ())]
         sites.append(context.findings.site("Branches", tree.output, shared=False))
         return Proposal([patch], "folded", patch.steps()[0].op_type)
@@ -142,62 +133,51 @@ class _Sum:
         while total and (link := chains.quiet_link(self._inner(inner), self._facts)):
             total, inner = link.affine.then(total), link.input
         node = self._inner(inner)
-        if (
-            total
-            and node
-            and _is_sum(node, self._facts)
-            and len(self._terms) + len(self._shifts) < _MAX_TERMS
-        ):
+        has_room = len(self._terms) + len(self._shifts) < _MAX_TERMS
+        if total and node and _is_sum(node, self._facts) and has_room:
             self._shifts.append(total.shift_only())
             self._add_operands(node, total.scale_only())
             return
-        path, current = list[tuple[ir.Node, ir.Value]](), value
-        while (node := self._maker(current)) and len(path) < _MAX_DEPTH:
+        paths, current = {value: list[ir.Node]()}, value
+        while (node := self._maker(current)) and len(paths) <= _MAX_DEPTH:
             if (source := layers.source(node, self._facts)) is None:
                 break
-            path.append((node, current := source))
-        self._terms.append(_Term(value, scale, path))
+            paths[source], current = [node, *paths[current]], source
+        self._terms.append(_Term(value, scale, paths))
 
     def merged(self) -> Patch | None:
         """With each group of branches that is less work as one; None if there is none."""
         rest, results = list(self._terms), list[Operand]()
         shifts = [shift for shift in self._shifts if shift.shifts]
-        starts = Counter(v for t in rest for v in {t.value: 0, **{v: 0 for _, v in t.path}})
+        starts = Counter(source for term in rest for source in term.paths)
         for source in (value for value, count in starts.items() if count > 1):
             while found := self._best(source, rest):
                 kernel, used = found
                 axis = -1 - len(kernel.window.offsets)
-                own = [
-                    s
-                    for s in shifts
-                    if s.runs_along(axis) and s.shift.size in (1, kernel.bias.size)
-                ]
+                own = [shift for shift in shifts if shift.fits(axis, kernel.bias.size)]
                 shifts = [shift for shift in shifts if all(shift is not item for item in own)]
+                bias = sum((shift.shift for shift in own), kernel.bias)
                 try:
-                    results.append(
-                        self._layer(source, kernel, sum((s.shift for s in own), kernel.bias))
-                    )
+                    results.append(self._layer(source, kernel, bias))
                 except Refusal as refusal:  # Its type does not hold the weight.
                     self.refusals[used[0]] = refusal
                     return None
                 for term in used:
-                    self.absorbed += term.nodes_from(source) or ()
+                    self.absorbed += term.paths[source]
                     self.refusals.pop(term, None)
                 rest = [term for term in rest if term not in used]
         if not results:
             return None
         dtype = absorb.float_type(self.output, self._facts)
         results += (absorb.plain(term.value, term.scale, dtype) for term in rest)
-        total = results[0]
-        for other in results[1:]:
-            total = make("Add", total, other)
+        total = reduce(partial(make, "Add"), results)
         for shift in shifts:
             total = absorb.plain(total, shift, dtype)
         return Patch({self.output: total})
 
     def _best(self, source: ir.Value, terms: list[_Term]) -> tuple[Kernel, list[_Term]] | None:
         """The largest branch, with every other that it takes in for less than that one costs."""
-        paths = {term: path for term in terms if (path := term.nodes_from(source)) is not None}
+        paths = {term: term.paths[source] for term in terms if source in term.paths}
         kinds = {node.op_type for path in paths.values() for node in path}
         shape = self._facts.shape(source) or ()
         rank = 0 if kinds & layers.DENSE else len(shape) - 2
@@ -249,7 +229,7 @@ class _Sum:
             return None
         (kernel, work), scale = found, term.scale
         outputs = kernel.window.outputs
-        if not scale.runs_along(-1 - rank) or scale.scale.size not in (1, outputs):
+        if not scale.fits(-1 - rank, outputs):
             return None
         scaled = Kernel.diagonal(scale.scale, np.zeros(1), outputs, rank).after(kernel)
         return _Branch(term, scaled, work or outputs * self._price("Mul", ()))

@@ -13,7 +13,7 @@ from normfold.graph.facts.facts import Facts
 from normfold.graph.patch import Made, Operand, copy_of
 from normfold.io import tensors
 from normfold.passes.fold import absorb
-from normfold.passes.fold.backward import MAX_HOPS, copies, joining_axis, spans, widened
+from normfold.passes.fold.backward import MAX_HOPS, copies, divided, joining_axis, widened
 from normfold.remarks import Reason, Refusal
 
 Take: TypeAlias = Callable[[Chain], tuple[Operand, ChannelAffine] | None]
@@ -27,10 +27,11 @@ def max_shift(dtype: ir.DataType | None) -> float:
 
 
 class Forward:
-    """With `take`, chains on the other parts of a Concat come along.
+    """Carries one affine downstream, and builds the nodes that take it in.
 
-    Taking n of them one by one would rewrite the Concat and its weights n times. `dead_ends`
-    remembers where an affine of some kind was refused, so that the n do not all try again.
+    With `take`, chains on the other parts of a Concat come along. Taking n of them one by one would
+    rewrite the Concat and its weights n times. `dead_ends` remembers where an affine of some kind
+    was refused, so that the n do not all try again.
     """
 
     def __init__(
@@ -90,8 +91,8 @@ class Forward:
         if is_first and kind in self._dead_ends:
             raise self._dead_ends[kind].with_traceback(None)
         parts, inputs = {value: affine}, {value: x}
-        for other in dict.fromkeys(nodes.operands(node)) if is_first else ():
-            if other is value or self._take is None:
+        for other in dict.fromkeys(nodes.operands(node)):
+            if other is value or self._take is None or not is_first:
                 continue
             chain = chains.chain_before(other, facts, self._barriers)
             if chain and chain.affine.runs_along(axis) and (taken := self._take(chain)):
@@ -108,9 +109,7 @@ class Forward:
 
     def _split(self, node: ir.Node, x: Operand, affine: ChannelAffine, hops: int) -> None:
         step, outputs = copy_of(node, {0: x}), list(node.outputs)
-        parts = [affine] * len(outputs)
-        if affine.axis is not None and affine.axis == joining_axis(node, self._facts):
-            parts = [affine.part(*span) for span in spans(outputs, affine.axis, self._facts)]
+        parts = divided(affine, node, outputs, self._facts)
         for index, (output, part) in enumerate(zip(outputs, parts)):
             if part.is_identity:
                 self.results[output] = Made(step, index)

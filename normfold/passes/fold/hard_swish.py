@@ -4,11 +4,9 @@ onnxruntime runs those in its blocked layout, and an Add of a constant outside i
 never written as HardSigmoid and Mul, which OpenVINO runs slowly.
 """
 
-import itertools
 import math
 from collections.abc import Iterator
 from functools import partial
-from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -16,7 +14,7 @@ from normfold.analysis.affine import chains
 from normfold.analysis.affine.chains import ChannelAffine
 from normfold.graph import nodes
 from normfold.graph.facts.facts import Facts
-from normfold.graph.patch import Made, Operand, Patch, copy_of, make
+from normfold.graph.patch import Made, Patch, copy_of, make
 from normfold.passes.fold import absorb
 from normfold.passes.fold.jobs import Folding
 from normfold.passes.jobs import Context, Job, Proposal
@@ -28,27 +26,25 @@ _MAX_OFFSET = 16  # A larger one would cancel against a·x only after that is ro
 _SPELLINGS = {"Clip": Pattern.CLIPPED_AFFINE, "HardSigmoid": Pattern.GATED_INPUT}
 
 
-class _Match(NamedTuple):
-    """A patch, and the op that it writes."""
-
-    patch: Patch
-    op_type: str
-
-
 def fuse_hard_activations(context: Context) -> Iterator[Job]:
     barriers = context.shared(Folding).barriers
     for node in context.walk("Folding", partial(_is_wanted, context=context)):
-        found = _match(node, context.facts, barriers)
-        if found and (found.op_type != "HardSwish" or context.facts.opset >= HARD_SWISH_OPSET):
+        if (patch := _match(node, context.facts, barriers)) is None:
+            continue
+        if _written(patch) != "HardSwish" or context.facts.opset >= HARD_SWISH_OPSET:
             site = context.findings.site("Activation", node.outputs[0])
-            yield Job(partial(Proposal, [found.patch], "fused", found.op_type), [site])
+            yield Job(partial(Proposal, [patch], "fused", _written(patch)), [site])
 
 
 def has_hard_swish(context: Context) -> bool:
     wanted = (node for node in context.nodes() if _is_wanted(node, context))
     matches = (_match(node, context.facts, set()) for node in wanted)
     is_on = "fold" not in context.recipe.skip
-    return is_on and any(found and found.op_type == "HardSwish" for found in matches)
+    return is_on and any(patch and _written(patch) == "HardSwish" for patch in matches)
+
+
+def _written(patch: Patch) -> str:
+    return patch.steps()[0].op_type
 
 
 def _is_wanted(node: ir.Node, context: Context) -> bool:
@@ -59,7 +55,7 @@ def _is_wanted(node: ir.Node, context: Context) -> bool:
     return context.costs.of(spelling, x) > context.costs.of("HardSwish", x)
 
 
-def _match(node: ir.Node, facts: Facts, barriers: set[ir.Node]) -> _Match | None:
+def _match(node: ir.Node, facts: Facts, barriers: set[ir.Node]) -> Patch | None:
     return _of_clip(node, facts, barriers) if node.op_type == "Clip" else _of_gate(node, facts)
 
 
@@ -67,30 +63,25 @@ def _is_standard(alpha: float, beta: float) -> bool:
     return math.isclose(alpha, 1 / 6, rel_tol=1e-6) and math.isclose(beta, 0.5, rel_tol=1e-6)
 
 
-def _of_gate(gate: ir.Node, facts: Facts) -> _Match | None:
+def _of_gate(gate: ir.Node, facts: Facts) -> Patch | None:
     """x · HardSigmoid(x, 1/6, 1/2) == HardSwish(x), as torch exports it before opset 14."""
     x, product = nodes.operand(gate), nodes.sole_reader(gate.outputs[0])
     if product is None or nodes.op(product) != "Mul" or x not in product.inputs:
         return None
     is_swish = _is_standard(nodes.attribute(gate, "alpha", 0.2), nodes.attribute(gate, "beta", 0.5))
     if is_swish and facts.dtype(x) == ir.DataType.FLOAT:
-        return _Match(Patch({product.outputs[0]: make("HardSwish", x)}), "HardSwish")
+        return Patch({product.outputs[0]: make("HardSwish", x)})
     return None
 
 
-def _of_clip(clip: ir.Node, facts: Facts, barriers: set[ir.Node]) -> _Match | None:
+def _of_clip(clip: ir.Node, facts: Facts, barriers: set[ir.Node]) -> Patch | None:
     """Clip(a·x + b, 0, h) == h · HardSigmoid(x, a/h, b/h), where the next affine takes the h."""
-    before, (low, high) = (
-        chains.chain_before(nodes.operand(clip), facts, barriers),
-        facts.clip_bounds(clip),
-    )
-    if before is None or low != 0 or high is None or not 0 < high < _MAX_HEIGHT:
+    low, high = facts.clip_bounds(clip)
+    if low != 0 or high is None or not 0 < high < _MAX_HEIGHT:
         return None
+    chain = chains.chain_before(nodes.operand(clip), facts, barriers)
     # What runs along the channels is the fold's to take, into the layer before.
-    scalars = list(
-        itertools.takewhile(lambda link: link.affine.axis is None, reversed(before.links))
-    )
-    before = chains.Chain.of(scalars[::-1]) if scalars else None
+    before = chain.scalar_end(first=False) if chain else None
     if before is None or facts.dtype(before.input) != ir.DataType.FLOAT:
         return None
     x, node = before.input, nodes.sole_reader(clip.outputs[0])
@@ -104,23 +95,14 @@ def _of_clip(clip: ir.Node, facts: Facts, barriers: set[ir.Node]) -> _Match | No
     if abs(beta) > _MAX_OFFSET:
         return None
     end, last = after.node.outputs[0], nodes.sole_reader(after.node.outputs[0])
-    if (
-        product is None
-        and last is not None
-        and nodes.op(last) == "Mul"
-        and not rest.shifts
-        and rest.axis is None
-        and x in last.inputs
-    ):
+    may_gate = product is None and not rest.shifts and rest.axis is None
+    if may_gate and last is not None and nodes.op(last) == "Mul" and x in last.inputs:
         product, end = last, last.outputs[0]
     if product is not None and product.inputs[0] is product.inputs[1]:
         return None
-    if product is not None and x in product.inputs and _is_standard(alpha, beta):
-        return _Match(
-            Patch({end: absorb.plain(make("HardSwish", x), rest, ir.DataType.FLOAT)}), "HardSwish"
-        )
-    y: Operand = make("HardSigmoid", x, alpha=alpha, beta=beta)
-    if product is not None:
+    is_swish = product is not None and x in product.inputs and _is_standard(alpha, beta)
+    y = make("HardSwish", x) if is_swish else make("HardSigmoid", x, alpha=alpha, beta=beta)
+    if product is not None and not is_swish:
         own = 0 if product.inputs[0] in (clip.outputs[0], after.node.outputs[0]) else 1
         y = Made(copy_of(product, {own: y}))
-    return _Match(Patch({end: absorb.plain(y, rest, ir.DataType.FLOAT)}), "HardSigmoid")
+    return Patch({end: absorb.plain(y, rest, ir.DataType.FLOAT)})

@@ -81,11 +81,7 @@ class _Sweep:
         if not any(item in known for item in own) and is_worth_a_line:
             site = self._context.findings.site("Scale/shift", chain.output, shared=False)
             known[own[-1]] = [site]
-        concerned = (
-            own
-            if fold.patch is None
-            else cost.dying(fold.patch.results, fold.patch.inputs(), facts)
-        )
+        concerned = own if fold.patch is None else cost.removed_by(fold.patch, facts)
         self.handled.update(concerned)  # If the patch is refused, theirs would be the same.
         sites[:] = [site for item in concerned for site in known.get(item, ())]
         if fold.patch is None:

@@ -33,7 +33,7 @@ def kernel(node: ir.Node, channels: int, rank: int, facts: Facts) -> Kernel | No
     """For an input of so many channels and spatial axes. Raises `Refusal` for an unfit weight."""
     if link := chains.quiet_link(node, facts):
         affine = link.affine
-        fits = affine.runs_along(-1 - rank) and affine.scale.size in (1, channels)
+        fits = affine.fits(-1 - rank, channels)
         return Kernel.diagonal(affine.scale, affine.shift, channels, rank) if fits else None
     if node.op_type == "Identity":
         return Kernel.identity(channels, rank)
@@ -43,16 +43,13 @@ def kernel(node: ir.Node, channels: int, rank: int, facts: Facts) -> Kernel | No
         return _pool(node, channels, facts)
     stored = nodes.operand(node, 1)
     weights.require_cheap_copy(stored, weights.float_tensor(stored, facts).nbytes, facts)
-    weight, bias = (
-        weights.exact(stored, facts),
-        weights.exact(nodes.optional_operand(node, 2), facts),
-    )
+    weight = weights.exact(stored, facts)
+    bias = weights.exact(nodes.optional_operand(node, 2), facts)
     if weight.ndim != rank + 2:
         return None
     if node.op_type in DENSE:
-        weight = (weight if nodes.attribute(node, "transB") else weight.T) * nodes.attribute(
-            node, "alpha", 1.0
-        )
+        weight = weight if nodes.attribute(node, "transB") else weight.T
+        weight = weight * nodes.attribute(node, "alpha", 1.0)
         bias = bias * nodes.attribute(node, "beta", 1.0)
     groups = nodes.attribute(node, "group", 1)
     window = _window(node, len(weight), channels, groups, weight.shape[2:], facts)
@@ -87,18 +84,12 @@ def _window(
     node: ir.Node, outputs: int, inputs: int, groups: int, sizes: tuple[int, ...], facts: Facts
 ) -> Window | None:
     rank = len(sizes)
-    strides, dilations = (
-        tuple(nodes.attribute(node, name, [1] * rank)) for name in ("strides", "dilations")
-    )
+    strides = tuple(nodes.attribute(node, "strides", [1] * rank))
+    dilations = nodes.attribute(node, "dilations", [1] * rank)
     spans = [(size - 1) * dilation + 1 for size, dilation in zip(sizes, dilations)]
     pads = _pads(node, spans, strides, facts)
-    if (
-        pads is None
-        or min(pads, default=0) < 0
-        or groups < 1
-        or inputs % groups
-        or outputs % groups
-    ):
+    has_whole_groups = groups > 0 and inputs % groups == outputs % groups == 0
+    if pads is None or min(pads, default=0) < 0 or not has_whole_groups:
         return None
     offsets = tuple(
         range(-first, span - first, dilation if span > 1 else 1)
@@ -119,5 +110,5 @@ def _pads(
         return None
     rests = (length % stride or stride for length, stride in zip(lengths or strides, strides))
     totals = [span - rest for span, rest in zip(spans, rests)]
-    halves = [total // 2 for total in totals], [total - total // 2 for total in totals]
-    return [*halves[mode != "SAME_UPPER"], *halves[mode == "SAME_UPPER"]]
+    less, more = [total // 2 for total in totals], [total - total // 2 for total in totals]
+    return less + more if mode == "SAME_UPPER" else more + less

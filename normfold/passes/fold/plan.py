@@ -1,7 +1,6 @@
 """Fold a chain of constant scales and shifts away, or else leave it in its cheapest form."""
 
-import itertools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -29,14 +28,14 @@ _MAX_HALF_OFFSET = 1e2  # Likewise for float16, which ends at 65504.
 
 @dataclass
 class Fold:
-    """`remainder` says why some of the chain is left, if any is."""
+    """What becomes of a chain: its patch, and why some of it is left, if any is."""
 
     patch: Patch | None
     remainder: Refusal | None
 
 
 class Folder:
-    """Serves one sweep over the graph, during which it remembers dead ends."""
+    """Plans the fold of each chain in one sweep over the graph, and remembers dead ends."""
 
     def __init__(self, context: Context, barriers: set[ir.Node]) -> None:
         self._facts, self._costs, self._barriers = context.facts, context.costs, barriers
@@ -60,16 +59,20 @@ class Folder:
         reason = next((r for r in refusals if r.reason is not Reason.NO_LINEAR_NEIGHBOUR), None)
         reason = reason or next(iter(refusals), None)
         reason = reason or Refusal(Reason.NO_FASTER_FORM, "folding it would remove no work")
-        for part, way in self._scalar_ends(chain):
-            if patch := self._first_gain(part, (way,), []):
+        # Scalars at either end can go where the per-channel middle cannot.
+        for is_first, way in ((True, self._backward), (False, self._forward)):
+            part = chain.scalar_end(first=is_first)
+            if part is None or len(part.links) == len(chain.links):
+                continue
+            if patch := self._first_gain(part, [way], []):
                 return Fold(patch, reason)
         ways = [self._scale_forward, self._scale_backward] if self._may_split(chain, reason) else []
         # Other arithmetic that has no linear op to enter stays as its author wrote it.
         ways += [self._cheapest] if chain.is_like_a_norm else []
-        return Fold(self._first_gain(chain, tuple(ways), []), reason)
+        return Fold(self._first_gain(chain, ways, []), reason)
 
     def _first_gain(
-        self, chain: Chain, ways: tuple[Callable[[Chain], Patch], ...], refusals: list[Refusal]
+        self, chain: Chain, ways: Iterable[Callable[[Chain], Patch]], refusals: list[Refusal]
     ) -> Patch | None:
         for way in ways:
             try:
@@ -97,23 +100,12 @@ class Folder:
     def _with_casts(self, chain: Chain) -> Iterator[Chain]:
         """A half-precision tensor that is widened only for the affine, and narrowed after it."""
         before, after = chain.input.producer(), nodes.sole_reader(chain.output)
-        if (
-            before is None
-            or after is None
-            or not {nodes.op(before), nodes.op(after)} <= nodes.CASTS
-        ):
+        if before is None or after is None or {nodes.op(before), nodes.op(after)} - nodes.CASTS:
             return
         x, y, dtype = nodes.operand(before), after.outputs[0], self._facts.dtype
         widens = tensors.holds(dtype(chain.input), dtype(x))
         if widens and dtype(x) == dtype(y) and nodes.sole_reader(chain.input):
             yield replace(chain, input=x, output=y)
-
-    def _scalar_ends(self, chain: Chain) -> Iterator[tuple[Chain, Callable[[Chain], Patch]]]:
-        """Scalars at either end can go where the per-channel middle cannot."""
-        for step, way in ((1, self._backward), (-1, self._forward)):
-            links = list(itertools.takewhile(lambda x: x.affine.axis is None, chain.links[::step]))
-            if 0 < len(links) < len(chain.links) and (part := Chain.of(links[::step])):
-                yield part, way
 
     def _may_split(self, chain: Chain, reason: Refusal) -> bool:
         if not (chain.affine.scales and chain.affine.shifts):

@@ -52,12 +52,7 @@ def choose_opset(context: Context) -> Iterator[Job]:
 
 def _op_types_after(context: Context, plans: list[Plan]) -> set[str]:
     """The ops that the model has once the plans are carried out."""
-    facts = context.facts
-    gone = {
-        node
-        for plan in plans
-        for node in cost.dying(plan.patch.results, plan.patch.inputs(), facts)
-    }
+    gone = {node for plan in plans for node in cost.removed_by(plan.patch, context.facts)}
     added = {step.op_type for plan in plans for step in plan.patch.steps()}
     return added | {nodes.op(node) for node in context.nodes() if node not in gone}
 

@@ -8,16 +8,15 @@ import onnx_ir as ir
 from normfold.analysis import layout as layouts
 from normfold.analysis.norms.find import Head, Norm, View
 from normfold.analysis.norms.polynomial import number
-from normfold.graph import nodes
 from normfold.graph.patch import Operand, Patch, constant, make, mean_over
 from normfold.io import tensors
 from normfold.passes import weights
+from normfold.passes.fold.absorb import float_type
 from normfold.passes.fuse import safeguards
 from normfold.passes.fuse.forms import Form
 from normfold.passes.fuse.parameters import Coefficient, cast, wider
 from normfold.passes.fuse.relayout import relayout
 from normfold.passes.jobs import Context
-from normfold.remarks import Reason, Refusal
 from normfold.targets.rules import UNKNOWN, Call
 from normfold.targets.target import FIRST_OPSET
 
@@ -44,20 +43,20 @@ class Emitter:
 
         scale, shift = self.coefficients(head)
         scale_fits = scale.fits(form.parameters)
-        shift_fits = (
-            scale_fits and form.op_type != "RMSNormalization" and shift.fits(form.parameters)
-        )
+        takes_shift = scale_fits and form.op_type != "RMSNormalization"
+        shift_fits = takes_shift and shift.fits(form.parameters)
         one, zero = (Coefficient(number(n), (), self._facts) for n in (1, 0))
         inside = [scale if scale_fits else one, shift if shift_fits else zero]
         y = self._op(x, view, form, inside, dtype, is_careful)
 
-        outside = [("Mul", scale)] * (not scale_fits)
-        outside += [("Add", shift)] * (not shift_fits and not shift.is_always(0))
-        constants = all(item.constant is not None for _, item in outside)
+        outside = {} if scale_fits else {"Mul": scale}
+        if not shift_fits and not shift.is_always(0):
+            outside["Add"] = shift
+        constants = all(item.constant is not None for item in outside.values())
         is_reordered = layouts.flat(form.stage) != layouts.flat(head.layout)
         stage = form.stage if outside and constants and is_reordered else head.layout
         y = lay_out(y, form.layout, stage)
-        for kind, item in outside:
+        for kind, item in outside.items():
             y = make(kind, y, item.as_operand(stage, dtype))
         return lay_out(cast(y, dtype, result), stage, head.layout)
 
@@ -77,7 +76,7 @@ class Emitter:
     def must_take_empty_sets(self) -> bool:
         """Primitives do, and a norm that is one op already does not."""
         may_be_empty = self._facts.may_be_zero(layouts.size(self.norm.reduced))
-        return may_be_empty and self.norm.anchor.op_type not in nodes.FUSED_NORMS
+        return may_be_empty and not self.norm.is_one_op
 
     def _needs_centring(self, form: Form) -> bool:
         return self.may_be_far_from_zero and form.op_type in self._target.unstable_ops
@@ -147,10 +146,7 @@ class Emitter:
         return cast(y, dtype, result)
 
     def type_of(self, value: ir.Value) -> ir.DataType:
-        dtype = self._facts.dtype(value)
-        if dtype is None or dtype not in tensors.FLOAT_TYPES:
-            raise Refusal(Reason.SHAPE_UNKNOWN, f"the type of '{value.name}' cannot be worked out")
-        return dtype
+        return float_type(value, self._facts)
 
     def coefficients(self, head: Head) -> tuple[Coefficient, Coefficient]:
         """The scale and the shift."""

@@ -29,10 +29,9 @@ def _propose(context: Context, planned: Planned) -> Proposal:
     facts, wanted, planner = context.facts, planned.plan, planned.planner
     if "fuse" in context.recipe.skip:  # So the opset was not raised for it either.
         return Proposal([wanted.patch])
+    is_native, is_centred = planner.norm.is_one_op, planner.emitter.may_be_far_from_zero
     # The mean that centres such a norm's input is spelled for the opset of its time.
-    is_current = _still_holds(context, wanted) and not planner.may_be_far_from_zero
-    plan = wanted if is_current else planner.best(facts.opset)
-    is_native = planner.norm.anchor.op_type in nodes.FUSED_NORMS
+    plan = wanted if _still_holds(context, wanted) and not is_centred else planner.best(facts.opset)
     refusal = _why_not(context, wanted) if wanted.opset > facts.opset else None
     # Another op may stand in for a GroupNorm, but a LayerNorm is better left for the runtime.
     if refusal is not None and (plan is None or planned.site.kind != "GroupNorm"):
@@ -44,7 +43,6 @@ def _propose(context: Context, planned: Planned) -> Proposal:
         raise refusal or Refusal(Reason.NO_FASTER_FORM, "no other form would be faster")
     planned.site.place = facts.current(plan.patch.anchor).name or ""
     # Behind a centring, the op's mean is no longer the input's.
-    is_centred = planner.may_be_far_from_zero
     patch = plan.patch if is_centred else _with_statistics(plan, planner.norm, context)
     return Proposal([patch], "fused", plan.form.op_type, refusal)
 
@@ -56,8 +54,7 @@ def _with_statistics(plan: Plan, norm: Norm, context: Context) -> Patch:
     with_statistics = Call(LAYER_NORM, facts.opset, outputs=(UNKNOWN,) * 3)
     if fused is None or not context.target.legal(with_statistics):
         return plan.patch
-    replaced, kept = map(facts.current, plan.patch.results), map(facts.current, plan.patch.inputs())
-    dying = set(cost.dying(replaced, kept, facts))
+    dying = set(cost.removed_by(plan.patch, facts))
     rows = tuple(f for f in layouts.flat(plan.form.layout) if f not in norm.reduced)
     results = dict(plan.patch.results)
     for position, columns in norm.statistics.items():

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import product
 
 import numpy as np
 import onnx_ir as ir
@@ -51,15 +52,8 @@ class Planner:
 
     def __init__(self, norm: Norm, context: Context) -> None:
         self.norm, self._facts, self._target = norm, context.facts, context.target
-        self._costs, self._emitter = context.costs, Emitter(norm, context)
+        self._costs, self.emitter = context.costs, Emitter(norm, context)
         self._refusal = Refusal(Reason.SHAPE_UNKNOWN, "its dynamic shape cannot be restored")
-
-    @property
-    def may_be_far_from_zero(self) -> bool:
-        return self._emitter.may_be_far_from_zero
-
-    def allow_for_any_mean(self) -> None:
-        self._emitter.may_be_far_from_zero = True
 
     def best(self, opset: int) -> Plan | None:
         """The best plan within an opset; None if every one needs a newer opset."""
@@ -68,7 +62,7 @@ class Planner:
         best: Plan | None = None
         ends = views[0], heads[0]
         too_new = False
-        for head, view in ((head, view) for head in reversed(heads) for view in views):
+        for head, view in product(reversed(heads), views):
             ceiling = costs[head.value] - costs[view.value] - 1
             if best is not None and ceiling <= best.saving:
                 continue
@@ -99,13 +93,12 @@ class Planner:
 
     def textbook(self) -> Patch | None:
         """The spelling that onnxruntime fuses as it loads a model; None if that is no change."""
-        if self.may_be_far_from_zero:  # It would fuse them into its unstable op.
+        if self.emitter.may_be_far_from_zero:  # It would fuse them into its unstable op.
             return None
-        facts = self._facts
         views, heads, _ = self._ends()
-        for head, view in ((head, view) for head in reversed(heads) for view in views):
+        for head, view in product(reversed(heads), views):
             last = view.layout[-1:]
-            scale, shift = self._emitter.coefficients(head)
+            scale, shift = self.emitter.coefficients(head)
             if head.layout != view.layout or set(last[0]) != self.norm.reduced:
                 continue
             if scale.constant is None or not (scale.fits(last) and shift.fits(last)):
@@ -113,10 +106,8 @@ class Planner:
             if dims.static(layouts.shape(last)) is None:
                 continue
             with suppress(Refusal):
-                patch = self._emitter.patch(head, self._emitter.textbook(view, head, scale, shift))
-                old = cost.dying(
-                    map(facts.current, patch.results), [facts.current(view.value)], facts
-                )
+                patch = self.emitter.patch(head, self.emitter.textbook(view, head, scale, shift))
+                old = cost.dying([head.value], [view.value], self._facts)
                 before = Counter(node.op_type for node in old)
                 after = Counter(step.op_type for step in patch.steps())
                 differs = set((before - after) + (after - before)) - nodes.CASTS - {"Identity"}
@@ -126,7 +117,7 @@ class Planner:
 
     def _require_exact_epsilon(self) -> None:
         epsilon = self.norm.epsilon
-        is_double = self._emitter.type_of(self.norm.heads[0].value) == ir.DataType.DOUBLE
+        is_double = self.emitter.type_of(self.norm.heads[0].value) == ir.DataType.DOUBLE
         with np.errstate(over="ignore"):
             stored = float(np.float32(epsilon))
         if abs(stored - epsilon) > epsilon * (1e-13 if is_double else 1e-6):
@@ -143,7 +134,7 @@ class Planner:
         ends = [view.value for view in self.norm.views] + [head.value for head in self.norm.heads]
         if ir.DataType.BFLOAT16 not in map(facts.dtype, ends):
             return False
-        dying = cost.dying([facts.current(ends[-1])], [facts.current(ends[0])], facts)
+        dying = cost.dying(ends[-1:], ends[:1], facts)
         arithmetic = (n for n in dying if n.op_type not in nodes.CASTS | nodes.LAYOUT_OPS)
         return ir.DataType.BFLOAT16 in {facts.dtype(node.outputs[0]) for node in arithmetic}
 
@@ -154,7 +145,7 @@ class Planner:
         heads = [head for head in self.norm.heads if nodes.is_alive(facts.current(head.value))]
         if not views or not heads:
             raise Refusal(Reason.NO_FASTER_FORM, "the rewrite of a neighbouring norm took it in")
-        dying = cost.dying([facts.current(heads[-1].value)], [facts.current(views[0].value)], facts)
+        dying = cost.dying([heads[-1].value], [views[0].value], facts)
         work = {node.outputs[0]: self._costs.of_node(node) for node in dying}
         costs, total = {}, sum(work.values())
         for head in reversed(heads):
@@ -168,10 +159,7 @@ class Planner:
         return views, heads, costs
 
     def _forms(self, view: View, head: Head) -> Iterator[Form]:
-        is_double = ir.DataType.DOUBLE in (
-            self._emitter.type_of(view.value),
-            self._emitter.type_of(head.value),
-        )
+        is_double = ir.DataType.DOUBLE in map(self.emitter.type_of, (view.value, head.value))
         # A batch may be empty, and onnxruntime's InstanceNormalization crashes on an empty set.
         batch = self.norm.views[0].layout[0]
         may_be_empty = self.norm.is_reduced(batch) and not isinstance(layouts.size(batch), int)
@@ -179,7 +167,7 @@ class Planner:
         for form in dict.fromkeys(f for layout in templates for f in forms(self.norm, layout)):
             is_unfit = form.op_type == "InstanceNormalization" and (is_double or may_be_empty)
             # Its definition takes no empty tensor at all, so no Reshape can guard it.
-            is_unfit |= form.op_type == "GroupNormalization" and self._emitter.must_take_empty_sets
+            is_unfit |= form.op_type == "GroupNormalization" and self.emitter.must_take_empty_sets
             inputs = [self._tensor(view, own) for own in (form.layout, *[form.parameters] * 2)]
             call = Call(form.op_type, FIRST_OPSET[form.op_type], inputs, attributes=form.attributes)
             if not self._target.runs_well(call):
@@ -189,28 +177,27 @@ class Planner:
                 yield form
 
     def _tensor(self, view: View, layout: Layout) -> TensorType:
-        dtype = self._emitter.type_of(view.value)
+        dtype = self.emitter.type_of(view.value)
         return TensorType(dtype.name.lower(), calls.sizes(layouts.shape(layout)))
 
     def _plan(self, view: View, head: Head, form: Form, removed: float) -> Plan | None:
         try:
-            result = self._emitter.fused(view, head, form, allow_bfloat16=self._allows_bfloat16)
+            result = self.emitter.fused(view, head, form, allow_bfloat16=self._allows_bfloat16)
         except Inexpressible:
             return None
         except Refusal as refusal:
             self._refusal = refusal
             return None
         work = self._costs.of_steps(steps_behind([result]), self._tensor(view, form.layout))
-        return Plan(self._emitter.patch(head, result), form, removed - (work + self._penalty(form)))
+        return Plan(self.emitter.patch(head, result), form, removed - (work + self._penalty(form)))
 
     def _penalty(self, form: Form) -> float:
         """At equal cost the order is: a trailing norm with its own scale, GroupNormalization,
         InstanceNormalization, one group, and a trailing norm whose scale only repeats itself.
         """
         if form.op_type == "InstanceNormalization":
-            opset = self._facts.opset
             is_new = self.norm.anchor.op_type != form.op_type
-            if self._target.kernels_lost({form.op_type}, 0, opset):
+            if self._target.kernels_lost({form.op_type}, 0, self._facts.opset):
                 return NO_KERNEL if is_new else 0
             return 2 * _TIE_BREAK
         if form.op_type == "GroupNormalization":

@@ -8,7 +8,6 @@ from normfold.analysis import layout as layouts
 from normfold.analysis.norms import kind, ties
 from normfold.analysis.norms.find import LookAlike, Norm, find_norms
 from normfold.graph import nodes
-from normfold.graph.facts.exactness import Exactness
 from normfold.passes import cost
 from normfold.passes.findings import leave, settle
 from normfold.passes.fuse import channels_last, offsets
@@ -37,7 +36,6 @@ class Survey:
 
     def __init__(self, context: Context) -> None:
         self._context, self._findings = context, context.findings
-        self._exactness = Exactness(context.facts)
         self.norms: list[Planned] = []
         self.obstacles: dict[int, Refusal] = {}  # Why the model could not have each opset.
         context.runtime.settings.progress("Recognising norms", 0, 1)
@@ -64,26 +62,22 @@ class Survey:
         risky = [item for item in self.norms if item.plan.form.op_type in unstable]
         bounded = offsets.are_bounded([item.planner.norm for item in risky], self._context)
         for item in (item for item, is_bounded in zip(risky, bounded) if not is_bounded):
-            item.planner.allow_for_any_mean()
+            item.planner.emitter.may_be_far_from_zero = True
             item.plan = item.planner.best(ANY_OPSET) or item.plan
-            anchor = item.planner.norm.anchor
-            if anchor.op_type in nodes.FUSED_NORMS and item.plan.saving < cost.NOTICEABLE:
-                settle(item.site, "native", anchor.op_type)
+            if item.planner.norm.is_one_op and item.plan.saving < cost.NOTICEABLE:
+                settle(item.site, "native", item.planner.norm.anchor.op_type)
                 self.norms.remove(item)
 
     def _require_no_ties(self, norm: Norm) -> None:
-        is_fused = norm.anchor.op_type in nodes.FUSED_NORMS
-        if not is_fused and ties.decide_a_step(norm, self._context.facts, self._exactness):
+        if ties.decide_a_step(norm, self._context.facts, self._context.exactness):
             because = "a value that equals the mean could land on the other side of the step behind"
             raise Refusal(Reason.EXACT_VALUES, because)
 
     def _require_cheap_layout(self, norm: Norm, plan: Plan) -> None:
-        if norm.anchor.op_type in nodes.FUSED_NORMS:
-            return
         target, patch = self._context.target, plan.patch
         dtype = "float16" if norm.squares_in_float16 else "float"
         price = partial(target.cost, dtype=dtype, shape=self._sets(norm))
-        removed = cost.dying(patch.results, patch.inputs(), self._context.facts)
+        removed = cost.removed_by(patch, self._context.facts)
         before, after = (
             [item.op_type for item in side].count("Transpose") for side in (removed, patch.steps())
         )
@@ -109,10 +103,12 @@ class Survey:
     def _add(self, norm: Norm) -> None:
         site, planner = self._findings.site("", norm.heads[-1].value), Planner(norm, self._context)
         try:
-            self._require_no_ties(norm)
+            if not norm.is_one_op:
+                self._require_no_ties(norm)
             plan = planner.best(ANY_OPSET)
             assert plan is not None
-            self._require_cheap_layout(norm, plan)
+            if not norm.is_one_op:
+                self._require_cheap_layout(norm, plan)
         except Refusal as refusal:
             kind.describe(site, norm)
             leave(site, refusal)
@@ -123,13 +119,12 @@ class Survey:
             load_time_fusions.torch_group_norm(norm.anchor, facts)
         )
         gains = plan.saving >= cost.NOTICEABLE and not is_known_to_target
-        if norm.anchor.op_type not in nodes.FUSED_NORMS or gains:
+        if not norm.is_one_op or gains:
             self.norms.append(Planned(planner, site, plan))
         elif site.kind == "GroupNorm" and not target.runs_well(_ANY_GROUP_NORM):
             because = f"{target.name} runs it best as an InstanceNormalization"
-            why = Refusal(
-                Reason.NO_FASTER_FORM, because, "--target generic writes GroupNormalization"
-            )
+            remedy = "--target generic writes GroupNormalization"
+            why = Refusal(Reason.NO_FASTER_FORM, because, remedy)
             settle(site, "left", norm.anchor.op_type, why)
         else:
             settle(site, "native", norm.anchor.op_type)
