@@ -89,7 +89,7 @@ def rows(words: list[str], provider: str) -> Iterator[list[str]]:
             result = normfold.optimize(model, check=False).model
             timing = normfold.bench(model, result, provider=provider, seconds=1).timings[1]
             after = " ".join(node.op_type for node in result.graph.node)
-            noise = " (within noise)" * timing.within_noise
+            noise = " (within noise)" if timing.within_noise else ""
             yield [name, "unchanged" if result == model else after, f"{timing.speedup:.2f}×{noise}"]
 
 

@@ -16,8 +16,9 @@ def protected_nodes(facts: Facts) -> set[ir.Node]:
         kind = nodes.op(node)
         if kind in ("Erf", "Tanh"):
             protected.update(_gelu(node, facts))
-        elif kind == "Div" and nodes.op(nodes.operand(node, 1).producer()) == "Sqrt":
-            protected.update(_textbook_affine(node, facts))
+        elif kind == "Div" and _is_deviation(nodes.operand(node, 1), facts):
+            # The scale and shift of a norm that is left for the runtime to fuse.
+            protected.update(_following(node, "Cast", "Mul", "Add"))
         elif kind == "MatMul" and all(map(facts.is_activation, nodes.operands(node))):
             protected.update(_attention_scales(node, facts))
     return protected
@@ -30,14 +31,10 @@ def torch_group_norm(instance_norm: ir.Node, facts: Facts) -> list[ir.Node]:
     scale, bias = map(facts.small, instance_norm.inputs[1:])
     if scale is None or bias is None or (scale != 1).any() or bias.any():
         return []
-    found, node = [], instance_norm
-    for kind in ("Reshape", "Mul", "Add"):
-        reader = nodes.sole_reader(node.outputs[0])
-        if reader is None or nodes.op(reader) != kind:
-            return []
-        found.append(node := reader)
+    found = _following(instance_norm, "Reshape", "Mul", "Add")
     is_viewed = nodes.op(nodes.operand(instance_norm).producer()) == "Reshape"
-    return found[1:] if is_viewed and facts.rank(node.outputs[0]) == 4 else []
+    is_whole = is_viewed and len(found) == 3 and facts.rank(found[-1].outputs[0]) == 4
+    return found[1:] if is_whole else []
 
 
 def _is_scalar_op(node: ir.Node | None, facts: Facts, *kinds: str, only: float = 0) -> bool:
@@ -47,15 +44,17 @@ def _is_scalar_op(node: ir.Node | None, facts: Facts, *kinds: str, only: float =
     return bool(numbers) and only in (0, numbers[0])
 
 
-def _textbook_affine(division: ir.Node, facts: Facts) -> list[ir.Node]:
-    """The scale and shift of a norm that is left for the runtime to fuse."""
+def _is_deviation(value: ir.Value, facts: Facts) -> bool:
+    return nodes.op(value.producer()) == "Sqrt" and facts.is_activation(value)
+
+
+def _following(node: ir.Node, *kinds: str) -> list[ir.Node]:
+    """The nodes in a row behind this one that are of these kinds, any of which may be missing."""
     found = []
-    node = nodes.sole_reader(division.outputs[0])
-    is_norm = facts.is_activation(nodes.operand(division, 1))
-    for kind in ("Cast", "Mul", "Add") if is_norm else ():
-        if node is not None and nodes.op(node) == kind:
-            found.append(node)
-            node = nodes.sole_reader(node.outputs[0])
+    for kind in kinds:
+        reader = nodes.sole_reader(node.outputs[0])
+        if reader is not None and nodes.op(reader) == kind:
+            found.append(node := reader)
     return found
 
 

@@ -15,12 +15,14 @@ from normfold.graph.facts import dims, shapes
 from normfold.graph.facts.facts import Facts
 from normfold.io import tensors
 from normfold.io.tensors import Array
+from normfold.ops.record import Trait
+from normfold.ops.table import standard_ops
 from normfold.remarks import Reason, Refusal
 
 Crossing: TypeAlias = Callable[[ir.Node, ChannelAffine, Facts, bool], ChannelAffine | None]
 _MAX_RUN = 4  # A channel shuffle is three layout ops, and a flatten may follow.
 _MAX_SEARCH = 64  # Ops before a mean among which a convolution is looked for.
-_QUANTIZERS = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
+_QUANTIZERS = standard_ops(Trait.QUANTIZED, without=Trait.LINEAR)
 
 
 def cross(

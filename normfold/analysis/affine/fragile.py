@@ -8,12 +8,13 @@ from normfold.graph import nodes
 from normfold.graph.facts.exactness import Exactness
 from normfold.graph.facts.facts import Facts
 from normfold.io import tensors
+from normfold.ops.record import Trait
+from normfold.ops.table import standard_ops
 
 # A last bit more or less moves these ops' results by a whole step.
-_STEPS = nodes.COMPARISONS | {
-    *("Floor", "Ceil", "Round", "Sign", "Mod", "Range", "NonZero", "OneHot", "GridSample"),
-    *("ThresholdedRelu", "Shrink", "QuantizeLinear", "DynamicQuantizeLinear", "NonMaxSuppression"),
-    *("ArgMax", "ArgMin", "TopK", "Hardmax", "Unique"),  # It breaks a tie.
+_STEPS = standard_ops(Trait.COMPARISON | Trait.BREAKS_TIES | Trait.QUANTIZER) | {
+    *("Sign", "Mod", "Range", "NonZero", "OneHot", "GridSample", "Unique"),
+    *("ThresholdedRelu", "Shrink", "NonMaxSuppression"),
 }
 # These have no bounded slope, or no result, at some number that no guard keeps them off.
 _STEEP = frozenset({"Acos", "Asin", "Acosh", "Atanh", "Tan", "LpNormalization"})
@@ -43,7 +44,8 @@ def fragile_nodes(facts: Facts) -> set[ir.Node]:
         seen.add(source)
         if facts.is_activation(value) and exactness.may_be_exact(value):
             found.add(source)
-            if not _forgets_rounding(source):
+            # A norm's result is irrational, so how its input was rounded decides nothing.
+            if nodes.op(source) not in nodes.FUSED_NORMS:
                 pending += nodes.data_operands(source)
     return found
 
@@ -62,15 +64,9 @@ def is_guard(node: ir.Node, facts: Facts) -> bool:
             return True
         layer = [reader.outputs[0] for reader in readers if nodes.op(reader) in _KEEPS_ZERO]
     # A learned bias can be as tiny, but is no power of two and has more than two digits.
-    is_written = math.frexp(abs(number))[0] == 0.5 or math.isclose(
-        number, float(f"{number:.2g}"), rel_tol=1e-6
-    )
-    return abs(number) <= _TINY_SHIFT and is_written
-
-
-def _forgets_rounding(node: ir.Node) -> bool:
-    """A norm's result is irrational, so how its input was rounded decides nothing."""
-    return nodes.op(node) in nodes.FUSED_NORMS
+    is_power_of_two = math.frexp(abs(number))[0] == 0.5
+    has_two_digits = math.isclose(number, float(f"{number:.2g}"), rel_tol=1e-6)
+    return abs(number) <= _TINY_SHIFT and (is_power_of_two or has_two_digits)
 
 
 def _stepped(node: ir.Node, facts: Facts) -> list[ir.Value]:

@@ -81,7 +81,7 @@ def _covering(offsets: list[int]) -> range:
 
 @dataclass(frozen=True)
 class Kernel:
-    """`weight` has the window's shape, and `bias` one number for each output channel."""
+    """A linear map: a weight of its window's shape, and a bias for each output channel."""
 
     window: Window
     weight: Array
@@ -137,26 +137,19 @@ class Kernel:
     def after(self, inner: "Kernel") -> "Kernel":
         """This one's padding is taken to hold the inner one's bias, and to see nothing else."""
         window, bias = self.window.after(inner.window), self.of_flat(inner.bias)
-        if (
-            self.window.is_pointwise
-            and self.window.shape[1] == 1
-            and window.shape == inner.weight.shape
-        ):
+        only_scales = self.window.is_pointwise and self.window.shape[1] == 1
+        if only_scales and window.shape == inner.weight.shape:
             factor = self.weight.reshape(-1, *[1] * (inner.weight.ndim - 1))
             return Kernel(window, factor * inner.weight, bias)
         outer, first = self._by_group(window.groups), inner._by_group(window.groups)
         weight = np.zeros((window.groups, window.outputs // window.groups, *window.shape[1:]))
+        offsets = window.offsets, self.window.offsets, inner.window.offsets
+        axes = list(zip(*offsets, inner.window.strides))
         for a, b in itertools.product(np.ndindex(outer.shape[3:]), np.ndindex(first.shape[3:])):
-            axes = zip(
-                window.offsets,
-                self.window.offsets,
-                inner.window.offsets,
-                inner.window.strides,
-                a,
-                b,
-            )
             place = [
-                whole.index(own[i] * stride + taps[j]) for whole, own, taps, stride, i, j in axes
+                whole.index(own[i] * stride + taps[j])
+                for (whole, own, taps, stride), i, j in zip(axes, a, b)
             ]
-            weight[(..., *place)] += outer[(..., *a)] @ first[(..., *b)]
+            index: tuple[Any, ...] = (..., *place)
+            weight[index] += outer[(..., *a)] @ first[(..., *b)]
         return Kernel(window, weight.reshape(window.shape), bias)

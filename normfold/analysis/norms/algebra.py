@@ -68,8 +68,8 @@ class Algebra:
         self.facts = facts
         self._root, self._sizes, self._transfers = root, set(shape), transfers
         layout = layouts.of_shape(shape)
-        for factor in layout[0] if layout[1:] else ():
-            factor.is_batch = True
+        if len(layout) > 1 and layout[0]:
+            layout[0][0].is_batch = True
         precision = tensors.limits(facts.dtype(root) or ir.DataType.FLOAT)
         self.arithmetic = poly.Arithmetic(max(2 * float(precision.eps), 1e-14))
         self.terms: dict[ir.Value, Term | None] = {root: Term(poly.INPUT, layout)}
@@ -151,13 +151,11 @@ class Algebra:
         return product
 
     def joined(self, *terms: Term) -> Layout:
-        layout: Layout | None = terms[0].layout
+        layout = terms[0].layout
         for term in terms[1:]:
-            layout = (
-                None if layout is None else layouts.broadcast(layout, term.layout, self.assumed)
-            )
-        if layout is None:
-            raise TooComplex
+            if (both := layouts.broadcast(layout, term.layout, self.assumed)) is None:
+                raise TooComplex
+            layout = both
         return layout
 
     def add(self, first: Term, second: Term, sign: float = 1) -> Term:

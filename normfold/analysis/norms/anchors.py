@@ -28,10 +28,8 @@ def is_anchor(node: ir.Node, facts: Facts) -> bool:
     kind = nodes.op(node)
     if kind in nodes.FUSED_NORMS:
         before = nodes.origin(nodes.operand(node), nodes.CASTS).producer()
-        if (
-            kind == "RMSNormalization" and nodes.op(before) == "Sub"
-        ):  # It may be part of a LayerNorm.
-            return True
+        if kind == "RMSNormalization" and nodes.op(before) == "Sub":
+            return True  # It may be part of a LayerNorm.
         return kind != "GroupNormalization" and nodes.op(before) in nodes.RESHAPES
     if kind == "BatchNormalization" and nodes.is_training(node):
         return nodes.op(nodes.operand(node).producer()) in nodes.RESHAPES

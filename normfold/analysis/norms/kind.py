@@ -29,8 +29,9 @@ def _kind(norm: Norm, written_as: str) -> tuple[str, layouts.Layout]:
         channels = [axis for axis in layout[1:] if norm.is_mixed(axis)]
         if channels and (not varying or varying.issuperset(channels[0])):
             return "GroupNorm", layout
-    for layout in seen if varying & norm.reduced and not varying >= norm.reduced else ():
-        if sum(map(norm.is_reduced, layout)) > 1:
+    varies_in_part = bool(varying & norm.reduced) and not varying >= norm.reduced
+    for layout in seen:
+        if varies_in_part and sum(map(norm.is_reduced, layout)) > 1:
             return "GroupNorm", layout  # With one group.
     several = sum(map(norm.is_reduced, nearest)) > 1
     is_per_instance = bool(varying) and varying.isdisjoint(norm.reduced) and several

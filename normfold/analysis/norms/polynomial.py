@@ -88,7 +88,7 @@ def is_nonnegative(polynomial: Polynomial) -> bool:
 
 
 class Arithmetic:
-    """Terms cancel when they agree to `tolerance`, since a stored 1/N is not quite 1/N."""
+    """Computes with polynomials. Terms cancel within `tolerance`, as a stored 1/N is inexact."""
 
     def __init__(self, tolerance: float) -> None:
         self.tolerance = tolerance
@@ -156,9 +156,8 @@ class Arithmetic:
             rest = self._as_single_term({term - common: w for term, w in polynomial.items()})
             return None if rest is None else (rest[0] | common, rest[1])
         if (weight := polynomial.get(_V, 0.0)) > 0:
-            deviation = Deviation(
-                _MEAN_SQUARED not in polynomial, polynomial.get(ONE, 0.0) / weight
-            )
+            epsilon = polynomial.get(ONE, 0.0) / weight
+            deviation = Deviation(centred=_MEAN_SQUARED not in polynomial, epsilon=epsilon)
             scaled = {term: weight * own for term, own in moment(deviation).items()}
             fits = deviation.epsilon >= 0 and self.equal(scaled, polynomial)
             return (monomial((deviation, 2)), weight) if fits else None

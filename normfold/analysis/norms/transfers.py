@@ -78,9 +78,8 @@ def _clamp(algebra: Algebra, node: ir.Node) -> Term:
         if len(node.inputs) != 2:
             raise TooComplex
         term, floor = algebra.operand(node, 0), algebra.operand(node, 1)
-        term, floor = (
-            (floor, term) if poly.as_number(term.polynomial) is not None else (term, floor)
-        )
+        if poly.as_number(term.polynomial) is not None:
+            term, floor = floor, term
     else:
         term, floor = algebra.operand(node), scalar(0)
         if node.op_type == "Clip":
@@ -190,9 +189,8 @@ def _batch_norm(algebra: Algebra, node: ir.Node) -> Term:
         _per_channel(algebra, node, index, len(term.layout)) for index in range(1, 5)
     )
     inverse = algebra.power(algebra.add(variance, scalar(nodes.epsilon(node))), -0.5)
-    return algebra.add(
-        algebra.multiply(algebra.multiply(algebra.add(term, mean, -1), inverse), scale), bias
-    )
+    standardized = algebra.multiply(algebra.add(term, mean, -1), inverse)
+    return algebra.add(algebra.multiply(standardized, scale), bias)
 
 
 TRANSFERS: dict[str, Transfer] = {

@@ -31,31 +31,26 @@ def is_constant_norm(node: ir.Node, facts: Facts) -> bool:
         return False
     if nodes.op(node) in _NORM_OPS or _is_spectral(node, facts):
         return True
-    if not anchors.is_root_op(node, facts):
-        return False
-    layer = [node]
-    for _ in range(_REACH):
-        if any(item.op_type in nodes.REDUCTIONS for item in layer):
-            return True
-        layer = list({source: None for item in layer for source in item.predecessors()})
-    return False
+    is_root = anchors.is_root_op(node, facts)
+    return is_root and any(item.op_type in nodes.REDUCTIONS for item in _behind(node.outputs[0]))
 
 
 def _is_spectral(node: ir.Node, facts: Facts) -> bool:
     """W / (u·Wv): a weight over one number that is a product with that weight."""
-    if nodes.op(node) != "Div" or any(
-        size != 1 for size in facts.shape(nodes.operand(node, 1)) or ()
-    ):
+    if nodes.op(node) != "Div" or set(facts.shape(nodes.operand(node, 1)) or ()) - {1}:
         return False
-    weight = nodes.origin(nodes.operand(node), nodes.LAYOUT_OPS)
-    layer = [nodes.operand(node, 1).producer()]
+    weight, divisor = nodes.operands(node)
+    products = (item for item in _behind(divisor) if item.op_type in ("MatMul", "Gemm"))
+    read = (nodes.origin(v, nodes.LAYOUT_OPS) for item in products for v in nodes.operands(item))
+    return nodes.origin(weight, nodes.LAYOUT_OPS) in read
+
+
+def _behind(value: ir.Value) -> Iterator[ir.Node]:
+    """The nodes within reach that the value is computed by."""
+    layer = set() if (node := value.producer()) is None else {node}
     for _ in range(_REACH):
-        for item in filter(None, layer):
-            read = (nodes.origin(value, nodes.LAYOUT_OPS) for value in nodes.operands(item))
-            if item.op_type in ("MatMul", "Gemm") and weight in read:
-                return True
-        layer = [source for item in layer if item for source in item.predecessors()]
-    return False
+        yield from layer
+        layer = {source for item in layer for source in item.predecessors()}
 
 
 def evaluate(node: ir.Node, facts: Facts) -> Patch:
@@ -65,9 +60,8 @@ def evaluate(node: ir.Node, facts: Facts) -> Patch:
     while (reader := nodes.sole_reader(value)) is not None and nodes.op(reader) in _CHEAP:
         if not facts.is_constant(reader.outputs[0]) or (is_whole and reader.op_type == "Expand"):
             break
-        is_whole |= reader.op_type in ("Div", "Mul") and facts.shape(value) != facts.shape(
-            reader.outputs[0]
-        )
+        is_broadcast = facts.shape(value) != facts.shape(reader.outputs[0])
+        is_whole |= reader.op_type in ("Div", "Mul") and is_broadcast
         value = reader.outputs[0]
     tensor = ir.Tensor(facts.array(value).copy(order="C"))
     weights.require_cheap_copy(value, tensor.nbytes, facts, own_readers=False)

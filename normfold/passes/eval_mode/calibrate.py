@@ -14,6 +14,7 @@ from normfold.graph.patch import Operand
 from normfold.inputs import files
 from normfold.passes import weights
 from normfold.passes.eval_mode import batch_norm
+from normfold.passes.eval_mode.batch_norm import has_own_statistics
 from normfold.passes.eval_mode.statistics import Meter, Moments
 from normfold.passes.fold import absorb
 from normfold.passes.fuse.emit import Emitter
@@ -64,9 +65,7 @@ def _layers(context: Context) -> list[ir.Node | Norm]:
         is_node = is_batch_norm(node, facts)
         if not is_node and node not in in_primitives:
             continue
-        is_conditional = (
-            is_node and node not in in_primitives and not batch_norm.has_own_statistics(node, facts)
-        )
+        is_conditional = node not in in_primitives and not has_own_statistics(node, facts)
         if node.graph is not main or is_conditional or (is_node and is_instance_norm(node, facts)):
             passed_over += 1
         else:
@@ -108,10 +107,8 @@ def _plan_node(context: Context, node: ir.Node, site: Site, meter: Meter) -> Pro
     dtype = absorb.float_type(nodes.operand(node, 3), facts)
     measured: list[Operand] = [weights.rounded(v, dtype) for v in (moments.mean, moments.variance)]
     context.findings.report.drift.append(drift)
-    patch, updates = (
-        batch_norm.freeze(node, facts, measured),
-        batch_norm.running_updates(node, facts),
-    )
+    patch = batch_norm.freeze(node, facts, measured)
+    updates = batch_norm.running_updates(node, facts)
     return Proposal([patch], "calibrated", node.op_type, mode_change=_CHANGE, obsolete=updates)
 
 

@@ -59,9 +59,8 @@ def _mask(source: ir.Node, facts: Facts) -> _Mask | None:
     if level is None or not 0 < level < 1:
         return None
     if kind.startswith(("Less", "Greater")):
-        return _Mask(
-            node.outputs[0], level if kind.startswith("Less") == (side == 0) else 1 - level
-        )
+        is_true_below = kind.startswith("Less") == (side == 0)
+        return _Mask(node.outputs[0], level if is_true_below else 1 - level)
     step = nodes.sole_reader(node.outputs[0])
     if step is None or (kind, nodes.op(step)) not in (("Add", "Floor"), ("Sub", "Ceil")):
         return None
@@ -86,16 +85,19 @@ def _uniform(value: ir.Value, facts: Facts, reach: int = _REACH) -> float | None
 
 def _factor(node: ir.Node | None, facts: Facts) -> tuple[ir.Value, float] | None:
     """The input and the factor of a multiplication or a division by one number."""
-    kind = nodes.op(node)
-    for side in (1, 0) if kind == "Mul" else (1,) if kind == "Div" else ():
-        assert node is not None
-        if number := facts.scalar(node.inputs[side]):
-            return nodes.operand(node, 1 - side), number if kind == "Mul" else 1 / number
-    return None
+    if node is None or nodes.op(node) not in ("Mul", "Div"):
+        return None
+    first, second = nodes.operands(node)
+    if number := facts.scalar(second):
+        return first, number if node.op_type == "Mul" else 1 / number
+    number = facts.scalar(first)
+    return (second, number) if number and node.op_type == "Mul" else None
 
 
 def _uses(mask: _Mask, facts: Facts, reach: int) -> Iterator[Plan]:
-    for node in nodes.readers(mask.value) if reach else ():
+    if not reach:
+        return
+    for node in nodes.readers(mask.value):
         kind, output, side = nodes.op(node), node.outputs[0], node.inputs.index(mask.value)
         if levels := _levels(node, mask, facts):
             yield from _uses(_Mask(output, mask.chance, *levels), facts, reach - 1)
@@ -114,13 +116,13 @@ def _levels(node: ir.Node, mask: _Mask, facts: Facts) -> list[float]:
     kind, own = nodes.op(node), (mask.hit, mask.miss)
     if kind in _CARRIERS and node.inputs[0] is mask.value:
         is_bool = facts.dtype(node.outputs[0]) == ir.DataType.BOOL
-        return [bool(level) if is_bool else level for level in own]
+        return [float(level != 0) if is_bool else level for level in own]
     if kind == "Not":
-        return [not level for level in own]
+        return [0 if level else 1 for level in own]
     others = [_uniform(item, facts) for item in nodes.operands(node) if item is not mask.value]
     numbers = [number for number in others if number is not None]
     if kind == "Where" and node.inputs[0] is mask.value and len(numbers) == 2:
-        return [numbers[not level] for level in own]
+        return [numbers[0] if level else numbers[1] for level in own]
     if kind in _OPERATORS and len(numbers) == 1:
         order = 1 if node.inputs[0] is mask.value else -1
         return [_OPERATORS[kind](*(level, numbers[0])[::order]) for level in own]

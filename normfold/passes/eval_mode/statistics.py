@@ -28,9 +28,8 @@ class Moments:
     _squares: Array = field(default_factory=lambda: np.zeros(()))
 
     def add(self, batch: Array, axis: int) -> None:
-        rows = (
-            np.moveaxis(batch, axis, 0).astype(np.float64, order="C").reshape(batch.shape[axis], -1)
-        )
+        channels_first = np.moveaxis(batch, axis, 0).astype(np.float64, order="C")
+        rows = channels_first.reshape(batch.shape[axis], -1)
         if not (count := rows.shape[1]):
             return
         with np.errstate(all="ignore"):
@@ -109,9 +108,9 @@ class Meter:
     def _type(self, value: ir.Value, array: Array) -> ir.DataType:
         """bfloat16 is held as float32."""
         dtype = self._facts.dtype(value)
-        return (
-            dtype if dtype and dtype in tensors.HALF_TYPES else ir.DataType.from_numpy(array.dtype)
-        )
+        if dtype is not None and dtype in tensors.HALF_TYPES:
+            return dtype
+        return ir.DataType.from_numpy(array.dtype)
 
 
 def _name(value: ir.Value) -> str:

@@ -121,9 +121,8 @@ class Emitter:
         dtype, shape = wider(source, result), (-1, *[1] * (len(view.layout) - axis - 1))
         with np.errstate(divide="ignore"):
             inverse = (variance + self.norm.epsilon) ** -0.5
-        y = make(
-            "Sub", cast(view.value, source, dtype), weights.rounded(mean.reshape(shape), dtype)
-        )
+        x = cast(view.value, source, dtype)
+        y = make("Sub", x, weights.rounded(mean.reshape(shape), dtype))
         scaled = make("Mul", y, weights.rounded_scale(inverse.reshape(shape), dtype))
         z = relayout(scaled, view.layout, head.layout, [])
         for kind, item, neutral in zip(("Mul", "Add"), self.coefficients(head), (1, 0)):

@@ -10,7 +10,7 @@ from normfold.analysis.norms.find import Norm
 
 @dataclass(frozen=True)
 class Form:
-    """The op reads `layout`, and its scale and bias have the layout `parameters`.
+    """One op over a norm's elements. It reads `layout`, and its scale and bias are `parameters`.
 
     A scale or shift that does not fit those is applied afterwards, in the layout `stage`.
     """
@@ -26,19 +26,16 @@ class Form:
 def forms(norm: Norm, template: Layout) -> Iterator[Form]:
     """Forms that keep as much as they can of a layout in which the graph has the tensor."""
     grouped = _grouped(norm, template) if norm.centred and norm.rank_is_known else None
-    if any(map(norm.is_mixed, template)):
-        order = layouts.flat(template)
-        template = tuple((factor,) for factor in order)
-        if grouped is not None:
-            batch, channels, *rest = grouped
-            groups = tuple(factor for factor in channels if factor not in norm.reduced)
-            template = (batch, groups, channels[len(groups) :] + layouts.flat(tuple(rest)))
-        yield from _trailing(norm, template, grouped)
-        yield from _instance(norm, template, grouped) if norm.centred else ()
-    else:
-        yield from _trailing(norm, template, None)
-        if norm.centred and norm.rank_is_known:
-            yield from _instance(norm, template, None)
+    stage, is_split = None, any(map(norm.is_mixed, template))
+    if is_split and grouped is not None:
+        batch, channels, *rest = stage = grouped
+        groups = tuple(factor for factor in channels if factor not in norm.reduced)
+        template = (batch, groups, channels[len(groups) :] + layouts.flat(tuple(rest)))
+    elif is_split:
+        template = tuple((factor,) for factor in layouts.flat(template))
+    yield _trailing(norm, template, stage)
+    if norm.centred and (is_split or norm.rank_is_known):
+        yield from _instance(norm, template, stage)
     if grouped is not None:
         count = layouts.size(factor for factor in grouped[1] if factor not in norm.reduced)
         if isinstance(count, int):
@@ -48,14 +45,14 @@ def forms(norm: Norm, template: Layout) -> Iterator[Form]:
                 yield Form("InstanceNormalization", rows, ((),), grouped)
 
 
-def _trailing(norm: Norm, template: Layout, stage: Layout | None) -> Iterator[Form]:
+def _trailing(norm: Norm, template: Layout, stage: Layout | None) -> Form:
     first = next(index for index, axis in enumerate(template) if norm.is_reduced(axis))
     layout = template
     if any(map(norm.is_kept, template[first:])):
         outer = tuple(axis for axis in template if not norm.is_reduced(axis))
         layout, first = outer + tuple(filter(norm.is_reduced, template)), len(outer)
     op_type = "LayerNormalization" if norm.centred else "RMSNormalization"
-    yield Form(op_type, layout, layout[first:], stage or layout, {"axis": first - len(layout)})
+    return Form(op_type, layout, layout[first:], stage or layout, {"axis": first - len(layout)})
 
 
 def _instance(norm: Norm, template: Layout, stage: Layout | None) -> Iterator[Form]:

@@ -40,9 +40,11 @@ def are_bounded(norms: list[Norm], context: Context) -> list[bool]:
         value = facts.current(norm.views[-1].value)
         if value.graph is facts.model.graph and not context.exactness.may_be_exact(value):
             readers.setdefault(value.name or "", []).append(index)
+    if not readers:
+        return [False] * len(norms)
     ratios: dict[int, float] = {}
     try:
-        for name, array in _activations(list(readers), context) if readers else ():
+        for name, array in _activations(list(readers), context):
             for index in readers[name]:
                 ratios[index] = max(ratios.get(index, 0), _ratio(array, norms[index]))
     except RunError:
@@ -64,7 +66,9 @@ def _activations(names: list[str], context: Context) -> Iterator[tuple[str, Arra
 def _moved(feeds: Feeds) -> Iterator[Feeds]:
     """The inputs far above and far below zero, each by another amount so that none cancels."""
     data = {name: value for name, value in feeds.items() if _holds_data(value)}
-    for sign in (1, -1) if data else ():
+    if not data:
+        return
+    for sign in (1, -1):
         offsets = sign * _FAR * np.linspace(1, 2, len(data))
         yield feeds | {name: _plus(data[name], far) for name, far in zip(data, offsets)}
 

@@ -55,14 +55,10 @@ def _transpose(x: Operand, source: Layout, target: Layout) -> Operand:
 def _reshape(
     x: Operand, source: Layout, target: Layout, known: Known, may_be_empty: bool
 ) -> Operand:
-    sizes = [
-        size
-        if isinstance(size := layouts.size(axis), int)
-        else 0
-        if axis in source[i : i + 1]
-        else -1
-        for i, axis in enumerate(target)
-    ]
+    # An open size is 0 where the input has it in the same place, and otherwise -1.
+    markers = (0 if axis in source[i : i + 1] else -1 for i, axis in enumerate(target))
+    pairs = zip(layouts.shape(target), markers)
+    sizes = [size if isinstance(size, int) else marker for size, marker in pairs]
     # Beside a size of 0, a -1 could be anything; and a computed 0 means "as in the input".
     is_ambiguous = -1 in sizes and sizes.count(-1) + sizes.count(0) > 1
     if may_be_empty and is_ambiguous:

@@ -9,11 +9,9 @@ from normfold.passes.jobs import Context, Job, Proposal
 
 def drop_unread_statistics(context: Context) -> Iterator[Job]:
     """It would keep the primitives alive behind the fused op."""
+    if "fuse" in context.recipe.skip:
+        return
     for node in context.walk("Recognising norms", lambda node: nodes.op(node) == "Reciprocal"):
         is_of_a_root = nodes.op(nodes.operand(node).producer()) == "Sqrt"
-        if (
-            is_of_a_root
-            and not nodes.is_used(node.outputs[0])
-            and "fuse" not in context.recipe.skip
-        ):
+        if is_of_a_root and not nodes.is_used(node.outputs[0]):
             yield Job(partial(Proposal, [], obsolete=node.outputs))
