@@ -19,7 +19,9 @@ from normfold.ops.record import Trait
 from normfold.ops.table import standard_ops
 from normfold.remarks import Reason, Refusal
 
-Crossing: TypeAlias = Callable[[ir.Node, ChannelAffine, Facts, bool], ChannelAffine | None]
+Moved: TypeAlias = ChannelAffine | None
+"""An affine as it is on the other side of an op; None if it cannot cross."""
+Crossing: TypeAlias = Callable[[ir.Node, ChannelAffine, Facts, bool], Moved]
 _MAX_RUN = 4  # A channel shuffle is three layout ops, and a flatten may follow.
 _MAX_SEARCH = 64  # Ops before a mean among which a convolution is looked for.
 _QUANTIZERS = standard_ops(Trait.QUANTIZED, without=Trait.LINEAR)
@@ -64,9 +66,7 @@ def is_padded(node: ir.Node) -> bool:
     return any(nodes.attribute(node, "pads", ())) or (automatic and set(kernel or [0]) != {1})
 
 
-def _rearranged(
-    run: list[ir.Node], affine: ChannelAffine, facts: Facts, forward: bool
-) -> ChannelAffine | None:
+def _rearranged(run: list[ir.Node], affine: ChannelAffine, facts: Facts, forward: bool) -> Moved:
     if affine.axis is None:
         return affine
     if (shape := facts.shape(nodes.operand(run[0]))) is None or 0 in shape:
@@ -92,17 +92,13 @@ def _rearranged(
     return ChannelAffine.of(scale.ravel(), shift.ravel(), axes[0]) if len(axes) == 1 else None
 
 
-def _cast(
-    node: ir.Node, affine: ChannelAffine, facts: Facts, forward: bool
-) -> ChannelAffine | None:
+def _cast(node: ir.Node, affine: ChannelAffine, facts: Facts, forward: bool) -> Moved:
     """Only towards the more precise side."""
     before, after = facts.dtype(nodes.operand(node)), facts.dtype(node.outputs[0])
     return affine if tensors.holds(*((after, before) if forward else (before, after))) else None
 
 
-def _pool(
-    node: ir.Node, affine: ChannelAffine, facts: Facts, forward: bool
-) -> ChannelAffine | None:
+def _pool(node: ir.Node, affine: ChannelAffine, facts: Facts, forward: bool) -> Moved:
     rank = facts.rank(nodes.operand(node))
     if rank is None or not affine.runs_along(1 - rank):
         return None
@@ -114,9 +110,7 @@ def _pool(
     return None if counts_zeros and affine.shifts else affine
 
 
-def _reduce(
-    node: ir.Node, affine: ChannelAffine, facts: Facts, forward: bool
-) -> ChannelAffine | None:
+def _reduce(node: ir.Node, affine: ChannelAffine, facts: Facts, forward: bool) -> Moved:
     rank, kind = facts.rank(nodes.operand(node)), node.op_type
     if rank is None or (axes := shapes.reduced_axes(node, rank, facts)) is None:
         return None
@@ -158,21 +152,17 @@ def _may_be_empty(value: ir.Value, axes: Iterable[int], facts: Facts) -> bool:
     return size == 0 or bool(doubtful)
 
 
-def _rectifier(
-    node: ir.Node, affine: ChannelAffine, facts: Facts, forward: bool
-) -> ChannelAffine | None:
+def _rectifier(node: ir.Node, affine: ChannelAffine, facts: Facts, forward: bool) -> Moved:
     leaks_overflow = node.op_type != "Relu" and _is_half(node, facts)
     return affine if (affine.scale > 0).all() and not (affine.shifts or leaks_overflow) else None
 
 
-def _resize(
-    node: ir.Node, affine: ChannelAffine, facts: Facts, forward: bool
-) -> ChannelAffine | None:
+def _resize(node: ir.Node, affine: ChannelAffine, facts: Facts, forward: bool) -> Moved:
     crops = nodes.attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize"
     return affine if not crops and _keeps_length(node, affine, facts) else None
 
 
-def _pad(node: ir.Node, affine: ChannelAffine, facts: Facts, forward: bool) -> ChannelAffine | None:
+def _pad(node: ir.Node, affine: ChannelAffine, facts: Facts, forward: bool) -> Moved:
     pads = facts.ints(node, "pads", 1)
     if not pads or min(pads) < 0 or not _keeps_length(node, affine, facts):
         return None
@@ -218,9 +208,7 @@ def picked_channels(node: ir.Node, axis: int, facts: Facts) -> Array | None:
     return channels if channels.size else None
 
 
-def _copy(
-    node: ir.Node, affine: ChannelAffine, facts: Facts, forward: bool
-) -> ChannelAffine | None:
+def _copy(node: ir.Node, affine: ChannelAffine, facts: Facts, forward: bool) -> Moved:
     if affine.axis is None:
         return affine
     if (channels := picked_channels(node, affine.axis, facts)) is None:
@@ -230,9 +218,7 @@ def _copy(
     return affine.picked(channels) if forward else affine.unpicked(channels, length)
 
 
-def _gather(
-    node: ir.Node, affine: ChannelAffine, facts: Facts, forward: bool
-) -> ChannelAffine | None:
+def _gather(node: ir.Node, affine: ChannelAffine, facts: Facts, forward: bool) -> Moved:
     rank, added = facts.rank(nodes.operand(node)), facts.rank(nodes.operand(node, 1))
     if facts.is_constant(node.inputs[0]) or not rank or added is None:
         return None
@@ -245,9 +231,7 @@ def _gather(
     return _copy(node, affine, facts, forward) if added == 1 else None
 
 
-def _depth_to_space(
-    node: ir.Node, affine: ChannelAffine, facts: Facts, forward: bool
-) -> ChannelAffine | None:
+def _depth_to_space(node: ir.Node, affine: ChannelAffine, facts: Facts, forward: bool) -> Moved:
     if affine.axis != -3:
         return affine if affine.axis is None else None
     block = nodes.attribute(node, "blocksize") ** 2 or 1
