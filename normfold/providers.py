@@ -35,6 +35,8 @@ class Provider:
     falls_back: bool = True  # It leaves to the CPU what it has no kernel for.
     is_plain_cpu: bool = False  # onnxruntime's own: it hides float16's rounding and lacks GPU ops.
     kernels: tuple[str, ...] = ("CPU",)  # The kinds that a result must keep, as targets name them.
+    kept_sessions: int = 0  # How many stay open, each for all small pieces of one kind.
+    fed_bytes: int = 0  # Large weights, up to which feeding them costs less than a new session.
 
     @property
     def address(self) -> str:
@@ -42,14 +44,21 @@ class Provider:
         return f"{self.engine.name}:{self.name}"
 
 
-_CPU = Provider("cpu", falls_back=False, is_plain_cpu=True)
+# It keeps more sessions than there are kinds of node in a block of a transformer.
+_CPU = Provider("cpu", falls_back=False, is_plain_cpu=True, kept_sessions=256)
 _KNOWN = {
     "cpu": _CPU,
     HOME: _CPU,
     "cuda": Provider(
         "cuda",
-        exact_options={"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"},
+        exact_options={
+            "use_tf32": "0",
+            "cudnn_conv_algo_search": "HEURISTIC",
+            "use_ep_level_unified_stream": "1",  # One cuBLAS handle and its workspace, not two.
+        },
         kernels=("CPU", "CUDA"),
+        kept_sessions=32,  # A Llama needs 21. Each holds about 65 MiB of an H100.
+        fed_bytes=4 << 20,  # A session opens in 2 to 4 ms, so feeding more would gain nothing.
     ),
     "openvino": Provider(
         "openvino",

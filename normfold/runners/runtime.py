@@ -85,9 +85,10 @@ def widened(feeds: Feeds) -> Feeds:
     }
 
 
-def _has_external_weights(stored: StoredModel) -> bool:
+def _external_bytes(stored: StoredModel) -> int:
     """A piece may share the `weights` of its whole model, and use none of them."""
-    return bool(stored.weights) and any(map(protos.is_external, protos.all_tensors(stored.proto)))
+    used = filter(protos.is_external, protos.all_tensors(stored.proto)) if stored.weights else ()
+    return sum(stored.tensor(tensor).nbytes for tensor in used)
 
 
 class Runtime:
@@ -221,9 +222,9 @@ class Runtime:
         """Outputs as from a fresh session, in which random ops start over."""
         feeds = [widened(sample) for sample in samples]
         sizes = (np.size(value) for sample in feeds for value in sample.values() if is_float(value))
-        is_small = sum(sizes) < _SMALL and not _has_external_weights(stored)
-        may_share = is_small and providers.of(provider).is_plain_cpu
-        if may_share and (template := template_of(stored.proto)):
+        place = providers.of(provider)
+        is_small = sum(sizes) < _SMALL and _external_bytes(stored) <= place.fed_bytes
+        if is_small and place.kept_sessions and (template := template_of(stored)):
             try:
                 return self._run_template(template, stored, provider, feeds)
             except RunError as error:
@@ -252,7 +253,9 @@ class Runtime:
         def prepared(template: bytes, provider: str) -> tuple[bytes | str, dict[str, Any]]:
             stored = StoredModel(onnx.ModelProto.FromString(template))
             # An arena would hold the memory of its largest run for as long as the session is kept.
-            return self._prepared(stored, provider, {"threads": 1, "arena": False})
+            options = {"threads": 1, "arena": False}
+            most_kept = providers.of(provider).kept_sessions
+            return self._prepared(stored, provider, options | {"most_kept": most_kept})
 
         return prepared
 

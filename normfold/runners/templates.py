@@ -11,6 +11,7 @@ from onnx import TensorProto
 
 from normfold.graph import nodes
 from normfold.io import protos, tensors
+from normfold.io.stored_model import StoredModel
 from normfold.options import Feeds
 
 _MAX_BYTES = 1 << 16  # Of a piece. This bounds the memory that each kept session takes.
@@ -33,8 +34,9 @@ class Template(NamedTuple):
     weights: Feeds  # By their names in `model`.
 
 
-def template_of(piece: onnx.ModelProto) -> Template | None:
-    """For a piece without external weights. None if it needs a session of its own."""
+def template_of(stored: StoredModel) -> Template | None:
+    """None if the piece needs a session of its own."""
+    piece = stored.proto
     if piece.functions or piece.graph.sparse_initializer or piece.ir_version < 4:
         return None
     if piece.ByteSize() > _MAX_BYTES:
@@ -60,11 +62,13 @@ def template_of(piece: onnx.ModelProto) -> Template | None:
     for tensor in piece.graph.initializer:
         name = names[tensor.name]
         if tensor.data_type in _FED_TYPES and tensor.name not in fixed:
-            weights[name] = _values(tensor)
+            weights[name] = _values(tensor, stored)
             graph.input.append(_declared(name, tensor.data_type, tuple(tensor.dims)))
         else:
             graph.initializer.append(tensor)
             graph.initializer[-1].name = name
+    if stored.weights and any(map(protos.is_external, protos.all_tensors(model))):
+        return None
     return Template(model.SerializeToString(), dict(names), weights)
 
 
@@ -81,7 +85,7 @@ def _declared(name: str, dtype: int, shape: tuple[int, ...]) -> onnx.ValueInfoPr
     return onnx.helper.make_tensor_value_info(name, dtype, shape)
 
 
-def _values(tensor: TensorProto) -> tensors.Array:
+def _values(tensor: TensorProto, stored: StoredModel) -> tensors.Array:
     if raw := tensor.raw_data:  # Several times as fast as the general way.
         return np.frombuffer(raw, _FED_TYPES[tensor.data_type]).reshape(tensor.dims)
-    return onnx.numpy_helper.to_array(tensor)
+    return tensors.read(stored.tensor(tensor))

@@ -1,9 +1,12 @@
 """Pieces of one kind share a session, and each still gives its own results."""
 
+from dataclasses import replace
+
 import ml_dtypes
 import numpy as np
 import pytest
 
+from normfold import providers
 from normfold.errors import Crash, RunError
 from normfold.io.load import load
 from normfold.options import Settings
@@ -33,7 +36,7 @@ def test_names_and_float_weights_make_no_new_kind(runtime):
     v, w = noise(3, seed=1), noise(3, seed=2)
     first = piece("h = Mul(x, v) y = Relu(h)", v=v)
     second = graph("(float[3,3] a) => (float[] b) { g = Mul(a, w) b = Relu(g) }", w=w)
-    assert template_of(first).model == template_of(second).model
+    assert template_of(load(first)).model == template_of(load(second)).model
     assert (result(runtime, first) == np.maximum(X * v, 0)).all()
     (outputs,) = runtime.run(load(second), "cpu", [{"a": X}])
     assert list(outputs) == ["b"] and (outputs["b"] == np.maximum(X * w, 0)).all()
@@ -64,12 +67,35 @@ NEAR_TWINS = {
 
 @pytest.mark.parametrize("models", NEAR_TWINS.values(), ids=NEAR_TWINS)
 def test_near_twins_are_not_mixed_up(models, runtime, monkeypatch):
-    assert len({template_of(model).model for model in models}) == 2
+    assert len({template_of(load(model)).model for model in models}) == 2
     shared = [result(runtime, model) for model in models]
     monkeypatch.setattr("normfold.runners.runtime.template_of", lambda piece: None)
     assert not np.array_equal(*shared)
     for model, found in zip(models, shared):
         assert np.array_equal(found, result(runtime, model))
+
+
+WIDE = noise(3, 4096)
+
+
+@pytest.mark.parametrize(
+    ("body", "fed_bytes", "call"),
+    [
+        ("y = MatMul(x, w)", WIDE.nbytes, "run_kept"),
+        ("y = MatMul(x, w)", WIDE.nbytes - 1, "run_once"),
+        ("v = Abs(w) y = MatMul(x, v)", WIDE.nbytes, "run_once"),
+    ],
+)
+def test_large_weight_is_fed_up_to_the_providers_limit(body, fed_bytes, call, runtime, monkeypatch):
+    generous = replace(providers.of("cpu"), fed_bytes=fed_bytes)
+    worker, calls = runtime.worker("cpu"), []
+    ask = worker.call
+    monkeypatch.setattr(providers, "of", lambda name: generous)
+    monkeypatch.setattr(worker, "call", lambda *a, **k: calls.append(a[0]) or ask(*a, **k))
+    for w in (abs(WIDE), 2 * abs(WIDE)):
+        assert load(piece(body, w=w)).weights
+        np.testing.assert_allclose(result(runtime, piece(body, w=w)), X @ w, atol=1e-5)
+    assert calls[-1] == call
 
 
 def test_random_ops_start_over(runtime):
@@ -79,7 +105,7 @@ def test_random_ops_start_over(runtime):
 
 def test_batch_norm_in_training_keeps_a_session_of_its_own():
     body = "y, mean, variance = BatchNormalization<training_mode=1>(x, w, w, w, w)"
-    assert template_of(piece(body, w=np.ones(3))) is None
+    assert template_of(load(piece(body, w=np.ones(3)))) is None
 
 
 def test_weight_that_is_an_input_can_be_fed_or_left(runtime):
@@ -103,10 +129,9 @@ def test_crash_leaves_no_stale_session(runtime):
     assert (result(runtime, model) == -X).all()
 
 
-def test_worker_keeps_only_the_latest_sessions(monkeypatch):
-    monkeypatch.setattr(server, "_KEPT_SESSIONS", 2)
+def test_worker_keeps_only_the_latest_sessions():
     worker = server.Server()
     neg, relu, tanh = (piece(f"y = {op}(x)").SerializeToString() for op in ("Neg", "Relu", "Tanh"))
     for model in (neg, relu, neg, tanh):
-        worker.run_kept(model, {}, [{"x": X}], "onnxruntime:cpu")
-    assert [model for model, _ in worker._kept] == [neg, tanh]
+        worker.run_kept(model, {}, [{"x": X}], "onnxruntime:cpu", most_kept=2)
+    assert list(worker._kept["onnxruntime:cpu"]) == [neg, tanh]

@@ -17,7 +17,6 @@ import numpy as np
 from . import channel
 
 _SAMPLED_ELEMENTS = 256  # Enough to tell any two activations of a model apart.
-_KEPT_SESSIONS = 256  # More than the kinds of node in a block of a transformer.
 
 
 def sampled_places(size: int) -> Any:
@@ -39,7 +38,7 @@ class Server:
 
     def __init__(self) -> None:
         self._sessions: dict[int, Any] = {}
-        self._kept: dict[tuple[bytes, str], Any] = {}  # The one used longest ago comes first.
+        self._kept: dict[str, dict[bytes, Any]] = {}  # For each provider, the stalest first.
 
     def has(self, package: str) -> bool:
         return util.find_spec(package) is not None
@@ -101,16 +100,18 @@ class Server:
         weights: dict[str, Any],
         samples: Sequence[dict[str, Any]],
         provider: str,
+        most_kept: int,
         **options: Any,
     ) -> list[dict[str, Any]]:
         """`run_once` for a model without state, whose session is kept for the next such call."""
-        session = self._kept.pop((model, provider), None)
+        kept = self._kept.setdefault(provider, {})
+        session = kept.pop(model, None)
         if session is None:
             session = _engine(provider).Session(model, _name(provider), **options)
         results = [session.run({**weights, **feeds}) for feeds in samples]
-        self._kept[model, provider] = session
-        if len(self._kept) > _KEPT_SESSIONS:
-            self._kept.pop(next(iter(self._kept))).close()
+        kept[model] = session
+        if len(kept) > most_kept:
+            kept.pop(next(iter(kept))).close()
         return results
 
     def time(
