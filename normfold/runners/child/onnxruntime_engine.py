@@ -159,6 +159,8 @@ class Session:
             config["session.disable_prepacking"] = "1"
         if not timed or threads != 1:  # An idle session must not spin on the other's cores.
             config["session.force_spinning_stop"] = "1"
+        if not timed and self._name != _CPU:  # Its threads have next to no work.
+            config["session.intra_op.allow_spinning"] = "0"
         if dump:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
             options.optimized_model_filepath = dump
