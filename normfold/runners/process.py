@@ -32,6 +32,8 @@ from normfold_child.server import serve
 serve(first_provider)
 """
 _NO_MEMORY = "bad_alloc|bad allocation|Failed to allocate|Available memory of|MemoryError"
+# A kernel went astray, and every later call to CUDA in that process would fail.
+_SPOILS_CUDA = r"CUDA failure 7(00|1\d)\b|cudaError(IllegalAddress|MisalignedAddress|LaunchFailure)"
 
 
 class Worker:
@@ -88,6 +90,9 @@ class Worker:
             return reply
         if re.search(_NO_MEMORY, reply):
             raise OutOfMemory
+        if re.search(_SPOILS_CUDA, reply):
+            self.stop()
+            raise Crash(f"{self.runtime} crashed ({tidied(reply).partition(' ; ')[0]})")
         raise RunError(f"{self.runtime} says: {tidied(reply)}")
 
     def _next_reply(self, deadline: float) -> Any:
