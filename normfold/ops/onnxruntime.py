@@ -31,6 +31,7 @@ LINES = {
         epsilon=_BERT_EPSILON,
         expansion=partial(expansions.skip_layer_norm, centred=False),
     ),
+    "SkipLayerNormalization SkipSimplifiedLayerNormalization": Op(Trait.FLOAT16, weights=(2, 3)),
     # It also makes the mask of onnxruntime's own Attention, so it has no expansion.
     "EmbedLayerNormalization": NORM("LayerNorm", epsilon=_BERT_EPSILON),
     "GroupNorm": NORM("GroupNorm", expansion=expansions.group_norm),
@@ -52,6 +53,7 @@ LINES = {
     "DynamicQuantizeMatMul": Op(_PRODUCT_OF_CODES | Trait.QUANTIZER),
     "MatMulIntegerToFloat MatMulNBits MatMulBnb4 QMoE": Op(_PRODUCT_OF_CODES),
     "MatMulNBits MatMulBnb4": Op(bits=4),
+    "MatMulNBits": Op(weights=(2, 5)),
     "GatherBlockQuantized": Op(Trait.QUANTIZED | Trait.LOOKUP),
     "QGemm": Op(_PRODUCT_OF_CODES, output_scale=7, weight_codes=(3, 5)),
     "QLinearConv": Op(_PRODUCT_OF_CODES, output_scale=6, weight_codes=(3, 5)),

@@ -1,6 +1,6 @@
 """What is known of one op."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from enum import Flag, auto
 from typing import Any, TypeAlias
@@ -16,11 +16,13 @@ class Trait(Flag):
     RESHAPE = auto()
     LAYOUT = auto()  # It gives the same elements, in any order.
     PICKS = auto()  # Each element of its result is one of its first input.
+    MOVES = auto()  # Each element of its result is one of some input, or zero.
     CAST = auto()
     ARITHMETIC = auto()
     COMPARISON = auto()
     UNARY = auto()
     REDUCTION = auto()
+    SUMS = auto()  # Its result grows with the length of the axes that it runs along.
     LINEAR = auto()  # A product with a weight, in any number format.
     NORM = auto()
     ATTENTION = auto()
@@ -39,10 +41,14 @@ class Trait(Flag):
     SIZE_THRESHOLD = auto()  # Likewise for a size.
     COUNT_THRESHOLD = auto()  # Likewise, but only with an integer.
     BREAKS_TIES = auto()
+    MAGNIFIES = auto()  # Its smallest inputs matter most.
     # Where it runs.
+    FLOAT16 = auto()  # Its kernels are known to be sound in float16.
     LIKE_ITS_INPUT = auto()  # Its result has the type and the rank of its first input.
     NO_CPU_KERNEL = auto()
 
+
+EVERY_INPUT = range(1 << 31)
 
 Expansion: TypeAlias = Callable[[Builder], Sequence[Any]]
 """Gives each output in standard ops, or None for one that it cannot give."""
@@ -56,6 +62,9 @@ class Op:
     norm: str = ""  # The kind of norm that it is, as reports name it.
     epsilon: float | None = None  # The default of its attribute.
     bounds: tuple[float, float] | None = None  # Of its result.
+    scaled: Container[int] = ()  # The inputs for which f(k·x) = k·f(x), with k > 0.
+    exact: Container[int] = ()  # Those that it rounds or compares, or takes as positions or phases.
+    weights: tuple[int, int] | None = None  # The inputs that scale and that shift its result.
     output_scale: int | None = None  # The input that is the scale of the codes that it gives.
     weight_codes: tuple[int, int] | None = None  # The inputs that are a weight and its zero point.
     bits: int = 0  # Of its packed weights, unless it says so itself.
