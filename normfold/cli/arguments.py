@@ -86,6 +86,13 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         choices=("float16-safe", "float16"),
         help="scale what would overflow in float16; the second also converts",
     )
+    flag(
+        "--keep-float32",
+        action="append",
+        metavar="OP|NODE",
+        help="with --precision float16: leave these in float32",
+    )
+    flag("--float16-io", action="store_true", help="with it: make inputs and outputs float16 too")
     flag("--calibrate", action="append", metavar="DATA", help="measure BatchNorm statistics anew")
     flag("--no-check", dest="check", action="store_false", help="skip every numeric check")
     flag("--strict", action="store_true", help="if the check cannot tell, write nothing and exit 3")

@@ -8,7 +8,7 @@ from normfold.inputs.sizes import Implied
 from normfold.io.stored_model import StoredModel
 from normfold.passes.driver import Driver
 from normfold.passes.recipe import Recipe
-from normfold.passes.registry import MAKE_RUNNABLE, PASSES
+from normfold.passes.registry import MAKE_RUNNABLE, PASSES, Relation
 from normfold.records import Report
 from normfold.runners.runtime import Runtime
 
@@ -24,6 +24,8 @@ class Prepared(NamedTuple):
 def prepared(source: StoredModel, runtime: Runtime, report: Report, to_eval: bool) -> Prepared:
     model = EditableModel(source)
     own = replace(report, sites=[], rewrites=[], notes=[])  # Only the change of mode is reported.
-    passes = [item for item in PASSES if item.changes_outputs] if to_eval else [MAKE_RUNNABLE]
+    passes = (
+        [item for item in PASSES if item.relation is Relation.OTHER] if to_eval else [MAKE_RUNNABLE]
+    )
     Driver(model, Recipe(), runtime, own).run(passes)
     return Prepared(model.snapshot(as_declared=True), Implied.of(model.facts), model.is_training)

@@ -100,14 +100,16 @@ class Dataflow:
 
     def inside(self, body: onnx.GraphProto) -> "Dataflow":
         """A body of one of its nodes as a model, with the constants that it takes from outside."""
-        model = onnx.ModelProto(graph=body, opset_import=self.model.proto.opset_import)
-        read = {name for node in body.node for name in protos.reads(node)}
-        for name in sorted(read - self.dynamic):
-            if (stored := self.stored(name)) is not None:
-                model.graph.initializer.append(stored)
-                model.graph.initializer[-1].name = name
-        fed = (read & self.dynamic).union(info.name for info in body.input)
-        return Dataflow(StoredModel(model, self.model.weights), fed)
+        outer = set(protos.reads(onnx.helper.make_node("", [], [], body=body)))
+        constants = sorted(outer - self.dynamic)
+        model = self.piece(self.behind(constants, ())[0], {}, constants)
+        graph = model.proto.graph
+        graph.ClearField("output")
+        graph.MergeFrom(body)
+        # What a body declares may be stale, and it has only been checked against its owner.
+        graph.ClearField("input")
+        graph.ClearField("value_info")
+        return Dataflow(model, (outer & self.dynamic).union(info.name for info in body.input))
 
     def behind(self, outputs: Iterable[str], stops: Container[str]) -> tuple[list[int], set[str]]:
         """The nodes that compute the outputs, and the stops or inputs from which they start."""
@@ -144,12 +146,17 @@ class Dataflow:
         return piece.model
 
 
-def drop_dead_nodes(model: StoredModel) -> None:
-    """Those of the main graph that no output needs."""
-    flow = Dataflow(model, ())
-    dead = set(range(len(flow.nodes))) - set(flow.behind(flow.outputs, ())[0])
-    for index in sorted(dead, reverse=True):
-        del model.proto.graph.node[index]
+def flattened(model: StoredModel) -> StoredModel:
+    """The nodes and weights of all graphs in one, to be read but never run."""
+    every = list(protos.walk(model.proto.graph.node))
+    if not (bodies := [body for node in every for body in protos.subgraphs(node)]):
+        return model
+    graphs = (model.proto.graph, *bodies)
+    flat = onnx.GraphProto(
+        node=(node for node in every if not any(protos.subgraphs(node))),
+        initializer=(tensor for graph in graphs for tensor in graph.initializer),
+    )
+    return StoredModel(onnx.ModelProto(graph=flat), model.weights)
 
 
 def is_list_of_sizes(value: object) -> bool:

@@ -32,6 +32,12 @@ class EditableModel:
     def is_training(self) -> bool:
         return any(map(nodes.is_training, nodes.walk(self.model.graph)))
 
+    def stored(self) -> StoredModel:
+        """The source itself, as long as this is still just that."""
+        return (
+            self.snapshot() if self.editor.changed or self.source.proto.functions else self.source
+        )
+
     def snapshot(self, *, as_declared: bool = False) -> StoredModel:
         """The model as it is now; without shapes that are provably stale, unless `as_declared`."""
         _sort(self.model.graph)
@@ -65,6 +71,13 @@ class EditableModel:
         graph.output.extend(
             outputs[i.name] if i.name in self._loosened else i for i in declared_outputs
         )
+        ports = (*self.model.graph.inputs, *self.model.graph.outputs)
+        types = {
+            value.name: value.dtype for value in ports if isinstance(value.type, ir.TensorType)
+        }
+        for info in (*graph.input, *graph.output):
+            if dtype := types.get(info.name):
+                info.type.tensor_type.elem_type = dtype
         graph.value_info.extend(filter(_has_map, given.value_info))
         graph.sparse_initializer.extend(given.sparse_initializer)
         for tensor in filter(protos.is_external, _sparse_parts(given)):

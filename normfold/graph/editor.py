@@ -9,6 +9,8 @@ from normfold.graph import nodes
 from normfold.graph.facts import derive
 from normfold.graph.facts.facts import Facts
 from normfold.graph.patch import Constant, Lowering, Made, Patch, Step, make, steps_behind
+from normfold.graph.recoder import Recoder
+from normfold.graph.recoding import Recoding
 
 
 class Editor:
@@ -47,6 +49,14 @@ class Editor:
         )
         return self._sweep(results, twins), list(built.values())
 
+    def recode(self, plan: Recoding) -> list[ir.Node]:
+        """Returns the nodes added."""
+        self.begin()
+        recoder = Recoder(plan, self._facts, self._free_name)
+        added = recoder.run()
+        self._sweep(recoder.replaced, {})
+        return added
+
     def drop_outputs(self, outputs: Iterable[ir.Value]) -> None:
         self.begin()
         for output in outputs:
@@ -66,6 +76,13 @@ class Editor:
                 for node in graph:
                     self._names.update((node.name, *(value.name for value in node.outputs)))
         self.changed = True
+
+    def _free_name(self, name: str) -> str:
+        """That very name, unless it is taken."""
+        if name in self._names:
+            return self._new_name(name)
+        self._names.add(name)
+        return name
 
     def _new_name(self, stem: str) -> str:
         while (name := f"{stem}_{self._suffixes[stem]}") in self._names:

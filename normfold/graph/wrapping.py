@@ -70,6 +70,16 @@ def with_outputs(
     return StoredModel(model, stored.weights, stored.origin)
 
 
+def with_types_of(like: StoredModel, stored: StoredModel) -> StoredModel:
+    """For two models whose inputs and outputs differ at most in their types."""
+    old, new = like.proto.graph, stored.proto.graph
+    if any(map(_needs_cast, old.input, new.input)):
+        stored = with_inputs(stored, [(info.name, info) for info in old.input])
+    if any(map(_needs_cast, old.output, new.output)):
+        stored = with_outputs(stored, [(info.name, info) for info in old.output])
+    return stored
+
+
 def _needs_cast(own: onnx.ValueInfoProto, wanted: onnx.ValueInfoProto) -> bool:
     types = {info.type.tensor_type.elem_type for info in (own, wanted)}
     return len(types - {0}) == 2

@@ -10,8 +10,7 @@ import onnx
 import onnx_ir as ir
 
 from normfold.errors import Crash, InputError, OutOfMemory, RunError
-from normfold.graph import ifs
-from normfold.graph.dataflow import Dataflow
+from normfold.graph.dataflow import Dataflow, flattened
 from normfold.inputs import files, roles
 from normfold.inputs.declared import required_inputs
 from normfold.inputs.roles import Role, Use
@@ -76,7 +75,7 @@ class Generator:
 
     def __init__(self, model: StoredModel, settings: Settings, implied: Implied) -> None:
         self._inputs = required_inputs(model.proto)
-        flow = Dataflow(ifs.opened(model), (info.name for info in self._inputs))
+        flow = Dataflow(flattened(model), (info.name for info in self._inputs))
         self._uses = {info.name: roles.use_of(info.name, flow) for info in self._inputs}
         self._implied = implied
         self._model, self._settings = model, settings

@@ -22,13 +22,15 @@ _MARKS = ((0, 1), (1, 2), (2, 1), (0, 2), (101, 102), (-1, -1), (-2, -1))
 def variations(feeds: Feeds, flow: Dataflow, seed: int) -> Iterator[Feeds]:
     uses = {name: roles.use_of(name, flow) for name in feeds}
     tokens = {n: u.rows for n, u in uses.items() if u.rows >= _VOCABULARY and np.ndim(feeds[n])}
+    tokens = {name: rows for name, rows in tokens.items() if feeds[name].size}
     rng = np.random.default_rng(seed)
     for first, last in _MARKS if tokens else ():
         changed = dict(feeds)
         for name, rows in tokens.items():
             ids = rng.integers(3, _COMMON, feeds[name].shape)
             ids[..., -1], ids[..., 0] = last % rows, first % rows
-            ids[1:2, ..., :1] = rng.integers(3, _COMMON)  # Many texts start with no mark.
+            texts = ids.reshape(-1, ids.shape[-1])
+            texts[1:2, 0] = rng.integers(3, _COMMON)  # Many texts start with no mark.
             changed[name] = ids.astype(feeds[name].dtype)
         yield changed
     tables = {name: table for name in tokens if (table := uses[name].table) is not None}

@@ -97,24 +97,6 @@ def rename(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
                 info.name = names.get(info.name, info.name)
 
 
-def drop_unread_constants(graph: onnx.GraphProto) -> None:
-    """In a sorted graph: weights, and the nodes on them, that nothing reads any more."""
-    constants = {tensor.name for tensor in graph.initializer} - {info.name for info in graph.input}
-    for node in graph.node:
-        if node.op_type not in RANDOM_OPS and constants.issuperset(reads(node)):
-            constants.update(node.output)
-    read = {info.name for info in graph.output}
-    for index, node in reversed(list(enumerate(graph.node))):
-        if constants.issuperset(node.output) and read.isdisjoint(node.output):
-            del graph.node[index]
-        else:
-            read.update(reads(node))
-    for items in (graph.initializer, graph.value_info):
-        for index, item in reversed(list(enumerate(items))):
-            if item.name in constants and item.name not in read:
-                del items[index]
-
-
 def standard_opset(model: onnx.ModelProto) -> int:
     return next((o.version for o in model.opset_import if o.domain in STANDARD_DOMAINS), 0)
 
@@ -142,3 +124,8 @@ def point_at(tensor: onnx.TensorProto, location: str, offset: int, length: int) 
 
 def is_quantizer(node: onnx.NodeProto) -> bool:
     return Trait.QUANTIZER in table.of(node)
+
+
+def has_weights(node: onnx.NodeProto) -> bool:
+    """Whether it, or a node in its bodies, is a product with a weight."""
+    return any(Trait.LINEAR in table.of(inner) for inner in walk([node]))

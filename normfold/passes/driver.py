@@ -1,5 +1,6 @@
 """Runs the passes: checks each proposal, has the editor apply it, and records what became of it."""
 
+from collections import Counter
 from collections.abc import Iterable
 from importlib import import_module
 from itertools import product
@@ -8,16 +9,25 @@ import onnx_ir as ir
 
 from normfold.graph.editable_model import EditableModel
 from normfold.graph.opset import upgrade
+from normfold.graph.recoding import Recoding
+from normfold.inputs.sizes import Implied
+from normfold.io import protos
+from normfold.io.stored_model import StoredModel
+from normfold.options import Feeds
 from normfold.passes.findings import Findings, leave, settle
 from normfold.passes.jobs import Context, Job, PassFunction, Proposal
 from normfold.passes.recipe import Recipe
-from normfold.passes.registry import Pass
+from normfold.passes.registry import Pass, Relation
 from normfold.providers import HOME
 from normfold.records import Comparison, Report, Rewrite, Verdict
 from normfold.remarks import Reason, Refusal
 from normfold.runners.runtime import Runtime
+from normfold.verify.rewrites import whole_model
 from normfold.verify.rewrites.check import RewriteCheck
 from normfold.verify.rewrites.real_values import RealValues
+from normfold.verify.rewrites.scaling import ScalingCheck
+
+_EVERYWHERE = "the whole model"
 
 
 class Driver:
@@ -26,17 +36,20 @@ class Driver:
     def __init__(
         self, model: EditableModel, recipe: Recipe, runtime: Runtime, report: Report
     ) -> None:
-        self._model, self._recipe, self._report = model, recipe, report
+        self._recipe, self._runtime, self._report = recipe, runtime, report
         self._providers = runtime.settings.providers if recipe.check else []
-        self.context = Context(model, recipe, runtime, Findings(model.facts, report))
+        self.has_changed_outputs = False
+        self.late_checks: list[
+            Comparison
+        ] = []  # Of what was applied first; they count at the gate.
+        self._open(model)
+
+    def _open(self, model: EditableModel) -> None:
+        recipe, runtime = self._recipe, self._runtime
+        self._model = model
+        self.context = Context(model, recipe, runtime, Findings(model.facts, self._report))
         self._check = RewriteCheck(model, runtime, self.context.exactness, recipe.target)
         self._real = [RealValues(model, runtime, feeds) for feeds in recipe.hard_inputs]
-
-    def moved_to(self, model: EditableModel) -> "Driver":
-        """A driver that goes on with a changed copy of the model, and keeps the sites found."""
-        moved = Driver(model, self._recipe, self.context.runtime, self._report)
-        moved.context.findings.take_over(self.context.findings)
-        return moved
 
     def run(self, passes: Iterable[Pass]) -> None:
         for item in passes:
@@ -55,7 +68,9 @@ class Driver:
                 return
             if proposal.patches and item.name in self._recipe.skip:
                 raise Refusal(Reason.SKIPPED, f"--skip {item.name} was given")
-            if not item.changes_outputs:
+            if proposal.models is not None:
+                self._take_model(proposal.models, item.name)
+            elif item.relation is Relation.EQUAL:
                 self._verify(
                     proposal, [HOME] if item.at_home and self._providers else self._providers
                 )
@@ -68,8 +83,27 @@ class Driver:
         self.context.added[item.name].update(job.added)
         for site in job.sites:
             settle(site, proposal.outcome, proposal.form, proposal.remainder)
+        self.has_changed_outputs |= proposal.is_on_purpose or bool(proposal.mode_change)
         if kind := proposal.mode_change:
             self._report.mode_changes[kind] = self._report.mode_changes.get(kind, 0) + 1
+
+    def _take_model(self, models: tuple[StoredModel, StoredModel], rule: str) -> None:
+        """Go on with another model if it passes the gate, and keep the sites that were found."""
+        traits, findings = models[0].traits, self.context.findings
+        if self._providers:
+            # Until the later passes have run, the model may not load on the providers.
+            may_not_load = any(self._recipe.target.objections(traits)) or traits.foreign_ops
+            places, implied = (
+                [HOME] if may_not_load else self._providers,
+                Implied.of(self._model.facts),
+            )
+            found = whole_model.check(self._runtime, models, implied, places, f"--{rule}")
+            self._report.comparisons += list(found)
+        old, new = (Counter(n.op_type for n in protos.all_nodes(model.proto)) for model in models)
+        removed, added = (sorted(ops.elements()) for ops in (old - new, new - old))
+        self._report.rewrites.append(Rewrite(rule, _EVERYWHERE, removed, added))
+        self._open(EditableModel(models[1], inline=set()))
+        self.context.findings.take_over(findings)
 
     def _verify(self, proposal: Proposal, providers: list[str]) -> None:
         """Refuses unless every patch passes its own check on every provider."""
@@ -110,12 +144,24 @@ class Driver:
             self._report.dropped_outputs += [value.name or "" for value in outputs]
             editor.drop_outputs(outputs)
             editor.discard(proposal.obsolete)
+        if proposal.recoding is not None:
+            added = self._recode(proposal.recoding, list(proposal.inputs))
+            self._report.rewrites.append(Rewrite(rule, _EVERYWHERE, [], [n.op_type for n in added]))
         for patch in proposal.patches:
             place = facts.current(patch.anchor).name or ""
             old, new = editor.apply(patch)
             kinds = [[node.op_type for node in group] for group in (old, new)]
             self._report.rewrites.append(Rewrite(rule, place, *kinds))
             added += new
+        return added
+
+    def _recode(self, plan: Recoding, inputs: list[Feeds]) -> list[ir.Node]:
+        """Other number formats are the gate's to judge, layer by layer."""
+        if not (self._providers and (factors := plan.factors())):
+            return self._model.editor.recode(plan)
+        check = ScalingCheck(self._model, self._runtime, factors, inputs)
+        added = self._model.editor.recode(plan)
+        self.late_checks.append(check.result())
         return added
 
 

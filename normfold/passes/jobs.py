@@ -17,6 +17,9 @@ from normfold.graph.editable_model import EditableModel
 from normfold.graph.facts.exactness import Exactness
 from normfold.graph.facts.facts import Facts
 from normfold.graph.patch import Patch
+from normfold.graph.recoding import Recoding
+from normfold.io.stored_model import StoredModel
+from normfold.options import Feeds
 from normfold.passes.cost import Costs
 from normfold.passes.findings import Findings
 from normfold.passes.recipe import Recipe
@@ -40,6 +43,10 @@ class Proposal:
     ir_version: int | None = None
     is_required: bool = False  # Apply it even if a patch cannot be run alone.
     mode_change: str = ""  # The kind of layer that it switches to eval mode.
+    is_on_purpose: bool = False  # It changes the outputs in another way than that.
+    recoding: Recoding | None = None  # In the place of patches, for many tensors at once.
+    inputs: Sequence[Feeds] = ()  # Some that the model takes, to check its factors on.
+    models: tuple[StoredModel, StoredModel] | None = None  # The model, and one to take its place.
     obsolete: Sequence[ir.Value] = ()  # Values that go with it, even if they are outputs.
 
 
@@ -81,6 +88,10 @@ class Context:
             self._shared[make] = make(self)
         found: Item = self._shared[make]
         return found
+
+    def forget(self, make: Callable[["Context"], object]) -> None:
+        """For what an edit has outdated."""
+        self._shared.pop(make, None)
 
 
 PassFunction: TypeAlias = Callable[[Context], Iterator[Job]]

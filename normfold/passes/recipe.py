@@ -24,7 +24,25 @@ class Recipe:
     fold_scales: bool = False
     simplify: bool = False
     precision: str | None = None
+    keep_float32: Sequence[str] = ()
+    float16_io: bool = False
     hard_inputs: Sequence[Feeds] = ()  # An earlier result failed on these; each rewrite must not.
+
+    def __post_init__(self) -> None:
+        if self.precision is not None:
+            require_choice("precision", self.precision, ("float16-safe", "float16"))
+        if (self.keep_float32 or self.float16_io) and not self.converts:
+            flag = "--float16-io" if self.float16_io else "--keep-float32"
+            raise InputError(f"{flag} says how to convert; give --precision float16 with it")
+
+    @property
+    def converts(self) -> bool:
+        return self.precision == "float16"
+
+    @property
+    def runs_the_model(self) -> bool:
+        """Even without the checks."""
+        return self.calibrate is not None or self.precision is not None
 
     @classmethod
     def of(

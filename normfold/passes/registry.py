@@ -5,6 +5,15 @@ runs, so that `--help` is instant.
 """
 
 from dataclasses import dataclass
+from enum import Enum, auto
+
+
+class Relation(Enum):
+    """How the model's outputs after a pass relate to those before it. Passes run in this order."""
+
+    OTHER = auto()  # On purpose, so its patches cannot be checked.
+    EQUAL = auto()
+    ROUNDED = auto()
 
 
 @dataclass(frozen=True)
@@ -14,20 +23,22 @@ class Pass:
     name: str
     home: str  # Where its function is, as MODULE:NAME below `normfold.passes`.
     summary: str = ""  # Without one, it is not for users to skip.
-    changes_outputs: bool = False  # On purpose, so its patches cannot be checked.
+    relation: Relation = Relation.EQUAL
     at_home: bool = False  # Its input may not load on the providers, so our own runtime checks it.
     until_stable: bool = False  # One of its patches can open the way for another.
 
 
 # onnxruntime does not run the model before this pass, so there is nothing to check it against.
-MAKE_RUNNABLE = Pass("raise-opset", "fuse.choose_opset:make_runnable", changes_outputs=True)
+MAKE_RUNNABLE = Pass("raise-opset", "fuse.choose_opset:make_runnable", relation=Relation.OTHER)
 
 # fmt: off
 PASSES = (
     MAKE_RUNNABLE,
-    Pass("dropout", "eval_mode.dropout:remove_dropouts", "remove Dropout, channel dropout and stochastic depth", changes_outputs=True),
-    Pass("batchnorm", "eval_mode.calibrate:calibrate", changes_outputs=True),
-    Pass("batchnorm", "eval_mode.batch_norm:freeze_batch_norms", "switch training-mode BatchNormalization to its running statistics", changes_outputs=True),
+    Pass("dropout", "eval_mode.dropout:remove_dropouts", "remove Dropout, channel dropout and stochastic depth", relation=Relation.OTHER),
+    Pass("batchnorm", "eval_mode.calibrate:calibrate", relation=Relation.OTHER),
+    Pass("batchnorm", "eval_mode.batch_norm:freeze_batch_norms", "switch training-mode BatchNormalization to its running statistics", relation=Relation.OTHER),
+    Pass("clamps", "half.clamps:remove_clamps", relation=Relation.OTHER),
+    Pass("simplify", "simplify.jobs:simplify"),
     Pass("expand", "fit.expand:expand_norms", at_home=True),
     Pass("fit", "fit.limits:fit_limits", at_home=True),
     Pass("constants", "cleanup.constant_norms:evaluate_constant_norms", "evaluate norms of constants, and store parameters hidden behind CastLike"),
@@ -41,7 +52,12 @@ PASSES = (
     Pass("branches", "fold.branches:merge_branches", "merge parallel linear branches of one tensor into one layer"),
     Pass("fold", "fold.jobs:fold_affines", "fold BatchNorm and constant scales and shifts into linear ops", until_stable=True),
     Pass("constants", "cleanup.hidden_constants:store_hidden_constants"),
+    Pass("unsqueeze", "half.transposed_batches:hide_transposed_batches"),
+    Pass("rescale", "half.wide_rows:even_out_rows"),
+    Pass("rescale", "half.rescale:rescale"),
+    Pass("convert", "half.convert:convert", relation=Relation.ROUNDED),
 )
 # fmt: on
 
+FOR_FLOAT16 = tuple(item for item in PASSES if item.home.startswith("half."))
 RULES = {item.name: item.summary for item in PASSES if item.summary}

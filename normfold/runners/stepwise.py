@@ -48,10 +48,12 @@ class Stepwise:
         Yields for each batch the outputs, and some elements of those that are only `sampled`.
         """
         with ExitStack() as stack:
-            session = None
+            session, lengths = None, None
             for batch in self.batches:
                 feeds = {name: fetched(batch[name]) for name in inputs}
-                session = session or stack.enter_context(load(feeds))
+                if session is None or _lengths(feeds) != lengths:
+                    stack.close()
+                    session, lengths = stack.enter_context(load(feeds)), _lengths(feeds)
                 outputs, samples = session.sample(feeds, sampled, kept)
                 batch.update((name, self._held(outputs[name])) for name in kept)
                 yield outputs, samples
@@ -65,6 +67,11 @@ class Stepwise:
     def _held(self, value: Any) -> Any:
         is_numeric = isinstance(value, np.ndarray) and value.dtype.kind in "fiub"
         return self._scratch.keep(value) if self._scratch and is_numeric else value
+
+
+def _lengths(feeds: Feeds) -> tuple[int, ...]:
+    """Of the lists of sizes, which a piece declares and so takes in no other length."""
+    return tuple(len(value) for value in feeds.values() if is_list_of_sizes(value))
 
 
 class _Stretch(NamedTuple):
@@ -128,7 +135,7 @@ def trace(
 ) -> Iterator[Feeds]:
     """The tensors in `whole`, some at a time; or, for None, a few elements of every activation.
 
-    Any `more` inputs have the same shapes, and share each session.
+    Any `more` inputs share each session.
     """
 
     def load(stretch: _Stretch, wanted: list[str], like: Feeds) -> AbstractContextManager[Session]:
@@ -212,8 +219,7 @@ class LongSession:
         if self._cleanup is None:
             piece = flow.piece(stretch.nodes, like, outputs)
             return self._runtime.session(piece, self._provider, budget=self._budget)
-        lengths = (value.shape for value in like.values() if is_list_of_sizes(value))
-        if (key := (id(stretch), *lengths)) not in self._sessions:
+        if (key := (id(stretch), _lengths(like))) not in self._sessions:
             opening = self._runtime.session(
                 flow.piece(stretch.nodes, like, outputs), self._provider
             )

@@ -1,110 +1,96 @@
-"""Find the stored tensor that can take a factor for a constant, and give it that factor."""
-
-from collections import defaultdict
-from collections.abc import Iterator
+"""Give each constant the form that its readers want, in the stored tensor wherever that can be."""
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
-from normfold.graph import nodes
-from normfold.graph.dataflow import Dataflow
+from normfold.graph import nodes, recoding
+from normfold.graph.facts import constants
+from normfold.graph.patch import Constant, constant
+from normfold.graph.recoding import PLAIN, Form, Recoding
 from normfold.io import tensors
-from normfold.io.stored_model import StoredModel
-from normfold.passes.weights import MAX_COPIED_BYTES
-
-Use = tuple[int, int]
-"""A node's index, and that of one of its inputs."""
-
-
-def root(name: str, flow: Dataflow) -> tuple[str, onnx.TensorProto] | None:
-    """The stored floats that a constant is proportional to: a weight, or a quantizer's scale."""
-    while name in flow.position:
-        node = flow.nodes[flow.position[name]]
-        if node.op_type == "Constant":
-            break
-        if (index := _carried(node)) is None:
-            return None
-        name = node.input[index]
-    stored = flow.stored(name)
-    return (
-        (name, stored) if stored is not None and stored.data_type in tensors.FLOAT_TYPES else None
-    )
+from normfold.io.tensors import Tensor
+from normfold.ops import table
+from normfold.ops.record import Trait
+from normfold.passes.half.flow import Flow
 
 
-def _carried(node: onnx.NodeProto) -> int | None:
-    if node.op_type == "DequantizeLinear":
+def held_by(value: ir.Value) -> Tensor | None:
+    """The tensor of an initializer or a Constant, or the one that a ConstantOfShape repeats."""
+    node = value.producer()
+    if node is not None and nodes.op(node) == "ConstantOfShape":
+        fill: Tensor = nodes.attribute(node, "value") or ir.Tensor(np.zeros(1, np.float32))
+        return fill
+    return constants.stored(value)
+
+
+def carried(node: ir.Node) -> int | None:
+    """The input that a node passes on, or to which its result is proportional."""
+    if nodes.op(node) == "DequantizeLinear":
         return 1
-    is_rounding = any(a.name == "to" and a.i not in tensors.FLOAT_TYPES for a in node.attribute)
-    return 0 if node.op_type in nodes.LAYOUT_OPS | nodes.CASTS and not is_rounding else None
+    return 0 if Trait.PICKS | Trait.CAST in table.of(node) and not node.outputs[1:] else None
 
 
-def _uses(name: str, flow: Dataflow) -> Iterator[Use | None]:
-    """Where a stored tensor ends up. None stands for an output or a subgraph."""
-    if name in flow.outputs:
-        yield None
-    for index in dict.fromkeys(flow.readers.get(name, ())):
-        node = flow.nodes[index]
-        if flow.reads[index].count(name) > list(node.input).count(name):
-            yield None
-        for position in (at for at, item in enumerate(node.input) if item == name):
-            if node.output[0] not in flow.dynamic and _carried(node) == position:
-                yield from _uses(node.output[0], flow)
-            elif node.op_type != "Shape" and (node.op_type, position) != ("CastLike", 1):
-                yield index, position
+def root(value: ir.Value, flow: Flow) -> ir.Value | None:
+    """The stored floats that a constant is proportional to: a weight, or a quantizer's scale."""
+    while value not in flow.dynamic and flow.is_float(value):
+        if held_by(value) is not None:
+            return value
+        if (node := value.producer()) is None or (index := carried(node)) is None:
+            break
+        value = nodes.operand(node, index)
+    return None
 
 
-def scaled(tensor: tensors.Tensor, exponent: int) -> tensors.Tensor:
+def in_form(tensor: Tensor, form: Form) -> Tensor:
     """A large one is not computed until it is saved."""
+    dtype, factor = form.dtype or tensor.dtype, 2.0**form.exponent
     if tensor.nbytes >= tensors.LARGE_BYTES:
-        return tensors.ScaledTensor(tensor, [np.full([1] * len(tensor.shape), 2.0**exponent)])
-    values = tensors.read(tensor)
-    # A bound such as the largest float stays the largest.
-    most = float(tensors.limits(tensor.dtype).max)
-    exact = values.astype(np.float64) * 2.0**exponent
-    fitting = np.where(np.isfinite(exact), np.clip(exact, -most, most), exact)
-    return ir.Tensor(np.asarray(fitting).astype(values.dtype))
+        factors = [np.full([1] * len(tensor.shape), factor)] if form.exponent else []
+        return tensors.ScaledTensor(tensor, factors, dtype)
+    # What is beyond the range is a bound that stands for none, and stays the largest number.
+    most = float(tensors.limits(dtype).max)
+    exact = tensors.read(tensor).astype(np.float64) * factor
+    return constant(np.where(np.isfinite(exact), np.clip(exact, -most, most), exact), dtype).tensor
 
 
-class Scaling:
-    """Gives each use of a constant its power of two, in the stored tensor wherever that can be."""
-
-    def __init__(self, flow: Dataflow, exponents: dict[Use, int], result: StoredModel) -> None:
-        self._flow, self._result = flow, result
-        self.replaced: dict[str, str] = {}  # Stored tensors that all their readers now get scaled.
-        self.copies: dict[Use, str] = {}
-        self.pending = dict(exponents)  # What is left for a Mul to do.
-        by_root: dict[str, list[Use]] = defaultdict(list)
-        for use in exponents:
-            if found := root(flow.nodes[use[0]].input[use[1]], flow):
-                by_root[found[0]].append(use)
-        for name, uses in by_root.items():
-            self._settle(name, uses)
-
-    def _settle(self, name: str, uses: list[Use]) -> None:
-        flow, stored = self._flow, self._flow.stored(name)
-        assert stored is not None
-        tensor = flow.model.tensor(stored)
-        wanted = {self.pending.get(use, 0) if use else 0 for use in _uses(name, flow)}
-        if len(wanted) == 1:
-            self.replaced[name] = self._add(name, tensor, wanted.pop())
-        elif tensor.nbytes <= MAX_COPIED_BYTES:
-            uses = [use for use in uses if flow.nodes[use[0]].input[use[1]] == name]
-            made = {
-                e: self._add(name, tensor, e) for e in sorted({self.pending[use] for use in uses})
-            }
-            self.copies |= {use: made[self.pending[use]] for use in uses}
-        else:
-            return
-        for use in uses:
-            del self.pending[use]
-
-    def _add(self, name: str, tensor: tensors.Tensor, exponent: int) -> str:
-        new = scaled_name(name, exponent)
-        self._result.add_initializer(new, scaled(tensor, exponent))
-        return new
+def hold(plan: Recoding, value: ir.Value, form: Form) -> None:
+    """Have a tensor made in a form. Its maker's inputs are the caller's business."""
+    plan.held[value], node = form, value.producer()
+    if (tensor := held_by(value)) is not None:
+        plan.tensors[value] = in_form(tensor, form)
+    elif node is not None and form.dtype and node.op_type == "Cast":
+        plan.attributes[node] = {"to": form.dtype}
 
 
-def scaled_name(name: str, exponent: int) -> str:
-    """A tensor keeps its name only with its value."""
-    return f"{name}/times_2^{exponent}" if exponent else name
+def settle(plan: Recoding, flow: Flow) -> None:
+    """Add the constants to a plan that has only said how they are read."""
+    made = (value for node in reversed(flow.nodes) for value in node.outputs)
+    for value in (value for value in (*made, *flow.stored()) if value not in flow.dynamic):
+        ports = list(recoding.ports(value))
+        forms = {plan.wanted.get(port, PLAIN) for port in ports}
+        if forms <= {PLAIN} or (len(forms) == 1 and _takes(plan, value, next(iter(forms)), flow)):
+            continue
+        readers = [(node, index) for node, index in ports if isinstance(node, ir.Node)]
+        if (array := flow.facts.small(value)) is not None:
+            tensor = ir.Tensor(array)
+            copies = {form: Constant(in_form(tensor, form)) for form in forms - {PLAIN}}
+            wishes = ((port, plan.wanted.get(port, PLAIN)) for port in readers)
+            plan.copies |= {port: copies[form] for port, form in wishes if form in copies}
+            continue
+        for node, index in readers:
+            if node.op_type.startswith("Gather"):  # Of a tied table, only the rows are bridged.
+                plan.wanted.pop((node, index), None)
+                plan.held.pop(node.outputs[0], None)
+
+
+def _takes(plan: Recoding, value: ir.Value, form: Form, flow: Flow) -> bool:
+    """Whether the constant can be made in that form, as it then is."""
+    node = value.producer()
+    if node is not None and held_by(value) is None:
+        index = carried(node)
+        if index is None or (index and form.dtype) or not flow.is_float(node.inputs[index]):
+            return False
+        if form.exponent or flow.facts.dtype(nodes.operand(node)) == ir.DataType.FLOAT:
+            plan.wanted[node, index] = form
+    hold(plan, value, form)
+    return True

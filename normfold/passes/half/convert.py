@@ -1,145 +1,133 @@
-"""Convert a model to float16. Its inputs and outputs keep their types, and weights stream."""
+"""The pass that converts to float16: regions grow from the heavy layers over safe nodes."""
 
-import numpy as np
-import onnx
+from collections.abc import Iterator
+
 import onnx_ir as ir
-from onnx import TensorProto
 
-from normfold.graph.retype import Retyper
-from normfold.io import protos, tensors
-from normfold.io.stored_model import StoredModel
-from normfold.io.tensors import LARGEST_HALF
-from normfold.passes.half.ranges import CARRIERS, Ranges
-from normfold.passes.half.wide_nodes import half_ports
+from normfold.graph import nodes, recoding
+from normfold.graph.patch import constant
+from normfold.graph.recoding import Form, Recoding
+from normfold.ops import table
+from normfold.ops.record import Trait
+from normfold.passes.half import biases, constants, kept, risks
+from normfold.passes.half.causes import Cause
+from normfold.passes.half.flow import Flow
+from normfold.passes.half.hazards import Hazards, is_narrowed
+from normfold.passes.half.ranges import measured
+from normfold.passes.half.roles import SKIP_SUM
+from normfold.passes.jobs import Context, Job, Proposal
 
-_FLOAT, _HALF = TensorProto.FLOAT, TensorProto.FLOAT16
-
-
-class Converter:
-    """`wide` has the indices of the nodes that stay in float32."""
-
-    def __init__(self, ranges: Ranges, wide: dict[int, str]) -> None:
-        self._ranges, self._flow, self._wide = ranges, ranges.flow, wide
-        old = self._flow.model
-        self._result = StoredModel(protos.copied(old.proto), dict(old.weights), old.origin)
-        self._overridable = {info.name for info in old.proto.graph.input}
-        self._retyper = Retyper(lambda name: _FLOAT if self._is_float(name) else None)
-        self._nodes = self._retyper.nodes
-
-    def run(self) -> StoredModel:
-        flow, graph = self._flow, self._result.proto.graph
-        for index, node in enumerate(flow.nodes):
-            if flow.dynamic.intersection(node.output):
-                self._convert(index, protos.copied(node))
-            else:
-                self._nodes.append(node)
-        for name in flow.outputs:
-            self._as(name, _FLOAT)
-        del graph.node[:]
-        graph.node.extend(self._nodes)
-        for info in graph.value_info:
-            if self._retyper.forms(info.name).get(_HALF) == info.name:
-                info.type.tensor_type.elem_type = _HALF
-        protos.drop_unread_constants(graph)
-        return self._result
-
-    def _is_float(self, name: str) -> bool:
-        if name in self._ranges.types:
-            return self._ranges.types[name] == _FLOAT
-        if name in self._flow.dynamic or name in self._flow.halves:
-            return False
-        if name in self._flow.position:
-            node = self._flow.nodes[self._flow.position[name]]
-            stated = {a.name: a.i or a.t.data_type for a in node.attribute}
-            if node.op_type == "Constant":
-                return bool(stated.get("value") == _FLOAT)
-
-            if node.op_type == "Cast":
-                return bool(stated["to"] == _FLOAT)
-            is_like = node.op_type in ("CastLike", "DequantizeLinear")
-            return node.op_type in CARRIERS and self._is_float(node.input[is_like])
-        return name in self._flow.initializers and self._flow.initializers[name].data_type == _FLOAT
-
-    def _convert(self, index: int, node: onnx.NodeProto) -> None:
-        floats = [name for name in node.output if self._is_float(name)]
-        read = [name for name in node.input if name in self._flow.dynamic and self._is_float(name)]
-        # An op that only looks at floats, as Shape or ArgMax does, takes them as they come.
-        comes_half = any(_HALF in self._retyper.forms(name) for name in read)
-        is_half = index not in self._wide and (bool(floats) or comes_half)
-        inputs, outputs = half_ports(node.op_type, self._flow.model.opset)
-        for name in self._flow.reads[index] if any(protos.subgraphs(node)) else ():
-            self._as(name, _FLOAT)  # A body reads it under its own name.
-        for at, name in enumerate(node.input):
-            is_cast_to_half = node.op_type == "Cast" and is_half and floats
-            if is_cast_to_half and _HALF not in self._retyper.forms(name):
-                continue  # It narrows by itself.
-            is_narrow = is_half and inputs[min(at, len(inputs) - 1)]
-            node.input[at] = self._as(name, _HALF if is_narrow else _FLOAT)
-        for at, name in enumerate(node.output):
-            if is_half and name in floats and outputs[min(at, len(outputs) - 1)]:
-                is_kept = name in self._flow.outputs or self._is_read_by_a_body(name)
-                node.output[at] = self._retyper.write(name, _HALF, keep_name=not is_kept)
-        for attribute in node.attribute if is_half and floats else ():
-            if attribute.name == "to":
-                attribute.i = _HALF
-            elif attribute.name == "value" and attribute.t.data_type == _FLOAT:
-                values = _narrowed(tensors.read(self._flow.model.tensor(attribute.t)))
-                attribute.t.CopyFrom(onnx.numpy_helper.from_array(values))
-        if is_half and floats and node.op_type == "ConstantOfShape" and not node.attribute:
-            zero = onnx.numpy_helper.from_array(np.zeros(1, np.float16))
-            node.attribute.append(onnx.helper.make_attribute("value", zero))
-        self._nodes.append(node)
-
-    def _is_read_by_a_body(self, name: str) -> bool:
-        return any(
-            any(protos.subgraphs(self._flow.nodes[i])) for i in self._flow.readers.get(name, ())
-        )
-
-    def _as(self, name: str, dtype: int) -> str:
-        forms = self._retyper.forms(name)
-        is_new = forms and dtype == _HALF and dtype not in forms
-        if is_new and (stored := self._half_constant(name)):
-            forms[dtype] = stored
-        return self._retyper.read(name, dtype)
-
-    def _half_constant(self, name: str) -> str | None:
-        """A weight stored in float16, behind the same Transposes as before; None for any other."""
-        flow, result = self._flow, self._retyper.name_for(name, _HALF)
-        if name in flow.dynamic or name in self._overridable:
-            return None
-        node = flow.nodes[flow.position[name]] if name in flow.position else None
-        if node is not None and node.op_type != "Constant":
-            if node.op_type not in CARRIERS - {
-                "DequantizeLinear",
-                "CastLike",
-            } or not self._is_float(node.input[0]):
-                return None
-            copy = protos.copied(node)
-            copy.input[0], copy.output[0], copy.name = (
-                self._as(node.input[0], _HALF),
-                result,
-                result,
-            )
-            if copy.op_type == "Cast":
-                return str(copy.input[0])
-            self._nodes.append(copy)
-            return result
-        if (stored := flow.stored(name)) is None:
-            return None
-        tensor = flow.model.tensor(stored)
-        is_small = tensor.nbytes < tensors.LARGE_BYTES
-        half = (
-            ir.Tensor(_narrowed(tensors.read(tensor)))
-            if is_small
-            else tensors.ScaledTensor(tensor, (), ir.DataType.FLOAT16)
-        )
-        self._result.add_initializer(result, half)
-        return result
+_FLOAT, _HALF = ir.DataType.FLOAT, Form(dtype=ir.DataType.FLOAT16)
 
 
-def _narrowed(values: tensors.Array) -> tensors.Array:
-    """What is beyond the range here is a bound that stands for none."""
-    return np.asarray(
-        np.where(np.isfinite(values), np.clip(values, -LARGEST_HALF, LARGEST_HALF), values),
-        np.float16,
-    )
+def convert(context: Context) -> Iterator[Job]:
+    if not (recipe := context.recipe).converts:
+        return
+    flow, ranges = Flow(context.facts), context.shared(measured)
+    hazards, asked = Hazards(flow, ranges, has_half_ports=recipe.float16_io), kept.nodes_of(context)
+    causes = {
+        node: Cause.ASKED if node in asked else hazards.of_node(node)
+        for node in flow.active
+        if _computes_in_float32(node, flow)
+    }
+    ports = _half_ports(flow, hazards, causes) if recipe.float16_io else set()
+    plan = _Growth(flow, {node for node, cause in causes.items() if not cause}, ports).plan()
+    biases.round_with_weights(plan, flow, ranges)
+    risks.record_conversion(context, flow, ranges, causes, plan)
+    yield Job(lambda: Proposal([], recoding=plan) if plan else None)
+
+
+def _computes_in_float32(node: ir.Node, flow: Flow) -> bool:
+    ports = (*nodes.data_operands(node), *node.outputs)
+    return _FLOAT in map(flow.facts.dtype, ports) and not any(nodes.bodies(node))
+
+
+def _half_ports(flow: Flow, hazards: Hazards, causes: dict[ir.Node, Cause | None]) -> set[ir.Value]:
+    """The model's float inputs and outputs, but for ids, positions and what float16 cannot hold."""
+    telling = (Cause.EXACT, Cause.INPUT, Cause.RANGE)
+    read = (v for node, cause in causes.items() if cause in telling for v in flow.floats(node))
+    wide = flow.behind(read, hazards.resolution.inputs)
+    inputs, outputs = set(flow.main.inputs), set(flow.main.outputs)
+    return {
+        value
+        for value in (inputs - wide - outputs) | (outputs & flow.dynamic - inputs)
+        if flow.facts.dtype(value) == _FLOAT and not value.is_initializer()
+        if hazards.of_value(value) is None
+    }
+
+
+class _Growth:
+    """Decides which of the `safe` nodes are narrowed. The `ports` are float16 in any case."""
+
+    def __init__(self, flow: Flow, safe: set[ir.Node], ports: set[ir.Value]) -> None:
+        self._flow, self._safe, self._plan = flow, safe, Recoding()
+        main = flow.main
+        self._plan.held |= {value: _HALF for value in main.inputs if value in ports}
+        self._plan.wanted |= {(main, i): _HALF for i, v in enumerate(main.outputs) if v in ports}
+        read = (v for node in safe if flow.is_layer(node) for v in nodes.data_operands(node))
+        self._leading = flow.behind([*read, *ports], flow.dynamic)  # On the way to a heavy layer.
+        self._narrowed: set[ir.Node] = set()
+
+    def plan(self) -> Recoding:
+        flow = self._flow
+        for node in flow.active:
+            if nodes.op(node) == "If":
+                self._join_branches(node)
+            elif node in self._safe and self._grows_into(node):
+                self._narrow(node)
+        for node in reversed(flow.active):
+            if node in self._safe and node not in self._narrowed and self._may_round_first(node):
+                self._narrow(node)
+        constants.settle(self._plan, flow)
+        self._free_casts_of_their_models()
+        return self._plan
+
+    def _grows_into(self, node: ir.Node) -> bool:
+        flow, leads = self._flow, not self._leading.isdisjoint(node.outputs)
+        if flow.is_layer(node) or (leads and flow.is_lookup(node)):
+            return True
+        are_half = [value in self._plan.held for value in flow.floats(node)]
+        return any(are_half) and (leads or (all(are_half) and self._ends_a_block(node)))
+
+    def _ends_a_block(self, node: ir.Node) -> bool:
+        """Behind the last layer, whatever gives its results their units stays in float32."""
+        flow, record = self._flow, table.of(node)
+        makers = filter(None, (value.producer() for value in flow.floats(node)))
+        biases = {flow.bias(maker) for maker in makers if flow.is_layer(maker)}
+        numbers = {v for v in nodes.data_operands(node) if flow.is_float(v)} - flow.dynamic
+        return Trait.NORM in record or (bool(record.scaled) and numbers <= biases)
+
+    def _may_round_first(self, node: ir.Node) -> bool:
+        """Whether it only moves numbers that are then rounded. Many such nodes share one Cast."""
+        flow = self._flow
+        moves = Trait.MOVES | Trait.CAST in table.of(node) or node.op_type == "ConstantOfShape"
+        wishes = {self._plan.wanted.get(p) for v in node.outputs for p in recoding.ports(v)}
+        return moves and wishes == {_HALF} and len(flow.floats(node)) < 2
+
+    def _narrow(self, node: ir.Node) -> None:
+        flow = self._flow
+        self._narrowed.add(node)
+        read = (index for index in range(len(node.inputs)) if is_narrowed(node, index, flow))
+        for index in read:
+            # A Cast from float32 narrows by itself.
+            if nodes.op(node) != "Cast" or node.inputs[index] in self._plan.held:
+                self._plan.wanted[node, index] = _HALF
+        is_norm = Trait.NORM in table.of(node)  # Its statistics are float32 in any case.
+        for value in node.outputs[::SKIP_SUM] if is_norm else node.outputs:
+            if flow.facts.dtype(value) == _FLOAT:
+                constants.hold(self._plan, value, _HALF)
+
+    def _join_branches(self, fork: ir.Node) -> None:
+        for index, value in enumerate(fork.outputs):
+            if all(source in self._plan.held for source in self._flow.sources(value)):
+                self._plan.held[value] = _HALF
+                self._plan.wanted |= {(body, index): _HALF for body in nodes.bodies(fork)}
+
+    def _free_casts_of_their_models(self) -> None:
+        """A CastLike gets a tensor of its own to take its type from."""
+        plan = self._plan
+        for node in (node for node in self._flow.nodes if nodes.op(node) == "CastLike"):
+            result, model = node.outputs[0], nodes.operand(node, 1)
+            if (result in plan.held) != (model in plan.held):
+                dtype = ir.DataType.FLOAT16 if result in plan.held else _FLOAT
+                plan.copies[node, 1] = constant(0, dtype)

@@ -1,29 +1,35 @@
 """How large each float tensor gets, by running the model in float32."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 
-from normfold.errors import RunError
-from normfold.graph import ifs, nodes
-from normfold.graph.dataflow import Dataflow
+from normfold.errors import InputError, RunError
+from normfold.graph import nodes
+from normfold.graph.dataflow import Dataflow, flattened
+from normfold.graph.editable_model import EditableModel
+from normfold.graph.recoding import Recoding
 from normfold.inputs import files, special_ids
 from normfold.inputs.samples import made_up
 from normfold.inputs.sizes import Implied
-from normfold.io import tensors
+from normfold.io import protos, tensors
 from normfold.io.stored_model import StoredModel
-from normfold.io.tensors import MASKED, Array
+from normfold.io.tensors import MASKED, Array, Tensor
 from normfold.options import Feeds
+from normfold.passes.half import constants
+from normfold.passes.half.flow import Flow
+from normfold.passes.jobs import Context
 from normfold.providers import HOME
-from normfold.runners import half, stepwise
+from normfold.runners import bodies, half
 from normfold.runners.model import StreamingRunner
 from normfold.runners.runtime import Runtime
 
 _MADE_UP = 3  # Samples; the last has negative numbers.
-# These pass a weight on as it is, so it need not be run through them.
-CARRIERS = nodes.LAYOUT_OPS | nodes.CASTS | {"DequantizeLinear", "Constant"}
 
 
 @dataclass
@@ -37,100 +43,182 @@ class Size:
     is_binary: bool = True
     is_finite: bool = True
 
-    def include(self, array: Array) -> None:
-        values = array[np.isfinite(array)] if not np.isfinite(array).all() else array
-        self.is_finite &= values is array
-        if values.size:
-            low, high = float(values.min()), float(values.max())
-            self.peak, self.least = max(self.peak, high, -low), min(self.least, low)
-            self.is_binary = self.is_binary and low >= 0 and high <= 1 and not (values % 1).any()
-            least = low if low > -MASKED else float(values.min(where=values > -MASKED, initial=0))
-            self.unfilled = max(self.unfilled, high, -least)
-            self.rms = min(
-                self.rms, math.sqrt(np.square(values, dtype=np.float64).mean()) or math.inf
-            )
+    def include(self, array: Array) -> float:
+        """Returns the sum of its squares."""
+        values = array.astype(np.float32) if array.itemsize < 4 else array
+        if not values.size:
+            return 0
+        low, high = float(values.min()), float(values.max())
+        if not (math.isfinite(low) and math.isfinite(high)):
+            self.is_finite = False
+            return self.include(values[np.isfinite(values)])
+        self.peak, self.least = max(self.peak, high, -low), min(self.least, low)
+        self.is_binary = self.is_binary and low >= 0 and high <= 1 and not (values % 1).any()
+        least = low if low > -MASKED else float(values.min(where=values > -MASKED, initial=0))
+        self.unfilled = max(self.unfilled, high, -least)
+        flat = values.reshape(-1)
+        energy = float(np.einsum("i,i", flat, flat, dtype=np.float64))
+        self.rms = min(self.rms, math.sqrt(energy / values.size) or math.inf)
+        return energy
+
+    def times(self, factor: float) -> "Size":
+        return replace(
+            self,
+            peak=self.peak * factor,
+            unfilled=self.unfilled * factor,
+            least=self.least * factor,
+            rms=self.rms * factor,
+            is_binary=False,
+        )
+
+
+def measured(context: Context) -> "Ranges":
+    return Ranges(context.model, context.runtime)
 
 
 class Ranges:
-    """Of the tensors of an opened model's main graph. Raises `RunError` if a way does not run."""
+    """The sizes of a model's tensors. A body that no input reaches has none."""
 
-    def __init__(self, model: StoredModel, runtime: Runtime, implied: Implied) -> None:
-        self._model, self._weights = model, dict[str, Size]()
+    def __init__(self, model: EditableModel, runtime: Runtime) -> None:
+        self._facts, self._runtime = model.facts, runtime
+        self._sizes: dict[ir.Value, Size] = {}
+        self.inputs: list[Feeds] = []  # For each way through the Ifs, one that the model takes.
         self.is_given, self._has_special_ids = runtime.settings.inputs is not None, False
-        self.flow = Dataflow(model, ())
-        self.sizes: dict[str, Size] = {}
-        self.types: dict[str, int] = {}
         runtime.settings.progress("Measuring ranges", 0, 1)
-        ways = [StreamingRunner(runtime, HOME, half.in_float32(way)) for way in ifs.ways(model)]
-        # One input for each way.
-        self.feeds = [self._measure_way(way, implied, is_forced=len(ways) > 1) for way in ways]
-        self.flow = Dataflow(model, self.feeds[0])
+        flow = Flow(model.facts)
+        self._places = {
+            place: value for place, value in bodies.places(flow.main) if _needs_a_run(value, flow)
+        }
+        implied, errors = Implied.of(model.facts), []
+        variants = list(_with_each_branch(half.in_float32(model.snapshot(as_declared=True))))
+        for variant in variants:
+            try:
+                self._measure_all(StreamingRunner(runtime, HOME, variant), implied)
+            except RunError as error:
+                errors.append(error)
+        if len(errors) == len(variants):
+            raise Unmeasured(errors[0])
 
     @property
     def basis(self) -> str:
         usual = "your inputs" if self.is_given else "made-up inputs"
-        return usual + " and the special ids" * self._has_special_ids
+        advice = "" if self.is_given else "; real --inputs may drive them higher"
+        special = " and the special ids" if self._has_special_ids else ""
+        return f"The peaks are from {usual}{special}{advice}."
 
-    def _measure_way(self, runner: StreamingRunner, implied: Implied, *, is_forced: bool) -> Feeds:
-        settings = runner.runtime.settings
-        given = (
-            [] if settings.inputs is None else files.batches(settings.inputs, runner.model.proto)
-        )
-        taken = [feeds for feeds in given if self._takes(runner, feeds, must=not is_forced)]
+    def get(self, value: ir.Value) -> Size | None:
+        """Of a constant that is made from a stored tensor, that tensor's size."""
+        while value not in self._sizes:
+            node = value.producer()
+            if (tensor := constants.held_by(value)) is not None:
+                if tensor.dtype not in tensors.FLOAT_TYPES:
+                    return None
+                self._sizes[value] = _of_stored(tensor)
+            elif node is not None and _repeats_its_input(node, self._facts.is_constant(value)):
+                value = nodes.operand(node)
+            else:
+                return None
+        return self._sizes[value]
+
+    def __getitem__(self, value: ir.Value) -> Size:
+        size = self.get(value)
+        assert size is not None
+        return size
+
+    def __contains__(self, value: ir.Value) -> bool:
+        return self.get(value) is not None
+
+    def follow(self, applied: Recoding, bridges: list[ir.Node]) -> None:
+        """Go on with a model that has been scaled, without another run."""
+        for value, factor in applied.factors().items():
+            if value in self._sizes:
+                self._sizes[value] = self._sizes[value].times(factor)
+        for value in applied.tensors:
+            self._sizes.pop(value, None)
+        for node in bridges:
+            if (size := self.get(nodes.operand(node))) is not None:
+                self._sizes[node.outputs[0]] = size.times(self[nodes.operand(node, 1)].peak)
+
+    def _measure_all(self, runner: StreamingRunner, implied: Implied) -> None:
+        settings, taken = self._runtime.settings, []
+        if settings.inputs is not None:
+            given = files.batches(settings.inputs, runner.model.proto)
+            taken = [feeds for feeds in given if self._takes(runner.model, [feeds])]
         if not taken:  # The user's inputs may all be for the other branch.
-            self.is_given, taken = False, made_up(runner, implied, _MADE_UP).feeds
-            for feeds in taken:
-                self._takes(runner, feeds, must=True)
-        flow = Dataflow(runner.model, taken[0])
-        if special := [*special_ids.variations(taken[len(taken) > 1], flow, settings.seed)]:
-            one_by_one = (self._takes(runner, feeds, must=False) for feeds in special)
-            self._has_special_ids |= self._takes(runner, *special, must=False) or any([*one_by_one])
-        return taken[0]
+            taken = made_up(runner, implied, _MADE_UP).feeds
+            self._measure(runner.model, taken)
+            self.is_given = False
+        self.inputs.append(taken[len(self.inputs) % len(taken)])
+        flow = Dataflow(flattened(runner.model), taken[0])
+        special = list(special_ids.variations(taken[:2][-1], flow, settings.seed))
+        # One id that the model refuses must not hide the others.
+        for attempt in ([special], [[feeds] for feeds in special]) if special else ():
+            if sum(self._takes(runner.model, batches) for batches in attempt):
+                self._has_special_ids = True
+                break
 
-    def _takes(self, runner: StreamingRunner, *inputs: Feeds, must: bool) -> bool:
-        """Measure inputs of one shape, if the model takes them."""
-        try:
-            self._measure(runner.runtime, Dataflow(runner.model, inputs[0]), *inputs)
-        except RunError:
-            if must:
-                raise
-            return False
-        return True
+    def _takes(self, model: StoredModel, batches: list[Feeds]) -> bool:
+        with suppress(RunError):
+            self._measure(model, batches)
+            return True
+        return False
 
-    def _measure(self, runtime: Runtime, flow: Dataflow, feeds: Feeds, *more: Feeds) -> None:
-        needed = (flow.nodes[index] for index in flow.behind(flow.outputs, ())[0])
-        wanted = flow.inputs.union(
-            name
-            for node in needed
-            for name in node.output
-            if (name in flow.readers or name in flow.outputs)
-            and (name in flow.dynamic or node.op_type not in CARRIERS)
+    def _measure(self, model: StoredModel, batches: list[Feeds]) -> None:
+        flow = Dataflow(model, batches[0])
+        for place, array in bodies.trace(self._runtime, flow, batches, self._places.__contains__):
+            if tensors.is_float(array):
+                self._sizes.setdefault(self._places[place], Size()).include(array)
+
+
+class Unmeasured(InputError):
+    """The model runs on none of the inputs."""
+
+    def __init__(self, cause: RunError) -> None:
+        super().__init__(
+            f"--precision must run the model to see its ranges, and {cause}; "
+            "try --inputs or --shape"
         )
-        for found in stepwise.trace(runtime, HOME, flow, feeds, wanted, *more):
-            for name, value in found.items():
-                if tensors.is_float(value):
-                    own = name.removesuffix(half.INNER)
-                    self.sizes.setdefault(own, Size()).include(
-                        value.astype(np.float32, copy=False) if value.itemsize < 4 else value
-                    )
-                    usual = (
-                        onnx.TensorProto.DOUBLE if value.itemsize == 8 else onnx.TensorProto.FLOAT
-                    )
-                    self.types[own] = self.flow.halves.get(own, usual)
+        self.cause = cause
 
-    def of_stored(self, name: str, proto: onnx.TensorProto) -> Size:
-        """A weight is read piece by piece; its `rms` is over all of it."""
-        if name not in self._weights:
-            tensor, size, energy = self._model.tensor(proto), Size(), 0.0
-            is_large = tensor.nbytes >= tensors.LARGE_BYTES
-            for piece in (
-                (p for _, p in tensors.pieces(tensor)) if is_large else [tensors.read(tensor)]
-            ):
-                values = piece.astype(np.float64)
-                size.include(values)
-                energy += float(
-                    np.square(values, where=np.isfinite(values), out=np.zeros_like(values)).sum()
-                )
-            size.rms = math.sqrt(energy / max(tensor.size, 1)) or math.inf
-            self._weights[name] = size
-        return self._weights[name]
+
+def _needs_a_run(value: ir.Value, flow: Flow) -> bool:
+    node = value.producer()
+    if not flow.is_float(value) or (node is None and value not in flow.dynamic):
+        return False
+    if node is None or constants.held_by(value) is not None:
+        return node is None
+    is_constant = flow.facts.is_constant(value)
+    return not (_repeats_its_input(node, is_constant) and flow.is_float(node.inputs[0]))
+
+
+def _repeats_its_input(node: ir.Node, is_constant: bool) -> bool:
+    """Whether its input's size will do for its result. Of a weight, so will that of the whole."""
+    return nodes.op(node) in nodes.LAYOUT_OPS or (is_constant and constants.carried(node) == 0)
+
+
+def _of_stored(tensor: Tensor) -> Size:
+    """A weight is read piece by piece; its `rms` is over all of it."""
+    size = Size()
+    if tensor.nbytes < tensors.LARGE_BYTES:
+        size.include(tensors.read(tensor))
+        return size
+    read = tensors.exact_pieces if isinstance(tensor, tensors.ScaledTensor) else tensors.pieces
+    energy = sum(size.include(piece) for _, piece in read(tensor))
+    size.rms = math.sqrt(energy / tensor.size) or math.inf
+    return size
+
+
+def _with_each_branch(model: StoredModel) -> Iterator[StoredModel]:
+    """With all Ifs that have layers forced one way, then the other, as inputs may never do."""
+    graph = model.proto.graph
+    forks = [at for at, n in enumerate(graph.node) if n.op_type == "If" and protos.has_weights(n)]
+    if len({graph.node[at].input[0] for at in forks}) != 1:
+        yield model
+    for choice in (True, False) if forks else ():
+        forced = StoredModel(protos.copied(model.proto), model.weights)
+        forced.proto.graph.initializer.append(
+            onnx.numpy_helper.from_array(np.array(choice), name := "normfold/branch")
+        )
+        for at in forks:
+            forced.proto.graph.node[at].input[0] = name
+        yield forced

@@ -2,35 +2,20 @@
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import NamedTuple
 
-import onnx
+import onnx_ir as ir
 
 from normfold.graph import nodes
-from normfold.graph.dataflow import Dataflow
-from normfold.io import protos
+from normfold.ops import table
+from normfold.ops.record import Trait
+from normfold.passes.half.flow import Flow
 from normfold.passes.half.ranges import Ranges
 
-# f(k·x) = k·f(x), for these inputs; None stands for all.
-_PASSING: dict[str, tuple[int, ...] | None] = {
-    **dict.fromkeys(nodes.LAYOUT_OPS | nodes.CASTS, (0,)),
-    **dict.fromkeys(("Slice", "Split", "Gather", "GatherND", "GatherElements", "Expand"), (0,)),
-    **dict.fromkeys(("Tile", "Trilu", "CumSum", "DepthToSpace", "SpaceToDepth", "Dropout"), (0,)),
-    **dict.fromkeys(("Neg", "Abs", "Relu", "LeakyRelu", "PRelu", "Resize", "Upsample"), (0,)),
-    **dict.fromkeys(("MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool"), (0,)),
-    **dict.fromkeys(("ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin", "ReduceL1"), (0,)),
-    **dict.fromkeys(("Add", "Sub", "Sum", "Mean", "Max", "Min", "Concat", "Clip"), None),
-    "Where": (1, 2),
-    "TopK": (0,),
-    **dict.fromkeys(("ScatterND", "ScatterElements"), (0, 2)),
-    "Pad": (0, 2),
-}
 _NUMBERS_AS_ATTRIBUTES = ("min", "max", "value", "extrapolation_value")
-NORMS = nodes.FUSED_NORMS | {"SimplifiedLayerNormalization", "LpNormalization"}
 # These add two inputs and a bias, and normalize the sum. For each, the input that holds that bias.
 SKIP_NORMS = {"SkipLayerNormalization": 4, "SkipSimplifiedLayerNormalization": 3}
 SKIP_SUM = 3  # The output that holds the sum.
-# The input that takes a layer's factor, and its bias.
-_WEIGHTED = {"Conv": (1, 2), "ConvTranspose": (1, 2), "Gemm": (1, 2), "MatMulNBits": (2, 5)}
 
 
 class Kind(Enum):
@@ -45,125 +30,113 @@ class Kind(Enum):
     QUOTIENT = auto()  # An activation over a deviation, in which their factors cancel.
 
 
+class Powers(NamedTuple):
+    """A constant is scaled by the factors of its node's output and input, each to a power."""
+
+    of_output: int
+    of_input: int
+
+
+_FACTOR, _DIVISOR = Powers(1, -1), Powers(-1, 1)
+_LIKE_OUTPUT, _LIKE_INPUT = Powers(1, 0), Powers(0, 1)
+
+
 @dataclass
 class Role:
-    """`data` are the inputs that may come scaled. A layer adds any second one to its result.
-
-    A constant in `weights` is scaled by the output's factor and by the input's, each to a power.
-    """
+    """`data` are the inputs that may come scaled. A layer adds any second one to its result."""
 
     kind: Kind = Kind.FIXED
     data: tuple[int, ...] = ()
-    weights: dict[int, tuple[int, int]] = field(default_factory=dict)
+    weights: dict[int, Powers] = field(default_factory=dict)
     power: float = 1.0
 
 
-class Roles:
-    """For the nodes of one model's main graph."""
+def roles_of(flow: Flow, ranges: Ranges) -> dict[ir.Node, Role]:
+    """Of the nodes that compute on activations, in order."""
+    return {node: _role(node, flow, ranges) for node in flow.active}
 
-    def __init__(self, ranges: Ranges) -> None:
-        self._ranges, model = ranges, ranges.flow.model
-        # A weight that is also an input may be replaced by the caller, so it is no constant.
-        self.flow = Dataflow(model, (info.name for info in model.proto.graph.input))
-        self.all = [self._of(node) for node in self.flow.nodes]
 
-    def _is_constant(self, node: onnx.NodeProto, *indices: int) -> bool:
-        """Also true of an input that is absent."""
-        return self.flow.dynamic.isdisjoint(node.input[i] for i in indices if i < len(node.input))
+def _role(node: ir.Node, flow: Flow, ranges: Ranges) -> Role:
+    kind, record = nodes.op(node), table.of(node)
+    floats = [*flow.floats(node), *(v for v in node.outputs if v.name and flow.is_float(v))]
+    is_typed = all(map(flow.facts.dtype, (*nodes.data_operands(node), node.outputs[0])))
+    if not is_typed or not all(value in ranges for value in floats):
+        return Role()
+    if kind == "QuantizeLinear" and flow.is_fixed(node, 1) and flow.floats(node):
+        return Role(Kind.LINEAR, (0,), {1: _LIKE_INPUT})
+    if kind == "DynamicQuantizeLinear":
+        return Role(Kind.PASSING, (0,))  # Its codes stay, and its step takes the factor.
+    if not flow.is_float(node.outputs[0]):
+        return Role()
+    if record.scaled:
+        return _passing(node, flow)
+    if kind == "LpNormalization" or Trait.NORM in record:
+        return _norm(node, flow)
+    return _power(node, flow) or _linear(node, flow) or _product(node, flow, ranges) or Role()
 
-    def _of(self, node: onnx.NodeProto) -> Role:
-        op, sizes = node.op_type, self._ranges.sizes
-        is_known = node.domain in protos.STANDARD_DOMAINS or op in ("MatMulNBits", *SKIP_NORMS)
-        if not is_known or not self.flow.dynamic.intersection(node.output):
-            return Role()
-        if op == "QuantizeLinear" and self._is_constant(node, 1) and node.input[0] in sizes:
-            return Role(Kind.LINEAR, (0,), {1: (0, 1)})
-        if op == "DynamicQuantizeLinear" and node.input[0] in sizes:
-            return Role(Kind.PASSING, (0,))  # Its codes stay, and its step takes the factor.
-        if node.output[0] not in sizes and op != "Split":
-            return Role()
-        if op in _PASSING:
-            return self._passing(node)
-        statistics = node.output[1 : SKIP_SUM if op in SKIP_NORMS else None]
-        has_statistics = any(n in self.flow.readers or n in self.flow.outputs for n in statistics)
-        if op in SKIP_NORMS:
-            return Role() if has_statistics else self._skip_norm(node)
-        if op in NORMS:
-            has_gain = len(node.input) > 1 and self._is_constant(node, 1, 2)
-            weights = {1: (1, 0), 2: (1, 0)} if has_gain else {}
-            return Role() if has_statistics else Role(Kind.NORM, (0,), weights)
-        return self._power(node) or self._linear(node) or self._product(node) or Role()
 
-    def _skip_norm(self, node: onnx.NodeProto) -> Role:
-        if not self._is_constant(node, 2, 3, 4) or not self.flow.dynamic.issuperset(node.input[:2]):
-            return Role()
-        return Role(Kind.NORM, (0, 1), {2: (1, 0), 3: (1, 0), SKIP_NORMS[node.op_type]: (0, 1)})
+def _passing(node: ir.Node, flow: Flow) -> Role:
+    scaled = table.of(node).scaled
+    given = [i for i, value in enumerate(node.inputs) if value is not None and i in scaled]
+    data = tuple(index for index in given if not flow.is_fixed(node, index))
+    has_number = any(nodes.attribute(node, name) for name in _NUMBERS_AS_ATTRIBUTES)
+    multiplies = nodes.attribute(node, "reduction") == "mul"
+    if has_number or multiplies or not all(flow.is_float(node.inputs[i]) for i in given):
+        return Role()
+    return Role(Kind.PASSING, data, {index: _LIKE_OUTPUT for index in given if index not in data})
 
-    def _passing(self, node: onnx.NodeProto) -> Role:
-        listed = _PASSING[node.op_type] or range(len(node.input))
-        given = [i for i in listed if i < len(node.input) and node.input[i]]
-        data = tuple(i for i in given if not self._is_constant(node, i))
-        has_number = any(a.name in _NUMBERS_AS_ATTRIBUTES and a.f for a in node.attribute)
-        multiplies = any(a.name == "reduction" and a.s == b"mul" for a in node.attribute)
-        if has_number or multiplies or any(node.input[i] not in self._ranges.sizes for i in data):
-            return Role()
-        if node.op_type in nodes.CASTS and not data:
-            return Role()
-        return Role(Kind.PASSING, data, {i: (1, 0) for i in given if i not in data})
 
-    def _power(self, node: onnx.NodeProto) -> Role | None:
-        op, first = node.op_type, node.input[0] if node.input else ""
-        power = {"Sqrt": 0.5, "Reciprocal": -1.0, "ReduceSumSquare": 2.0}.get(op)
-        if op == "Pow":
-            power = self.flow.number(node.input[1])
-        if op == "ReduceL2":  # Its squares are inside, so it is scaled like them.
-            return Role(Kind.SQUARE, (0,))
-        if op == "Mul" and node.input[1] == first:
-            return Role(Kind.SQUARE, (0, 1), power=2)
-        if op == "Div" and self._is_constant(node, 0):
-            return Role(Kind.POWER, (1,), power=-1)
-        if power not in (2, 0.5, -0.5, -1) or first not in self._ranges.sizes:
-            return None
-        assert power is not None
-        return Role(Kind.SQUARE if power == 2 else Kind.POWER, (0,), power=power)
+def _norm(node: ir.Node, flow: Flow) -> Role:
+    is_skip, affine = node.op_type in SKIP_NORMS, table.of(node).weights or ()
+    statistics = node.outputs[1 : SKIP_SUM if is_skip else None]
+    if any(map(nodes.is_used, statistics)) or not (is_skip or nodes.op(node)):
+        return Role()
+    weights = dict.fromkeys(affine if flow.is_fixed(node, *affine) else (), _LIKE_OUTPUT)
+    if not is_skip:
+        return Role(Kind.NORM, (0,), weights)
+    if not flow.is_fixed(node, 2, 3, 4) or flow.is_fixed(node, 0) or flow.is_fixed(node, 1):
+        return Role()
+    return Role(Kind.NORM, (0, 1), weights | {SKIP_NORMS[node.op_type]: _LIKE_INPUT})
 
-    def _linear(self, node: onnx.NodeProto) -> Role | None:
-        op = node.op_type
-        if op in _WEIGHTED and self._is_constant(node, *_WEIGHTED[op]):
-            weight, bias = _WEIGHTED[op]
-            return Role(Kind.LINEAR, (0,), {weight: (1, -1), bias: (1, 0)})
-        if op == "Gemm" and self._is_constant(node, 1) and node.input[0] in self.flow.dynamic:
-            return Role(Kind.LINEAR, (0, 2), {1: (1, -1)})
-        is_product = op in ("Mul", "MatMul", "Einsum") and len(node.input) == 2
-        if is_product and (self._is_constant(node, 0) or self._is_constant(node, 1)):
-            weight = int(self._is_constant(node, 1))
-            return Role(Kind.LINEAR, (1 - weight,), {weight: (1, -1)})
-        if op == "Div" and self._is_constant(node, 1):
-            return Role(Kind.LINEAR, (0,), {1: (-1, 1)})
-        if (
-            op == "BatchNormalization"
-            and self._is_constant(node, 1, 2, 3, 4)
-            and not node.output[1:]
-        ):
-            return Role(Kind.LINEAR, (0,), {1: (1, -1), 2: (1, 0), 3: (0, 1)})
-        if op == "DequantizeLinear" and self._is_constant(node, 1):
-            return Role(Kind.LINEAR, (), {1: (1, 0)})
+
+def _power(node: ir.Node, flow: Flow) -> Role | None:
+    if nodes.op(node) == "ReduceL2":  # Its squares are inside, so it is scaled like them.
+        return Role(Kind.SQUARE, (0,))
+    power = flow.power(node)
+    if power is None or power not in (2, 0.5, -0.5, -1):
+        return None
+    data = {"Mul": (0, 1), "Div": (1,)}.get(node.op_type, (0,))
+    return Role(Kind.SQUARE if power == 2 else Kind.POWER, data, power=power)
+
+
+def _linear(node: ir.Node, flow: Flow) -> Role | None:
+    kind, weights = nodes.op(node), table.of(node).weights
+    if weights and Trait.LINEAR in table.of(node) and flow.is_fixed(node, *weights):
+        return Role(Kind.LINEAR, (0,), {weights[0]: _FACTOR, weights[1]: _LIKE_OUTPUT})
+    if kind == "Gemm" and flow.is_fixed(node, 1) and not flow.is_fixed(node, 0):
+        return Role(Kind.LINEAR, (0, 2), {1: _FACTOR})
+    if kind in ("Mul", "MatMul", "Einsum") and len(node.inputs) == 2:
+        for weight, data in ((1, 0), (0, 1)):
+            if flow.is_fixed(node, weight):
+                return Role(Kind.LINEAR, (data,), {weight: _FACTOR})
+    if kind == "Div" and flow.is_fixed(node, 1):
+        return Role(Kind.LINEAR, (0,), {1: _DIVISOR})
+    if kind == "BatchNormalization" and flow.is_fixed(node, 1, 2, 3, 4) and not node.outputs[1:]:
+        return Role(Kind.LINEAR, (0,), {1: _FACTOR, 2: _LIKE_OUTPUT, 3: _LIKE_INPUT})
+    if kind == "DequantizeLinear" and flow.is_fixed(node, 1):
+        return Role(Kind.LINEAR, (), {1: _LIKE_OUTPUT})
+    return None
+
+
+def _product(node: ir.Node, flow: Flow, ranges: Ranges) -> Role | None:
+    """Of two activations, one passes its factor on: a layer's own result, or the larger."""
+    if nodes.op(node) not in ("Mul", "MatMul", "Div"):
         return None
 
-    def _product(self, node: onnx.NodeProto) -> Role | None:
-        """Of two activations, one passes its factor on: a layer's own result, or the larger."""
-        sizes = self._ranges.sizes
-        if node.op_type not in ("Mul", "MatMul", "Div") or not sizes.keys() >= {*node.input}:
-            return None
+    def preference(index: int) -> tuple[bool, float]:
+        value = nodes.operand(node, index)
+        maker = value.producer()
+        is_layer = maker is not None and maker.op_type != "Div" and bool(_linear(maker, flow))
+        return is_layer and nodes.sole_reader(value) is node, ranges[value].peak
 
-        def preference(index: int) -> tuple[bool, float]:
-            name = node.input[index]
-            maker = (
-                self.flow.nodes[self.flow.position[name]] if name in self.flow.position else None
-            )
-            is_layer = (
-                maker is not None and self._linear(maker) is not None and maker.op_type != "Div"
-            )
-            return is_layer and len(self.flow.readers[name]) == 1, sizes[name].peak
-
-        return Role(Kind.PASSING, (0 if node.op_type == "Div" else max((0, 1), key=preference),))
+    return Role(Kind.PASSING, (0 if node.op_type == "Div" else max((0, 1), key=preference),))

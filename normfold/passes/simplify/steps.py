@@ -25,7 +25,7 @@ _RULES = (
 _MAX_ROUNDS = 4  # An If that is resolved can reveal the sizes that resolve the next.
 
 
-def simplify(source: StoredModel) -> StoredModel:
+def simplified(source: StoredModel) -> StoredModel:
     """The source itself, if there is nothing to remove."""
     allowance, result = Allowance(source.size(), source.opset), source
     for _ in range(_MAX_ROUNDS):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from normfold.errors import RunError
-from normfold.graph import ifs
+from normfold.io import protos
 from normfold.options import Feeds
 from normfold.records import Comparison, Verdict
 from normfold.runners.model import ModelRunner
@@ -46,7 +46,7 @@ class LayerCheck:
                 found += self._along(flipped, next(taking, feeds)).run()
             except RunError:
                 detail = f"no input takes the other branch of '{node.output[0]}'; try --inputs"
-                if ifs.has_weights(node):  # Others mostly mend shapes that are not there.
+                if protos.has_weights(node):  # Others mostly mend shapes that are not there.
                     doubts.stop(provider, Verdict.INCONCLUSIVE, detail)
         self.unprobed = [item for finding in found for item in finding.unprobed]
         self.read_inputs = {name for finding in found for name in finding.read_inputs}

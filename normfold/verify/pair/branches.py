@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import onnx
 
-from normfold.graph import ifs, nodes
+from normfold.graph import nodes
 from normfold.graph.dataflow import Dataflow
 from normfold.io import protos
 from normfold.io.stored_model import StoredModel
@@ -23,7 +23,8 @@ def with_layers(model: StoredModel) -> list[onnx.NodeProto]:
         for node in model.proto.graph.node
         if node.op_type == "If"
         and (
-            ifs.has_weights(node) or any(inner.op_type in working for inner in protos.walk([node]))
+            protos.has_weights(node)
+            or any(inner.op_type in working for inner in protos.walk([node]))
         )
     ]
 

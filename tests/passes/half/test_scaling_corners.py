@@ -6,7 +6,7 @@ import pytest
 import normfold
 from tests.cases.lowering import first_output, lowered, snr
 from tests.helpers import decoder, graph, noise, op_types
-from tests.passes.test_half import NORMS, X, assert_mended, dense
+from tests.passes.half.test_scaling import NORMS, X, assert_mended, dense
 
 
 @pytest.mark.parametrize("norm", ["rms", "rsqrt"])

@@ -124,7 +124,7 @@ def test_weight_that_the_caller_may_replace_is_not_scaled():
 def test_fill_fits_and_positions_stay_in_float32():
     model = decoder(window=4096)
     result = normfold.optimize(model, precision="float16", strict=True)
-    assert {"mask fill", "op"} == {risk.kind for risk in result.report.float16}
+    assert {"mask fill", "id, position or phase"} == {risk.kind for risk in result.report.float16}
     feeds = {"ids": np.arange(2500)[None] % 500, "mask": np.ones((1, 2500), np.int64)}
     half = lowered(result.model, everything=False)
     assert snr(first_output(model, feeds), first_output(half, feeds)) > 45
@@ -250,12 +250,15 @@ def test_both_branches_of_an_if_are_mended_and_share_their_weights(cached):
     assert safe.ByteSize() < 1.02 * model.ByteSize() and half.ByteSize() < 0.52 * model.ByteSize()
 
 
-def test_if_with_a_branch_that_never_runs_stays_in_float32():
+def test_branch_that_never_runs_stays_in_float32():
     model = merged_decoder("m = Gather(x, far)")
     feeds = {"x": noise(6, 256), "cached": np.array(True)}
     result = normfold.optimize(model, precision="float16", inputs=feeds, check=False)
-    assert any("inside this If" in risk.action for risk in result.report.float16)
-    assert snr(first_output(model, feeds), first_output(result.model, feeds)) > 100
+    assert any("could not be measured" in risk.action for risk in result.report.float16)
+    (fork,) = (node for node in result.model.graph.node if node.op_type == "If")
+    casts = {a.name: sum(n.op_type == "Cast" for n in a.g.node) for a in fork.attribute}
+    assert casts["then_branch"] and not casts["else_branch"]
+    assert snr(first_output(model, feeds), first_output(result.model, feeds)) > 45
 
 
 @pytest.mark.parametrize(

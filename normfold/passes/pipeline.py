@@ -1,0 +1,65 @@
+"""Take a model through `PASSES`, and keep each state of it that the gate is to compare."""
+
+import copy
+from collections.abc import Set
+from dataclasses import replace
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from normfold.graph import functions
+from normfold.graph.editable_model import EditableModel
+from normfold.inputs.sizes import Implied
+from normfold.io.stored_model import StoredModel
+from normfold.passes.driver import Driver
+from normfold.passes.recipe import Recipe
+from normfold.passes.registry import PASSES, Relation
+from normfold.records import Report
+from normfold.runners.runtime import Runtime
+from normfold.targets.target import OLDEST_RUNNABLE_OPSET
+
+
+class Rewritten(NamedTuple):
+    """`exact` is to compute what `reference` does, and `result` that but for its number formats."""
+
+    reference: StoredModel  # The input, with only what was changed on purpose.
+    exact: StoredModel
+    result: StoredModel
+    implied: Implied
+    switched: Report  # As far as it tells how the reference came about.
+    driver: Driver
+
+
+def rewrite(source: StoredModel, recipe: Recipe, runtime: Runtime, report: Report) -> Rewritten:
+    report.target = recipe.target.name
+    model = EditableModel(source, _functions_to_inline(source, recipe, runtime, report))
+    driver, implied = Driver(model, recipe, runtime, report), Implied.of(model.facts)
+    if 0 < source.opset < OLDEST_RUNNABLE_OPSET and recipe.opset == "keep":
+        report.notes.append(f"Nothing was done: opset {source.opset} must be raised to 7 first.")
+        return Rewritten(source, source, source, implied, report, driver)
+    driver.run(item for item in PASSES if item.relation is Relation.OTHER)
+    is_switched = driver.has_changed_outputs or source.opset < OLDEST_RUNNABLE_OPSET
+    reference = model.snapshot() if recipe.check and is_switched else source
+    # The sites that remain in the graph would be found a second time.
+    gone = [site for site in report.sites if site.outcome == "removed"]
+    switched = copy.deepcopy(replace(report, sites=gone))
+    driver.run(item for item in PASSES if item.relation is Relation.EQUAL)
+    model, count = driver.context.model, len(report.rewrites)
+    must_inline = source.proto.functions and (recipe.converts or not recipe.target.takes_functions)
+    exact = model.snapshot() if model.editor.changed or must_inline else model.source
+    driver.run(item for item in PASSES if item.relation is Relation.ROUNDED)
+    if len(report.rewrites) == count:
+        return Rewritten(reference, exact, exact, implied, switched, driver)
+    return Rewritten(reference, exact, model.snapshot(), implied, switched, driver)
+
+
+def _functions_to_inline(
+    source: StoredModel, recipe: Recipe, runtime: Runtime, report: Report
+) -> Set[ir.OperatorIdentifier] | None:
+    """Those in which a trial run changes something. The others stay functions."""
+    needs_all = recipe.runs_the_model or not recipe.target.takes_functions
+    if not source.proto.functions or needs_all:
+        return None
+    trial, unread = EditableModel(source), Report(report.command, report.reference)
+    Driver(trial, replace(recipe, check=False, simplify=False), runtime, unread).run(PASSES)
+    return functions.homes(trial.editor.removed)
