@@ -49,21 +49,24 @@ def row(name: str, check: bool) -> list[str]:
         return normfold.optimize(source, check=check, **options).model
 
     cells = [name, shown(lowered(model)), shown(lowered(result()))]
-    with tempfile.TemporaryDirectory() as folder:
-        lossy_pairs.float16(source, Path(folder, "half.onnx"), feeds)
-        cells.append(
-            shown(lowered(_sorted(onnx.load(Path(folder, "half.onnx"))), everything=False))
-        )
+    plain = plainly_converted(source, feeds)
+    cells.append(shown(lowered(plain, everything=False)) if plain else "fails")
     safe, half = result(precision="float16-safe"), result(precision="float16")
     size = f"{half.ByteSize() / source.stat().st_size:.3f}"
     return [*cells, shown(lowered(safe)), shown(lowered(half, everything=False)), size, shown(safe)]
 
 
-def _sorted(model: onnx.ModelProto) -> onnx.ModelProto:
-    """The converter appends its Casts at the end."""
-    editable = ir.from_proto(model)
-    editable.graph.sort()
-    return ir.to_proto(editable)
+def plainly_converted(source: Path, feeds: dict[str, np.ndarray]) -> onnx.ModelProto | None:
+    """By onnxruntime's converter; None if its result does not load."""
+    with tempfile.TemporaryDirectory() as folder:
+        lossy_pairs.float16(source, Path(folder, "half.onnx"), feeds)
+        editable = ir.from_proto(onnx.load(Path(folder, "half.onnx")))
+    try:
+        editable.graph.sort()  # It appends its Casts at the end.
+        session(lowered(model := ir.to_proto(editable), everything=False))
+    except Exception:  # onnxruntime's exceptions share no narrower base class.
+        return None
+    return model
 
 
 def translations(prepare: Callable[[Path], onnx.ModelProto]) -> Iterator[list[int]]:
