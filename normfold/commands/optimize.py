@@ -144,7 +144,7 @@ def _check(
     source: StoredModel, rewritten: Rewritten, recipe: Recipe, runtime: Runtime, report: Report
 ) -> list[Outcome]:
     """Returns what the gate found of the exact rewrites."""
-    reference, exact, result, implied, _, driver = rewritten
+    reference, exact, rounded, result, implied, _, driver = rewritten
     if not recipe.check:
         report.explanation = "Not checked, as --no-check was given."
         return []
@@ -167,14 +167,19 @@ def _check(
         found=found,
         reference_provider=HOME if is_beyond else None,
     )
-    lossy = []
-    if result is not exact and report.verdict is not Verdict.DIFFER:
-        doubt = None if report else report.explanation
-        rounded = wrapping.with_types_of(exact, result)
-        lossy = judging.judge(report, runtime, exact, rounded, implied, Rigour(lossy=True))
-        if doubt and report:
-            report.verdict, report.explanation = Verdict.INCONCLUSIVE, doubt
-    if any(o.candidate_fails for o in (*outcomes, *lossy)):  # The input runs, and this does not.
+    further = []
+    # The lossy comparison comes last, so that its figures are those of the report.
+    for old, new, rigour in (
+        (rounded, result, Rigour(layers=False)),
+        (exact, rounded, Rigour(lossy=True)),
+    ):
+        if new is not old and report.verdict is not Verdict.DIFFER:
+            doubt = None if report else report.explanation
+            new = wrapping.with_types_of(old, new)
+            further += judging.judge(report, runtime, old, new, implied, rigour)
+            if doubt and report:
+                report.verdict, report.explanation = Verdict.INCONCLUSIVE, doubt
+    if any(o.candidate_fails for o in (*outcomes, *further)):  # The input runs, and this does not.
         raise ParityError(report)
     return outcomes
 

@@ -96,6 +96,7 @@ class Editor:
         for operand, value in zip(step.inputs, node.inputs):
             if isinstance(operand, Constant) and value is not None:
                 self._store(value, neighbour)
+        self._facts.model.opset_imports.setdefault(step.domain, 1)
         node.metadata_props.update(neighbour.metadata_props)
         neighbour.graph.insert_before(neighbour, node)
         derive.learn_node(node, self._facts)

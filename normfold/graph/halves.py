@@ -12,6 +12,8 @@ import onnx
 
 from normfold.io import protos
 from normfold.io.tensors import HALF_TYPES
+from normfold.ops import table
+from normfold.ops.record import Trait
 
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
 # The type variables of the inputs and the outputs of onnxruntime's own norms.
@@ -38,6 +40,8 @@ def half_types(
     for node in graph.node:
         if node.domain in protos.STANDARD_DOMAINS or node.op_type in _ONNXRUNTIME_VARIABLES:
             _follow(node, opset, known)
+        elif Trait.LIKE_ITS_INPUT in table.of(node) and node.input[0] in known:
+            found.update(dict.fromkeys(node.output, known[node.input[0]]))
     found.pop("", None)
     return found
 

@@ -1,6 +1,6 @@
 """A rewrite, described without touching the graph."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from normfold.graph import nodes
 from normfold.graph.facts.dims import Dim
 from normfold.io.tensors import Tensor
+from normfold.ops import onnxruntime
 
 
 @dataclass(eq=False)
@@ -29,6 +30,8 @@ class Step:
     attributes: dict[str, Any]
     outputs: int = 1
     twin: ir.Node | None = None
+    domain: str = ""
+    absent: Container[int] = ()  # The optional outputs that it leaves out.
 
 
 class Made(NamedTuple):
@@ -81,6 +84,11 @@ def make(op_type: str, *inputs: Operand | None, **attributes: Any) -> Made:
     return Made(Step(op_type, list(inputs), attributes))
 
 
+def make_own(op_type: str, *inputs: Operand | None, outputs: int = 1, **attributes: Any) -> Made:
+    """One of onnxruntime's own ops."""
+    return Made(Step(op_type, list(inputs), attributes, outputs, domain=onnxruntime.DOMAIN))
+
+
 def copy_of(
     node: ir.Node, inputs: Mapping[int, Operand | None] | None = None, **attributes: Any
 ) -> Step:
@@ -91,7 +99,7 @@ def copy_of(
         listed.pop()
     merged = {**node.attributes, **attributes}
     kept = {name: value for name, value in merged.items() if value is not None}
-    return Step(node.op_type, listed, kept, len(node.outputs), node)
+    return Step(node.op_type, listed, kept, len(node.outputs), node, node.domain)
 
 
 def outputs_of(step: Step) -> dict[ir.Value, Operand]:
@@ -131,12 +139,15 @@ class Lowering:
     def node(self, step: Step) -> ir.Node:
         """The steps that it reads must have been lowered."""
         stem = f"normfold/{step.op_type}"
+        names = (
+            "" if at in step.absent else self._new_name(f"{stem}_out") for at in range(step.outputs)
+        )
         self.nodes[step] = ir.Node(
-            "",
+            step.domain,
             step.op_type,
             [None if item is None else self.value(item) for item in step.inputs],
             ir.convenience.convert_attributes(step.attributes),
-            outputs=[ir.Value(name=self._new_name(f"{stem}_out")) for _ in range(step.outputs)],
+            outputs=[ir.Value(name=name) for name in names],
             name=(step.twin and step.twin.name) or self._new_name(stem),
             doc_string=step.twin.doc_string if step.twin else None,
         )

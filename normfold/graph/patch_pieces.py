@@ -136,7 +136,8 @@ class PatchPieces:
         return blank
 
     def _start(self, sizes: "Sizes", opset: int | None) -> Piece:
-        piece = Piece((self._facts.model.opset_imports | ({"": opset} if opset else {})).items())
+        opsets = {step.domain: 1 for step in self._patch.steps()} | self._facts.model.opset_imports
+        piece = Piece((opsets | ({"": opset} if opset else {})).items())
         for value in self.inputs:
             dtype, rank = self._facts.dtype(value) or ir.DataType.FLOAT, self._facts.rank(value)
             piece.add_input(value.name or "", dtype, None if rank is None else [None] * rank)

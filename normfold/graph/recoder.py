@@ -1,13 +1,14 @@
 """The part of the editor that applies a `Recoding`."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import onnx_ir as ir
 
 from normfold.graph import nodes
 from normfold.graph.facts import derive
 from normfold.graph.facts.facts import Facts
-from normfold.graph.patch import Constant, constant
+from normfold.graph.patch import Constant, constant, ints
 from normfold.graph.recoding import PLAIN, Form, Port, Recoding
 
 
@@ -29,6 +30,9 @@ class Recoder:
             node.attributes.update(
                 {a.name: a for a in ir.convenience.convert_attributes(attributes)}
             )
+        for node, (domain, op_type) in plan.ops.items():
+            node.domain, node.op_type = domain, op_type
+            self._facts.model.opset_imports.setdefault(domain, 1)
         for value, tensor in plan.tensors.items():
             if (holder := value.producer()) is None:
                 value.const_value = tensor
@@ -42,11 +46,36 @@ class Recoder:
             if port not in plan.copies:
                 self._connect(port, value)
         self._rename()
-        dtypes = {value: form.dtype for value, form in plan.held.items() if form.dtype}
-        self._facts.learn_recoding(dtypes)
-        for value, dtype in dtypes.items():
-            value.type = None if value.type is None else ir.TensorType(dtype)
+        self._facts.forget_numbers()
+        for value, form in plan.held.items():
+            self._describe(value, value, form)
+            if form.order:
+                for reader, _ in value.uses():
+                    self._restore_sizes(reader, form.order)
         return list(self._bridges.values())
+
+    def _describe(self, new: ir.Value, old: ir.Value, form: Form) -> None:
+        """Say of a tensor, to the facts and in the file, that it is another in some form."""
+        facts = self._facts
+        facts.dtypes[new] = dtype = form.dtype or facts.dtype(old)
+        facts.shapes[new] = None if (shape := facts.shape(old)) is None else form.arranged(shape)
+        new.type = ir.TensorType(dtype) if old.type and dtype else None
+        new.shape = None if old.shape is None else ir.Shape(form.arranged(old.shape.dims))
+
+    def _restore_sizes(self, reader: ir.Node, order: tuple[int, ...]) -> None:
+        """A Shape of a transposed tensor gets a Gather, which is cheaper than a Transpose."""
+        if nodes.op(reader) != "Shape":
+            return
+        span = slice(*(nodes.attribute(reader, name) for name in ("start", "end")))
+        picks = self._initializer(ints([order.index(axis) for axis in sorted(order)][span]))
+        sizes = ir.Value(name=self._free_name(f"{nodes.operand(reader).name}/sizes"))
+        reader.prepend(whole := ir.node("Shape", [reader.inputs[0]], outputs=[sizes]))
+        derive.learn_node(whole, self._facts)
+        reader.op_type = "Gather"
+        reader.attributes.clear()
+        reader.resize_inputs(2)
+        reader.replace_input_with(0, sizes)
+        reader.replace_input_with(1, picks)
 
     def _initializer(self, new: Constant) -> ir.Value:
         if new not in self._stored:
@@ -67,21 +96,29 @@ class Recoder:
                 reader.append(node)
             else:
                 reader.prepend(node)
-            derive.learn_node(node, self._facts)
         if isinstance(reader, ir.Graph):
             reader.outputs[index] = self._bridges[key].outputs[0]
         else:
             reader.replace_input_with(index, self._bridges[key].outputs[0])
 
     def _bridge(self, value: ir.Value, wanted: Form) -> ir.Node:
-        dtype = wanted.dtype or self._facts.dtype(value)
+        held, result = (
+            self._plan.held.get(value, PLAIN),
+            ir.Value(name=self._name_in(value, wanted)),
+        )
+        self._describe(result, value, wanted)
+        dtype = self._facts.dtype(result)
         assert dtype is not None
-        result = ir.Value(name=self._name_in(value, wanted), shape=value.shape)
-        result.type = None if value.type is None else ir.TensorType(dtype)
-        if exponent := wanted.exponent - self._plan.held.get(value, PLAIN).exponent:
-            factor = self._initializer(constant(2.0**exponent, dtype))
-            return ir.node("Mul", [value, factor], outputs=[result], name=f"{result.name}/Mul")
-        return ir.node("Cast", [value], {"to": dtype}, outputs=[result], name=f"{result.name}/Cast")
+
+        def node(op_type: str, *more: ir.Value, **attributes: Any) -> ir.Node:
+            name = f"{result.name}/{op_type}"
+            return ir.node(op_type, [value, *more], attributes, outputs=[result], name=name)
+
+        if exponent := wanted.exponent - held.exponent:
+            return node("Mul", self._initializer(constant(2.0**exponent, dtype)))
+        if order := wanted.order or [held.order.index(axis) for axis in sorted(held.order)]:
+            return node("Transpose", perm=list(order))
+        return node("Cast", to=dtype)
 
     def _rename(self) -> None:
         """An output keeps its name. Any other tensor does so only with its value."""
@@ -89,7 +126,7 @@ class Recoder:
         heirs = {
             value: new for value, new in made if new.is_graph_output() and new.graph is self._main
         }
-        for value in dict.fromkeys([*heirs, *self._plan.factors()]):
+        for value in dict.fromkeys([*heirs, *self._plan.changed()]):
             name = value.name
             value.name = self._name_in(value, self._plan.held.get(value, PLAIN))
             if value in heirs:
@@ -98,6 +135,7 @@ class Recoder:
     def _name_in(self, value: ir.Value, form: Form) -> str:
         dtype = form.dtype or self._facts.dtype(value) or ir.DataType.FLOAT
         how = f"times_2^{form.exponent}" if form.exponent else dtype.numpy().name
+        how = "axes_" + "".join(map(str, form.order)) if form.order else how
         return self._free_name(f"{value.name}/{how}")
 
 

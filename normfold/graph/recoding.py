@@ -1,12 +1,12 @@
-"""A rewrite of many tensors at once, each of which is then held times a factor or in another type.
+"""A rewrite of many tensors at once, each then held times a factor, or in another type or layout.
 
 It says only how each tensor is made and how each is read. Where the two differ, the editor puts a
-Mul or a Cast between them, so a node whose own ports agree with each other is always right.
+Mul, a Cast or a Transpose between them, so a node whose own ports agree is always right.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import onnx_ir as ir
 
@@ -14,12 +14,23 @@ from normfold.graph import nodes
 from normfold.graph.patch import Constant
 from normfold.io.tensors import Tensor
 
+Size = TypeVar("Size")
+
 
 class Form(NamedTuple):
-    """A tensor's relation to its old self: times 2**exponent, or rounded to another type."""
+    """A tensor's relation to its old self: times 2**exponent, rounded to a type, or transposed."""
 
     exponent: int = 0
     dtype: ir.DataType | None = None
+    order: tuple[int, ...] = ()
+
+    @property
+    def keeps_values(self) -> bool:
+        """But for rounding."""
+        return not self.exponent and not self.order
+
+    def arranged(self, sizes: Sequence[Size]) -> tuple[Size, ...]:
+        return tuple(sizes[axis] for axis in self.order or range(len(sizes)))
 
 
 PLAIN = Form()
@@ -39,12 +50,18 @@ class Recoding:
     # What an input of a node reads in the place of what it had.
     copies: dict[tuple[ir.Node, int], Constant] = field(default_factory=dict)
     attributes: dict[ir.Node, dict[str, Any]] = field(default_factory=dict)
+    ops: dict[ir.Node, tuple[str, str]] = field(default_factory=dict)  # New domains and op types.
 
     def __bool__(self) -> bool:
         return bool(self.held or self.tensors or self.copies)
 
-    def factors(self) -> dict[ir.Value, float]:
-        return {value: 2.0**form.exponent for value, form in self.held.items() if form.exponent}
+    def update(self, other: "Recoding") -> None:
+        for name, entries in vars(other).items():
+            getattr(self, name).update(entries)
+
+    def changed(self) -> dict[ir.Value, Form]:
+        """The tensors that have other values than before, and so get other names."""
+        return {value: form for value, form in self.held.items() if not form.keeps_values}
 
 
 def ports(value: ir.Value) -> Iterator[Port]:

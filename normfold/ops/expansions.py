@@ -60,6 +60,12 @@ def bias_add(g: Builder) -> list[Any]:
     return [g.make("Add", g.make("Add", g.input(0), g.input(1)), g.input(2))]
 
 
+def bias_dropout(g: Builder) -> list[Any]:
+    """Only without the inputs for training, and so without a mask."""
+    total = _plus(g, g.make("Add", g.input(0), g.input(1)), g.input(2))
+    return [total if g.input(4) is None else None, None]
+
+
 def bias_split_gelu(g: Builder) -> list[Any]:
     """The first half of the last axis, times the Gelu of the second."""
     halves = g.make("Reshape", g.make("Add", g.input(0), g.input(1)), _ints(g, [0, 0, 2, -1]))

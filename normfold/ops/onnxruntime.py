@@ -42,7 +42,10 @@ LINES = {
     "BiasAdd": Op(_CUDA_ONLY, expansion=expansions.bias_add),
     "BiasSplitGelu": Op(_CUDA_ONLY, expansion=expansions.bias_split_gelu),
     "FusedConv FusedGemm FusedMatMul": Op(Trait.LINEAR),
-    "Gelu BiasGelu FastGelu QuickGelu": Op(Trait.LIKE_ITS_INPUT),
+    "BiasDropout": Op(_CUDA_ONLY, expansion=expansions.bias_dropout),
+    "Gelu FastGelu QuickGelu": Op(Trait.UNARY),
+    "Gelu BiasGelu FastGelu QuickGelu": Op(Trait.LIKE_ITS_INPUT | Trait.FLOAT16),
+    "Gelu BiasGelu FastGelu QuickGelu BiasAdd BiasDropout": Op(Trait.KEEPS_SHAPE),
     "Attention MultiHeadAttention GroupQueryAttention QAttention SparseAttention": Op(
         Trait.ATTENTION | Trait.FORGETS | Trait.SATURATES
     ),

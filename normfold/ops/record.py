@@ -45,6 +45,7 @@ class Trait(Flag):
     # Where it runs.
     FLOAT16 = auto()  # Its kernels are known to be sound in float16.
     LIKE_ITS_INPUT = auto()  # Its result has the type and the rank of its first input.
+    KEEPS_SHAPE = auto()  # And its sizes too.
     NO_CPU_KERNEL = auto()
 
 

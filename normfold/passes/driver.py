@@ -2,11 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 from importlib import import_module
 from itertools import product
 
 import onnx_ir as ir
 
+from normfold.errors import RunError
 from normfold.graph.editable_model import EditableModel
 from normfold.graph.opset import upgrade
 from normfold.graph.recoding import Recoding
@@ -25,7 +27,7 @@ from normfold.runners.runtime import Runtime
 from normfold.verify.rewrites import whole_model
 from normfold.verify.rewrites.check import RewriteCheck
 from normfold.verify.rewrites.real_values import RealValues
-from normfold.verify.rewrites.scaling import ScalingCheck
+from normfold.verify.rewrites.recoding import RecodingCheck
 
 _EVERYWHERE = "the whole model"
 
@@ -66,11 +68,11 @@ class Driver:
         try:
             if (proposal := job.plan()) is None:
                 return
-            if proposal.patches and item.name in self._recipe.skip:
+            if (proposal.patches or proposal.recoding) and item.name in self._recipe.skip:
                 raise Refusal(Reason.SKIPPED, f"--skip {item.name} was given")
             if proposal.models is not None:
                 self._take_model(proposal.models, item.name)
-            elif item.relation is Relation.EQUAL:
+            elif item.relation in (Relation.EQUAL, Relation.LOWERED):
                 self._verify(
                     proposal, [HOME] if item.at_home and self._providers else self._providers
                 )
@@ -157,11 +159,13 @@ class Driver:
 
     def _recode(self, plan: Recoding, inputs: list[Feeds]) -> list[ir.Node]:
         """Other number formats are the gate's to judge, layer by layer."""
-        if not (self._providers and (factors := plan.factors())):
-            return self._model.editor.recode(plan)
-        check = ScalingCheck(self._model, self._runtime, factors, inputs)
+        check = None
+        if self._providers and plan.changed():
+            with suppress(RunError):  # The gate will say that the model does not run.
+                check = RecodingCheck(self._model, self._runtime, plan.changed(), inputs)
         added = self._model.editor.recode(plan)
-        self.late_checks.append(check.result())
+        if check is not None:
+            self.late_checks.append(check.result())
         return added
 
 

@@ -20,10 +20,11 @@ from normfold.targets.target import OLDEST_RUNNABLE_OPSET
 
 
 class Rewritten(NamedTuple):
-    """`exact` is to compute what `reference` does, and `result` that but for its number formats."""
+    """Each state is to compute what the one before does; `rounded`, but for its number formats."""
 
     reference: StoredModel  # The input, with only what was changed on purpose.
     exact: StoredModel
+    rounded: StoredModel
     result: StoredModel
     implied: Implied
     switched: Report  # As far as it tells how the reference came about.
@@ -36,7 +37,7 @@ def rewrite(source: StoredModel, recipe: Recipe, runtime: Runtime, report: Repor
     driver, implied = Driver(model, recipe, runtime, report), Implied.of(model.facts)
     if 0 < source.opset < OLDEST_RUNNABLE_OPSET and recipe.opset == "keep":
         report.notes.append(f"Nothing was done: opset {source.opset} must be raised to 7 first.")
-        return Rewritten(source, source, source, implied, report, driver)
+        return Rewritten(source, source, source, source, implied, report, driver)
     driver.run(item for item in PASSES if item.relation is Relation.OTHER)
     is_switched = driver.has_changed_outputs or source.opset < OLDEST_RUNNABLE_OPSET
     reference = model.snapshot() if recipe.check and is_switched else source
@@ -44,20 +45,24 @@ def rewrite(source: StoredModel, recipe: Recipe, runtime: Runtime, report: Repor
     gone = [site for site in report.sites if site.outcome == "removed"]
     switched = copy.deepcopy(replace(report, sites=gone))
     driver.run(item for item in PASSES if item.relation is Relation.EQUAL)
-    model, count = driver.context.model, len(report.rewrites)
+    model = driver.context.model
     must_inline = source.proto.functions and (recipe.converts or not recipe.target.takes_functions)
-    exact = model.snapshot() if model.editor.changed or must_inline else model.source
-    driver.run(item for item in PASSES if item.relation is Relation.ROUNDED)
-    if len(report.rewrites) == count:
-        return Rewritten(reference, exact, exact, implied, switched, driver)
-    return Rewritten(reference, exact, model.snapshot(), implied, switched, driver)
+    states = [model.snapshot() if model.editor.changed or must_inline else model.source]
+    for relation in (Relation.ROUNDED, Relation.LOWERED):
+        count = len(report.rewrites)
+        driver.run(item for item in PASSES if item.relation is relation)
+        states.append(model.snapshot() if len(report.rewrites) > count else states[-1])
+    exact, rounded, result = states
+    if rounded is exact:  # Then one comparison spans all the rewrites.
+        exact = rounded = result
+    return Rewritten(reference, exact, rounded, result, implied, switched, driver)
 
 
 def _functions_to_inline(
     source: StoredModel, recipe: Recipe, runtime: Runtime, report: Report
 ) -> Set[ir.OperatorIdentifier] | None:
     """Those in which a trial run changes something. The others stay functions."""
-    needs_all = recipe.runs_the_model or not recipe.target.takes_functions
+    needs_all = recipe.runs_the_model or recipe.target.own_ops or not recipe.target.takes_functions
     if not source.proto.functions or needs_all:
         return None
     trial, unread = EditableModel(source), Report(report.command, report.reference)

@@ -14,6 +14,7 @@ class Relation(Enum):
     OTHER = auto()  # On purpose, so its patches cannot be checked.
     EQUAL = auto()
     ROUNDED = auto()
+    LOWERED = auto()  # Equal again, in the target's own ops.
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ PASSES = (
     Pass("raise-opset", "fuse.choose_opset:choose_opset"),
     Pass("fuse", "fuse.jobs:fuse_norms", "fuse decomposed norms into single ops"),
     Pass("transposes", "fuse.transposes:cancel_transposes", "cancel the Transposes that a fusion added against their neighbours"),
+    Pass("lower", "lower.activations:fuse_activations", "write the target's own ops"),
     Pass("fold", "fold.hard_swish:fuse_hard_activations"),
     Pass("fold", "fold.untile:untile_batch_norms"),
     Pass("fold", "cleanup.scaler:respell_scaler"),
@@ -56,6 +58,12 @@ PASSES = (
     Pass("rescale", "half.wide_rows:even_out_rows"),
     Pass("rescale", "half.rescale:rescale"),
     Pass("convert", "half.convert:convert", relation=Relation.ROUNDED),
+    Pass("lower", "lower.group_norms:write_group_norms", relation=Relation.LOWERED),
+    Pass("biases", "lower.biases:move_biases", "give each Conv's bias its cheapest form on CUDA", relation=Relation.LOWERED),
+    Pass("layout", "lower.channels_last:carry_channels_last", "carry the channels last on CUDA", relation=Relation.LOWERED),
+    Pass("lower", "lower.skip_norms:write_skip_norms", relation=Relation.LOWERED),
+    Pass("lower", "lower.epilogues:fuse_biases", relation=Relation.LOWERED),
+    Pass("biases", "lower.biases:keep_adds_apart", relation=Relation.LOWERED),
 )
 # fmt: on
 

@@ -6,12 +6,13 @@ from dataclasses import replace
 from normfold import providers
 from normfold.errors import InputError
 from normfold.options import require_choice
-from normfold.targets import mobile, onnxruntime, openvino, tensorrt
+from normfold.targets import cuda, mobile, onnxruntime, openvino, tensorrt
 from normfold.targets.target import Family, Target, intersect, version_of
 
 GENERIC = "generic"
 FAMILIES = {
     "onnxruntime": onnxruntime.ONNXRUNTIME,
+    "onnxruntime-cuda": cuda.CUDA,
     "openvino": openvino.OPENVINO,
     "tensorrt": tensorrt.TENSORRT,
     "mnn": mobile.MNN,
@@ -39,9 +40,10 @@ def _one(text: str, installed: Callable[[str], str | None]) -> Target:
             f"cannot read the target {text!r}; write NAME or NAME:VERSION, as in tensorrt:10.3"
         )
     oldest = next(iter(family.releases))
+    engine = family.engine or name
     version = (
         version
-        or (installed(name) if name in providers.ENGINES else None)
+        or (installed(engine) if engine in providers.ENGINES else None)
         or family.usual
         or oldest
     )

@@ -23,7 +23,9 @@ def narrowed(before: Traits, after: Traits) -> str | None:
     """A sentence on the runtimes that took the input and do not take the result, or less well."""
     places, flags = [], []
     for name, family in FAMILIES.items():
-        if (newest := _newest_harmed(family.releases, before, after)) is not None:
+        is_a_provider = bool(family.engine)  # Its engine's family speaks for it.
+        newest = None if is_a_provider else _newest_harmed(family.releases, before, after)
+        if newest is not None:
             versions = list(family.releases)
             later = versions[versions.index(newest) + 1 :]
             places.append(f"{family.label} before {later[0]}" if later else family.label)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from normfold.targets.costs import NO_KERNEL, USUAL, Cost
 from normfold.targets.rules import UNKNOWN, Call, Rule, Sizes
+from normfold.targets.timings import Timings
 
 OLDEST_RUNNABLE_OPSET = 7  # onnxruntime, which runs every check, has dropped the ones before.
 
@@ -62,11 +63,13 @@ class Target:
     max_opset: int | None = None
     max_ir_version: int | None = None
     takes_onnxruntime_ops: bool = False  # SimplifiedLayerNormalization and the like.
+    own_ops: frozenset[str] = frozenset()  # Those of onnxruntime's that are written for it.
     takes_functions: bool = True  # Those that the model defines itself.
     rules: tuple[Rule, ...] = ()  # No result breaks these.
     risks: tuple[Rule, ...] = ()  # An input may break these, but no opset is raised into one.
     lost_kernels: frozenset[LostKernel] = frozenset()
     costs: Mapping[str, Cost] = field(default_factory=dict)  # By op type or `Pattern`.
+    timings: Timings | None = None  # Of the forms among which its own ops are chosen.
     fusions: frozenset[Fusion] = frozenset()
     unstable_ops: frozenset[str] = frozenset()  # Their variance is E[x²] − E[x]².
     precisions: Mapping[str, str] = field(default_factory=dict)  # Why each of these does not work.
@@ -124,11 +127,13 @@ def intersect(targets: Sequence[Target]) -> Target:
         max_opset=min((t.max_opset for t in targets if t.max_opset), default=None),
         max_ir_version=min((t.max_ir_version for t in targets if t.max_ir_version), default=None),
         takes_onnxruntime_ops=all(target.takes_onnxruntime_ops for target in targets),
+        own_ops=frozenset.intersection(*(target.own_ops for target in targets)),
         takes_functions=all(target.takes_functions for target in targets),
         rules=tuple(dict.fromkeys(rule for target in targets for rule in target.rules)),
         risks=tuple(dict.fromkeys(rule for target in targets for rule in target.risks)),
         lost_kernels=frozenset(kernel for target in targets for kernel in target.lost_kernels),
         costs={op: partial(worst, op) for target in targets for op in target.costs},
+        timings=targets[0].timings,
         fusions=frozenset(fusion for target in targets for fusion in target.fusions),
         unstable_ops=frozenset(op for target in targets for op in target.unstable_ops),
         precisions={name: why for target in targets for name, why in target.precisions.items()},
@@ -143,6 +148,7 @@ class Family:
     source: str  # Where the facts come from.
     releases: Mapping[str, Target]
     was_run: bool = False  # Whether they were tried, or only read.
+    engine: str = ""  # Whose installed version is meant, if the family has another name.
     usual: str = ""  # The oldest release in common use; the first, if this is empty.
 
     def at(self, version: str) -> Target | None:

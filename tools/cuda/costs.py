@@ -13,12 +13,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from normfold.targets import cuda
 from tools.cuda import machine
 from tools.cuda.graphs import Graph
 from tools.cuda.replay import Trial, timed, with_idle_node
 from tools.cuda.sites import SITES
 
-TABLE = Path(__file__).with_name("costs.json")
+TABLE = cuda.TABLE
 TYPES = ("float16", "float32")
 _LARGE = 4_000_000  # Elements, from which a few copies outweigh the timer's noise.
 _FEW_COPIES = 4

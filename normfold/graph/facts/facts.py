@@ -236,12 +236,9 @@ class Facts:
             self.constants.add(value)
             self._arrays[value] = entries.astype(dtype.numpy())
 
-    def learn_recoding(self, dtypes: dict[ir.Value, ir.DataType]) -> None:
-        """Stored numbers have changed, and these types."""
-        self._arrays = {
-            value: array for value, array in self._arrays.items() if value in self.sizes
-        }
-        self.dtypes.update(dtypes)
+    def forget_numbers(self) -> None:
+        """For when stored tensors have changed."""
+        self._arrays = {value: a for value, a in self._arrays.items() if value in self.sizes}
 
     def learn_replacement(self, old: ir.Value, new: ir.Value) -> None:
         self._replaced[old] = new

@@ -34,6 +34,8 @@ def infer(node: ir.Node, facts: Facts) -> list[Typed]:
             found = [(tensor.dtype, tensors.dims(tensor))]
         elif nodes.onnxruntime_norm(node) not in ("", "EmbedLayerNormalization"):
             found = _onnxruntime_norm(node, facts)
+        elif Trait.KEEPS_SHAPE in table.of(node):
+            found = [(facts.dtype(nodes.operand(node)), _first(node, facts))]
         elif Trait.LIKE_ITS_INPUT in table.of(node):
             x = nodes.operand(node)
             rank = facts.rank(x)

@@ -1,16 +1,20 @@
 """Find the norms whose mean stays near zero, whatever the units of the model's inputs.
 
-Up to 1.26, onnxruntime's LayerNormalization takes the variance as E[x²] − E[x]², which holds only
-for those.
+Some of onnxruntime's kernels take the variance as E[x²] − E[x]², which holds only for those: its
+GroupNorm and SkipLayerNormalization, and up to 1.26 its LayerNormalization.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
+import onnx_ir as ir
 
 from normfold.analysis.norms.find import Norm
 from normfold.errors import RunError
+from normfold.graph import nodes
 from normfold.graph.dataflow import Dataflow
 from normfold.inputs.samples import gather
 from normfold.inputs.sizes import Implied
@@ -29,27 +33,54 @@ _MAX_SETTINGS = 4  # An input with so few elements holds settings, such as a spe
 _BUDGET = 2 << 30  # Bytes for a few layers, as an offset may reach the sizes of tensors.
 
 
-def are_bounded(norms: list[Norm], context: Context) -> list[bool]:
+class Sets(NamedTuple):
+    """A norm's input, and what gives the largest |mean| / √(variance + ε) among its sets."""
+
+    value: ir.Value
+    ratio: Callable[[Array], float]
+
+
+def of_norm(norm: Norm) -> Sets:
+    return Sets(norm.views[-1].value, partial(_ratio, norm=norm))
+
+
+def of_rows(norm: ir.Node) -> Sets:
+    """Of a node that normalizes the last axis."""
+    return Sets(
+        nodes.operand(norm), partial(_largest_ratio, axes=(-1,), epsilon=nodes.epsilon(norm))
+    )
+
+
+def are_bounded(inputs: list[Sets], context: Context) -> list[bool]:
     """For each norm, whether its mean is shown to stay within a few deviations of zero.
 
     Trained weights must lie between it and the inputs, and a run must show that they turn the
     inputs' offsets into differences between its elements.
     """
     facts, readers = context.facts, dict[str, list[int]]()
-    for index, norm in enumerate(norms):
-        value = facts.current(norm.views[-1].value)
+    for index, sets in enumerate(inputs):
+        value = facts.current(sets.value)
         if value.graph is facts.model.graph and not context.exactness.may_be_exact(value):
             readers.setdefault(value.name or "", []).append(index)
-    if not readers:
-        return [False] * len(norms)
     ratios: dict[int, float] = {}
     try:
-        for name, array in _activations(list(readers), context):
+        for name, array in _activations(list(readers), context) if readers else ():
             for index in readers[name]:
-                ratios[index] = max(ratios.get(index, 0), _ratio(array, norms[index]))
+                ratios[index] = max(ratios.get(index, 0), inputs[index].ratio(array))
     except RunError:
         ratios.clear()
-    return [ratios.get(index, math.inf) <= _MAX_RATIO for index in range(len(norms))]
+    return [ratios.get(index, math.inf) <= _MAX_RATIO for index in range(len(inputs))]
+
+
+def suit_float32_sums(inputs: list[Sets], context: Context) -> list[bool]:
+    """Likewise. Unless it is flat, a float16 input loses more to an offset than such a kernel."""
+    values = [context.facts.current(sets.value) for sets in inputs]
+    are_half = [context.facts.dtype(value) == ir.DataType.FLOAT16 for value in values]
+    bounded = iter(are_bounded([s for s, is_half in zip(inputs, are_half) if not is_half], context))
+    return [
+        not context.exactness.may_be_exact(value) if is_half else next(bounded)
+        for value, is_half in zip(values, are_half)
+    ]
 
 
 def _activations(names: list[str], context: Context) -> Iterator[tuple[str, Array]]:
@@ -104,7 +135,11 @@ def _ratio(array: Array, norm: Norm) -> float:
         unknown = iter([length // known])  # Any further unknown factor is merged into the first.
         sizes += [f.size if isinstance(f.size, int) else next(unknown, 1) for f in axis]
         reduced += [factor in norm.reduced for factor in axis]
-    sets, axes = array.astype(np.float64).reshape(sizes), tuple(np.flatnonzero(reduced))
+    return _largest_ratio(array.reshape(sizes), tuple(np.flatnonzero(reduced)), norm.epsilon)
+
+
+def _largest_ratio(array: Array, axes: tuple[int, ...], epsilon: float) -> float:
+    sets = array.astype(np.float64)
     with np.errstate(all="ignore"):
-        ratios = np.abs(sets.mean(axes)) / np.sqrt(sets.var(axes) + norm.epsilon)
+        ratios = np.abs(sets.mean(axes)) / np.sqrt(sets.var(axes) + epsilon)
     return float(np.nan_to_num(ratios, posinf=1e9).max(initial=0))

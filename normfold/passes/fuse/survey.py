@@ -60,7 +60,9 @@ class Survey:
     def _centre_for_unstable_ops(self) -> None:
         unstable = self._context.target.unstable_ops
         risky = [item for item in self.norms if item.plan.form.op_type in unstable]
-        bounded = offsets.are_bounded([item.planner.norm for item in risky], self._context)
+        bounded = offsets.are_bounded(
+            [offsets.of_norm(item.planner.norm) for item in risky], self._context
+        )
         for item in (item for item, is_bounded in zip(risky, bounded) if not is_bounded):
             item.planner.emitter.may_be_far_from_zero = True
             item.plan = item.planner.best(ANY_OPSET) or item.plan

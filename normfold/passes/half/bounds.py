@@ -11,7 +11,7 @@ from normfold.ops.record import Trait
 from normfold.passes.half.flow import Flow
 from normfold.passes.half.ranges import Ranges
 
-_NO_LARGER = {"Gelu", "HardSwish", "Swish", "Mish"}
+_NO_LARGER = {"Gelu", "HardSwish", "Swish", "Mish", "FastGelu", "QuickGelu"}
 _GROWING = {"Resize", "PRelu", "LeakyRelu", "Dropout"}
 
 
@@ -46,7 +46,7 @@ class Bounds:
         kind, record, flow = nodes.op(node), table.of(node), self._flow
         if record.bounds and math.isfinite(record.bounds[1]):
             return max(map(abs, record.bounds))
-        if kind in _NO_LARGER:
+        if node.op_type in _NO_LARGER and not node.inputs[1:]:
             return self[node.inputs[0]]
         if Trait.NORM in record:
             return self._of_norm(node)

@@ -130,9 +130,9 @@ class Ranges:
 
     def follow(self, applied: Recoding, bridges: list[ir.Node]) -> None:
         """Go on with a model that has been scaled, without another run."""
-        for value, factor in applied.factors().items():
+        for value, form in applied.changed().items():
             if value in self._sizes:
-                self._sizes[value] = self._sizes[value].times(factor)
+                self._sizes[value] = self._sizes[value].times(2.0**form.exponent)
         for value in applied.tensors:
             self._sizes.pop(value, None)
         for node in bridges:

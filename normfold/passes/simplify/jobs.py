@@ -7,7 +7,7 @@ from normfold.passes.jobs import Context, Job, Proposal
 
 
 def simplify(context: Context) -> Iterator[Job]:
-    if not context.recipe.simplify:
+    if not (context.recipe.simplify or context.target.own_ops):
         return
     from normfold.passes.simplify.steps import simplified  # It imports onnxscript, which is slow.
 

@@ -1,0 +1,1 @@
+"""Write a model in the target's own ops, wherever those are faster."""

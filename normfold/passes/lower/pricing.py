@@ -1,0 +1,76 @@
+"""What the target's kernels take on a model's tensors, whose open sizes are taken to be typical."""
+
+import math
+from functools import cached_property
+
+import onnx_ir as ir
+
+from normfold.analysis import calls
+from normfold.graph.facts import derive, dims
+from normfold.graph.facts.dims import Dim, Shape
+from normfold.ops.onnxruntime import DOMAIN
+from normfold.passes.jobs import Context
+from normfold.targets.rules import Call, TensorType
+
+_BATCH, _LENGTH = 8, 256  # Large enough that kernels count, and not their launches.
+_UNKNOWN = 32  # For a size that does not follow from the inputs'.
+
+
+class Pricing:
+    """Answers in microseconds. Get it with `context.shared`."""
+
+    def __init__(self, context: Context) -> None:
+        self._context, self._facts, self._target = context, context.facts, context.target
+
+    @cached_property
+    def _sizes(self) -> dict[Dim, int]:
+        facts = self._facts
+        made = (value for node in facts.model.graph for value in node.outputs)
+        values = [*facts.model.graph.inputs, *filter(facts.is_activation, made)]
+        return derive.sizes_of(values, facts, self._typical_input)
+
+    def _typical_input(self, shape: Shape) -> Shape:
+        open_sizes = (
+            self._facts.implied.get(d, _LENGTH if at else _BATCH) for at, d in enumerate(shape)
+        )
+        return tuple(d if isinstance(d, int) else size for d, size in zip(shape, open_sizes))
+
+    def size(self, dim: Dim) -> int:
+        if isinstance(dim, int):
+            return dim
+        if dim in self._sizes:
+            return self._sizes[dim]
+        alone = (dims.Unknown(dims.parts(1).coefficient, (symbol,)) for symbol in dim.symbols)
+        return int(dim.coefficient * math.prod(self._sizes.get(d, _UNKNOWN) for d in alone)) or 1
+
+    def shape(self, value: ir.Value) -> tuple[int, ...]:
+        return tuple(map(self.size, self._facts.shape(value) or ()))
+
+    def image(self, value: ir.Value, *, is_last: bool = False) -> tuple[int, int, int]:
+        """The batch, the channels, and the side of a square with as many pixels."""
+        batch, *rest = self.shape(value)
+        channels = rest.pop(-1 if is_last else 0)
+        return batch, channels, round(math.sqrt(math.prod(rest)))
+
+    def rows(self, value: ir.Value) -> tuple[int, int, int]:
+        """The batch, the length and the width, as a norm of the last axis sees them."""
+        batch, *rest, width = (1, *shape) if len(shape := self.shape(value)) < 3 else shape
+        return batch, math.prod(rest), width
+
+    def time(self, sites: str, form: str, like: ir.Value, *axes: int) -> float:
+        """Of a form in the type of a value."""
+        timings, dtype = self._target.timings, calls.type_of(like, self._facts).dtype
+        return math.inf if timings is None else timings.time(sites, form, dtype, *axes)
+
+    def one_pass(self, value: ir.Value, form: str = "Add per channel") -> float:
+        """Of an elementwise op, or of a Transpose."""
+        count = math.prod(self.shape(value))
+        side = round(math.sqrt(count / _LENGTH)) or 1
+        return self.time("elementwise, movement", form, value, 1, _LENGTH, side)
+
+    def allows(self, op_type: str, x: ir.Value | TensorType, **attributes: object) -> bool:
+        """Whether one of onnxruntime's own ops may be written with this first input."""
+        first = calls.type_of(x, self._facts) if isinstance(x, ir.Value) else x
+        call = Call(op_type, self._facts.opset, [first], attributes=attributes, domain=DOMAIN)
+        has_kernel = op_type in self._target.own_ops and first.dtype in ("float", "float16")
+        return has_kernel and self._target.legal(call)
