@@ -75,6 +75,7 @@ class EditableModel:
         types = {
             value.name: value.dtype for value in ports if isinstance(value.type, ir.TensorType)
         }
+        types |= {name: ir.DataType(tensor.data_type) for name, tensor in kept.items()}
         for info in (*graph.input, *graph.output):
             if dtype := types.get(info.name):
                 info.type.tensor_type.elem_type = dtype

@@ -40,7 +40,7 @@ def half_types(
     for node in graph.node:
         if node.domain in protos.STANDARD_DOMAINS or node.op_type in _ONNXRUNTIME_VARIABLES:
             _follow(node, opset, known)
-        elif Trait.LIKE_ITS_INPUT in table.of(node) and node.input[0] in known:
+        elif Trait.LIKE_ITS_INPUT | Trait.FLOAT16 in table.of(node) and node.input[0] in known:
             found.update(dict.fromkeys(node.output, known[node.input[0]]))
     found.pop("", None)
     return found

@@ -73,8 +73,10 @@ def with_outputs(
 def with_types_of(like: StoredModel, stored: StoredModel) -> StoredModel:
     """For two models whose inputs and outputs differ at most in their types."""
     old, new = like.proto.graph, stored.proto.graph
-    if any(map(_needs_cast, old.input, new.input)):
-        stored = with_inputs(stored, [(info.name, info) for info in old.input])
+    weights, own = {t.name for t in old.initializer}, {info.name: info for info in new.input}
+    inputs = [info for info in old.input if info.name not in weights]
+    if any(_needs_cast(own[info.name], info) for info in inputs):
+        stored = with_inputs(stored, [(info.name, info) for info in inputs])
     if any(map(_needs_cast, old.output, new.output)):
         stored = with_outputs(stored, [(info.name, info) for info in old.output])
     return stored

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from normfold.ops import expansions
+from normfold.ops import expansions, standard
 from normfold.ops.record import Op, Trait
 from normfold.ops.standard import NORM
 
@@ -13,11 +13,7 @@ _PRODUCT_OF_CODES = Trait.LINEAR | Trait.QUANTIZED
 _ON_CODES = partial(Op, Trait.QUANTIZED)
 
 # It has put this one into the standard's domain.
-IN_THE_STANDARD_DOMAIN = {
-    "SimplifiedLayerNormalization": NORM(
-        "RMSNorm", expansion=partial(expansions.layer_norm, centred=False)
-    )
-}
+IN_THE_STANDARD_DOMAIN = {"SimplifiedLayerNormalization": standard.RMS_NORM}
 
 LINES = {
     # Norms.
@@ -48,6 +44,9 @@ LINES = {
     "Gelu BiasGelu FastGelu QuickGelu BiasAdd BiasDropout": Op(Trait.KEEPS_SHAPE),
     "Attention MultiHeadAttention GroupQueryAttention QAttention SparseAttention": Op(
         Trait.ATTENTION | Trait.FORGETS | Trait.SATURATES
+    ),
+    "Attention MultiHeadAttention GroupQueryAttention RotaryEmbedding FusedMatMul": Op(
+        Trait.FLOAT16
     ),
     # Quantization.
     "QuantizeLinear": Op(Trait.QUANTIZED | Trait.QUANTIZER, output_scale=1),

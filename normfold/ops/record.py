@@ -43,7 +43,7 @@ class Trait(Flag):
     BREAKS_TIES = auto()
     MAGNIFIES = auto()  # Its smallest inputs matter most.
     # Where it runs.
-    FLOAT16 = auto()  # Its kernels are known to be sound in float16.
+    FLOAT16 = auto()  # Its kernels are known to be sound in float16, with all its floats so.
     LIKE_ITS_INPUT = auto()  # Its result has the type and the rank of its first input.
     KEEPS_SHAPE = auto()  # And its sizes too.
     NO_CPU_KERNEL = auto()

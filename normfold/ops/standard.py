@@ -8,6 +8,13 @@ from normfold.ops.record import EVERY_INPUT, Op, Trait
 
 USUAL_EPSILON = 9.999999747378752e-06  # 1e-5, as float32 holds it.
 NORM = partial(Op, Trait.NORM | Trait.FORGETS, epsilon=USUAL_EPSILON, weights=(1, 2))
+RMS_NORM = Op(
+    Trait.NORM | Trait.FORGETS | Trait.FLOAT16,
+    "RMSNorm",
+    USUAL_EPSILON,
+    weights=(1, 2),
+    expansion=partial(expansions.layer_norm, centred=False),
+)
 _MOVES = partial(Op, Trait.MOVES | Trait.FLOAT16)
 _COMMUTES = partial(Op, Trait.FLOAT16, scaled=(0,))
 _REDUCTIONS = ("Mean", "Sum", "SumSquare", "L1", "L2", "Max", "Min", "Prod", "LogSum", "LogSumExp")
@@ -43,7 +50,7 @@ LINES = {
     "InstanceNormalization": NORM("InstanceNorm"),
     "GroupNormalization": NORM("GroupNorm", expansion=expansions.group_normalization),
     "LayerNormalization": NORM("LayerNorm", expansion=partial(expansions.layer_norm, centred=True)),
-    "RMSNormalization": NORM("RMSNorm", expansion=partial(expansions.layer_norm, centred=False)),
+    "RMSNormalization": RMS_NORM,
     # Quantization.
     "QuantizeLinear": Op(Trait.QUANTIZED | Trait.QUANTIZER, output_scale=1),
     "DynamicQuantizeLinear": Op(Trait.QUANTIZED | Trait.QUANTIZER),

@@ -40,6 +40,8 @@ def infer(node: ir.Node, facts: Facts) -> list[Typed]:
             x = nodes.operand(node)
             rank = facts.rank(x)
             found = [(facts.dtype(x), None if rank is None else dims.fresh_shape(rank))]
+        elif node.domain and Trait.FLOAT16 in table.of(node):  # All its floats have one type.
+            found = [(facts.dtype(nodes.operand(node)), None)] * len(node.outputs)
         elif (length := counts_up_to(node, facts)) is not None:
             found = [(ir.DataType.INT64, (length,))]
         elif kind in _RULES:

@@ -13,6 +13,8 @@ from normfold.passes import cost
 from normfold.passes.findings import leave
 from normfold.passes.fold import absorb
 from normfold.passes.fold.plan import Folder
+from normfold.passes.half.flow import Flow
+from normfold.passes.half.origins import Origins
 from normfold.passes.jobs import Context, Job, Proposal
 from normfold.records import Site
 from normfold.remarks import Reason, Refusal
@@ -30,6 +32,9 @@ class Folding:
         delicate = fragile.fragile_nodes(facts)
         # No affine crosses these.
         self.barriers = load_time_fusions.protected_nodes(facts) | delicate
+        origins = Origins(Flow(facts)) if context.recipe.converts else None
+        of_units = {*origins.scalers(), *origins.offsets()} if origins else set()
+        self.barriers |= {node for node in of_units if chains.is_candidate(node)}
         if Fusion.TORCH_GROUP_NORM in context.target.fusions:
             for node in set(context.nodes()) - context.added["fuse"]:
                 self.barriers.update(load_time_fusions.torch_group_norm(node, facts))
@@ -40,6 +45,9 @@ class Folding:
                 if node in delicate:
                     because = "other rounding could tip exact values over a later step or division"
                     leave(site, Refusal(Reason.EXACT_VALUES, because))
+                elif node in of_units:
+                    because = "in a float16 layer, its shift would cost precision"
+                    leave(site, Refusal(Reason.ILL_CONDITIONED, because))
 
 
 def fold_affines(context: Context) -> Iterator[Job]:

@@ -12,6 +12,8 @@ class Cause(Enum):
     EXACT = "id, position or phase", _IS_COARSE
     FAINT = "power, root or divisor", f"{_OVERFLOWS} or lose resolution"
     INPUT = "raw input", f"{_OVERFLOWS} or lose resolution"
+    SCALER = "raw input", "it may overflow or lose resolution, as the model's own scaler tells"
+    OFFSET = "offset", _IS_COARSE
     COUNT = "size or count", f"{_OVERFLOWS} or lose resolution"
     OPEN_SUM = "sum over an open axis", _OVERFLOWS
     EXPONENTIAL = "exponential", _OVERFLOWS

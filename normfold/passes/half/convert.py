@@ -13,6 +13,7 @@ from normfold.passes.half import biases, constants, kept, risks
 from normfold.passes.half.causes import Cause
 from normfold.passes.half.flow import Flow
 from normfold.passes.half.hazards import Hazards, is_narrowed
+from normfold.passes.half.origins import Origin
 from normfold.passes.half.ranges import measured
 from normfold.passes.half.roles import SKIP_SUM
 from normfold.passes.jobs import Context, Job, Proposal
@@ -44,16 +45,16 @@ def _computes_in_float32(node: ir.Node, flow: Flow) -> bool:
 
 def _half_ports(flow: Flow, hazards: Hazards, causes: dict[ir.Node, Cause | None]) -> set[ir.Value]:
     """The model's float inputs and outputs, but for ids, positions and what float16 cannot hold."""
-    telling = (Cause.EXACT, Cause.INPUT, Cause.RANGE)
-    read = (v for node, cause in causes.items() if cause in telling for v in flow.floats(node))
-    wide = flow.behind(read, hazards.resolution.inputs)
+    needed, origins = hazards.resolution.needed, hazards.resolution.origins
     inputs, outputs = set(flow.main.inputs), set(flow.main.outputs)
-    return {
-        value
-        for value in (inputs - wide - outputs) | (outputs & flow.dynamic - inputs)
-        if flow.facts.dtype(value) == _FLOAT and not value.is_initializer()
-        if hazards.of_value(value) is None
-    }
+    read = (v for node, cause in causes.items() if cause is Cause.RANGE for v in flow.floats(node))
+    given = inputs - outputs - needed.keys() - flow.behind(read, origins.inputs)
+    computed = (
+        value for value in outputs & flow.dynamic - inputs if origins[value] is not Origin.RAW
+    )
+    results = (value for value in computed if needed.get(value) in (None, Cause.FAINT))
+    floats = (value for value in (*given, *results) if flow.facts.dtype(value) == _FLOAT)
+    return {value for value in floats if not value.is_initializer() and not hazards.of_value(value)}
 
 
 class _Growth:
@@ -84,10 +85,15 @@ class _Growth:
 
     def _grows_into(self, node: ir.Node) -> bool:
         flow, leads = self._flow, not self._leading.isdisjoint(node.outputs)
-        if flow.is_layer(node) or (leads and flow.is_lookup(node)):
+        if flow.is_layer(node) or (flow.is_lookup(node) and (leads or self._embeds(node))):
             return True
         are_half = [value in self._plan.held for value in flow.floats(node)]
         return any(are_half) and (leads or (all(are_half) and self._ends_a_block(node)))
+
+    def _embeds(self, lookup: ir.Node) -> bool:
+        """Whether the caller's ids pick its rows. Those that a result picks may be anchors."""
+        flow = self._flow
+        return not any(map(flow.is_float, flow.behind([nodes.operand(lookup, 1)], flow.dynamic)))
 
     def _ends_a_block(self, node: ir.Node) -> bool:
         """Behind the last layer, whatever gives its results their units stays in float32."""

@@ -13,6 +13,8 @@ from normfold.io import tensors
 from normfold.ops import table
 from normfold.ops.record import Trait
 
+# Times the largest value seen. Scaling costs nothing until numbers underflow, so this is generous.
+HEADROOM = 16
 _COORDINATES = 4  # A product over no more terms moves points or makes angles, and is no layer.
 
 
@@ -110,7 +112,15 @@ class Flow:
         terms = self.terms(node)
         if terms is None:
             return Trait.ATTENTION | Trait.RECURRENT | Trait.LINEAR in table.of(node)
-        return not isinstance(terms, int) or terms > _COORDINATES
+        if not isinstance(terms, int):
+            return True
+        return terms > _COORDINATES and not self._is_a_mean_position(node, terms)
+
+    def _is_a_mean_position(self, product: ir.Node, terms: int) -> bool:
+        """Whether it weighs a few stored coordinates with a Softmax."""
+        shares = nodes.origin(nodes.operand(product), nodes.LAYOUT_OPS).producer()
+        points = self.facts.small(nodes.optional_operand(product, 1), terms * _COORDINATES)
+        return nodes.op(shares) == "Softmax" and points is not None
 
     def is_lookup(self, node: ir.Node) -> bool:
         """Whether it picks rows from a stored table."""
@@ -131,9 +141,10 @@ class Flow:
         return {"Sqrt": 0.5, "Reciprocal": -1, "ReduceSumSquare": 2}.get(kind)
 
     def bias(self, layer: ir.Node) -> ir.Value | None:
-        """Its own, or the constant that its only reader adds."""
+        """Its own, or the vector that its only reader adds."""
         if weights := table.of(layer).weights:
             return nodes.optional_operand(layer, weights[1])
         reader = nodes.sole_reader(layer.outputs[0])
         added = nodes.operands(reader) if reader is not None and nodes.op(reader) == "Add" else []
-        return next((value for value in added if value not in self.dynamic), None)
+        vectors = (v for v in added if sum(dim != 1 for dim in self.facts.shape(v) or ()) < 2)
+        return next((value for value in vectors if value not in self.dynamic), None)

@@ -11,12 +11,10 @@ from normfold.graph import nodes
 from normfold.io.tensors import LARGEST_HALF, SMALLEST_HALF
 from normfold.passes.half import constants
 from normfold.passes.half.bounds import Bounds
-from normfold.passes.half.flow import Flow
+from normfold.passes.half.flow import HEADROOM, Flow
 from normfold.passes.half.ranges import Ranges
 from normfold.passes.half.roles import SKIP_SUM, Kind, Powers, Role, roles_of
 
-# Times the largest value seen. Scaling costs nothing until numbers underflow, so this is generous.
-HEADROOM = 16
 LEAST_HEADROOM = 2  # This much is taken even if weights then underflow.
 _HEADROOM_MADE_UP = 256  # For a stream between norms, which real text drives far higher.
 _SQUARES = 2.0**12  # What the largest square is brought to: 4 times its root still fits.

@@ -110,7 +110,8 @@ def record_conversion(
     for node, cause in causes.items():
         if cause is not None:
             sizes = filter(None, map(ranges.get, (*node.outputs, *flow.floats(node))))
-            peak = max((size.peak for size in sizes), default=0)
+            peaks = [size.peak for size in sizes if size.peak]
+            peak = min(peaks) if cause is Cause.SMALL else max(peaks, default=0)
             report.float16.append(Risk(nodes.place(node), cause.kind, peak, KEPT + cause.because))
     layers = [node for node in causes if flow.is_layer(node)]
     narrowed = sum(node.outputs[0] in plan.held for node in layers)
@@ -125,6 +126,10 @@ def record_conversion(
         f"{narrowed:,} of {len(layers):,} layers and {share:.1%} of the weights' bytes "
         "went from float32 to float16."
     )
+    if any(value.is_initializer() and flow.is_float(value) for value in flow.main.inputs):
+        report.notes.append(
+            "The weights that callers can supply keep their type; --freeze-weights converts them."
+        )
     ports = [(v, v in plan.held) for v in flow.main.inputs if not v.is_initializer()]
     ports += [(v, (flow.main, at) in plan.wanted) for at, v in enumerate(flow.main.outputs)]
     wide = [f"'{v.name}'" for v, is_half in ports if flow.facts.dtype(v) == _FLOAT and not is_half]

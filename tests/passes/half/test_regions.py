@@ -135,15 +135,21 @@ def test_spectrum_of_any_loudness(loudness):
     assert kept_db(model, result, x=tone * np.float32(loudness)) > 50
 
 
+@pytest.mark.parametrize("is_folded", [False, True])
 @pytest.mark.parametrize(
-    ("mean", "deviation", "layers"), [(250000, 1e5, 1), (48.85, 0.03, 1), (0.5, 0.25, 2)]
+    ("mean", "deviation", "is_telling"),
+    [(2.5e5, 1e5, True), (48.85, 0.03, True), (0.5, 0.25, False)],
 )
-def test_scaler_tells_what_inputs_to_expect(mean, deviation, layers):
+def test_scaler_tells_what_inputs_to_expect(mean, deviation, is_telling, is_folded):
     body = "c = Sub(x, M) z = Div(c, S) h = Gemm(z, W) r = Tanh(h) y = Gemm(r, V)"
-    numbers = {"M": np.full(16, mean, "f4"), "S": np.full(16, deviation, "f4")}
-    model = graph(f"(float[n,16] x) => (float[n,16] y) {{ {body} }}", W=W, V=V, **numbers)
+    numbers = {"M": np.full(16, mean, "f4"), "S": np.full(16, deviation, "f4"), "W": W}
+    if is_folded:
+        body = "h = Gemm(x, W, b) r = Tanh(h) y = Gemm(r, V)"
+        numbers = {"W": W / deviation, "b": -mean / deviation * W.sum(0)}
+    model = graph(f"(float[n,16] x) => (float[n,16] y) {{ {body} }}", V=V, **numbers)
     result = converted(model)
-    assert halves(result.model).count("Gemm") == layers
+    assert ("raw input" in kinds(result)) == is_telling
+    assert halves(result.model).count("Gemm") == (1 if is_telling and is_folded else 2)
     assert kept_db(model, result, x=np.float32(mean + deviation * noise(8, 16))) > 45
 
 
@@ -296,3 +302,56 @@ def test_decoder_has_no_cast_between_its_layers():
     result = converted(decoder(), strict=True)
     inner = [node for node in result.model.graph.node if node.op_type == "Cast"]
     assert {"scores", "masked", "a", "h"}.isdisjoint(node.input[0] for node in inner)
+
+
+def test_features_beside_an_embedding_are_centred_first():
+    body = """e = Gather(T, id) c = Concat<axis=1>(e, x) z = BatchNormalization(c, g, b, mean, var)
+        h = MatMul(z, W) y = Tanh(h)"""
+    mean, deviation = np.r_[np.zeros(14), 8e4, -122.4], np.r_[np.ones(14), 4e4, 0.05]
+    numbers = {"g": np.ones(16), "b": np.zeros(16), "mean": mean, "var": deviation**2}
+    ports = "(int64[n] id, float[n,2] x) => (float[n,16] y)"
+    model = graph(f"{ports} {{ {body} }}", T=noise(50, 14), W=W, **numbers)
+    x = np.float32(mean[14:] + deviation[14:] * noise(9, 2))
+    for options in ({}, {"float16_io": True}):
+        assert kept_db(model, converted(model, **options), id=np.arange(9), x=x) > 50
+
+
+def test_sum_over_an_open_axis_stays_large_behind_a_layer():
+    middle = "r = Relu(h) s = ReduceSum(r, first) k = MatMul(s, V) m = Relu(k)"
+    model = between_layers(middle, first=[0])
+    assert kept_db(model, converted(model), x=noise(400_000, 16)) > 45
+
+
+def test_result_gets_its_units_in_float32():
+    body = "h = MatMul(x, W) r = Tanh(h) c = Gemm(r, V) e = Mul(c, spread) y = Add(e, centre)"
+    numbers = {"spread": np.full(16, 0.05), "centre": np.full(16, -122.33)}
+    model = graph(f"(float[n,16] x) => (float[n,16] y) {{ {body} }}", W=W, V=V, **numbers)
+    result, feeds = converted(model), {"x": noise(9, 16)}
+    got = first_output(lowered(result.model, everything=False), feeds)
+    assert "Gemm" in halves(result.model) and np.abs(got - first_output(model, feeds)).max() < 1e-3
+
+
+def test_need_for_resolution_ends_at_a_residual_stream():
+    block = "f{1} = MatMul(s{0}, V) a{1} = Tanh(f{1}) s{1} = Add(s{0}, a{1}) "
+    blocks = "".join(block.format(at, at + 1) for at in range(4))
+    body = f"h = MatMul(x, W) s0 = Tanh(h) {blocks} n = ReduceL2<axes=[1]>(s4) y = Div(s4, n)"
+    model = graph(f"(float[n,16] x) => (float[n,16] y) {{ {body} }}", W=W, V=V)
+    assert op_types(converted(model, check=False).model).count("Cast") == 2
+
+
+def test_scatter_that_adds_stays():
+    middle = 'm = ScatterND<reduction="add">(a, at, h)'
+    model = between_layers(middle, "float[4,16] x", at=np.zeros((4, 1), np.int64))
+    assert "ScatterND" not in halves(converted(model, strict=True).model)
+
+
+def test_weights_that_ir_3_lists_as_inputs():
+    model = parse("g (float[n,16] x, float[16,16] W) => (float[n,16] y) { y = MatMul(x, W) }", 8, 3)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(W, "W"))
+    assert "MatMul" in halves(converted(model, strict=True).model)
+
+
+def test_ops_of_onnxruntime_are_converted_too():
+    model = between_layers("g2 = com.microsoft.BiasGelu(h, b) m = Relu(g2)", b=noise(16))
+    model.opset_import.add(domain="com.microsoft", version=1)
+    assert op_types(converted(model, strict=True).model).count("Cast") == 2
