@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -15,9 +15,14 @@ from normfold.graph.halves import half_types, has_halves
 from normfold.graph.nodes import CASTS, DATA_OPERANDS, LAYOUT_OPS
 from normfold.io import protos, tensors
 from normfold.io.stored_model import StoredModel
+from normfold.ops import table
+from normfold.ops.record import Trait
 from normfold.options import Feeds
 
 _FEW = 4  # Numbers in a constant that holds settings, such as a Slice's ends. More are weights.
+
+Crossing = Callable[[onnx.NodeProto, str], bool]
+"""Whether a walk goes on through a node to one of its tensors."""
 
 
 class Dataflow:
@@ -120,6 +125,32 @@ class Dataflow:
         made = {name for index in indices for name in self.nodes[index].output}
         starts = {name for name in sources if name in self.inputs or name in self.position}
         return sorted(indices), starts - made
+
+    def maker(self, name: str) -> onnx.NodeProto:
+        """The node that computes a tensor; an empty one for an input or a weight."""
+        return self.nodes[self.position[name]] if name in self.position else onnx.NodeProto()
+
+    def lineage(self, name: str, traits: Trait) -> list[str]:
+        """A tensor, and the first inputs behind it for as long as their ops have such a trait."""
+        names = [name]
+        while traits in table.of(node := self.maker(names[-1])):
+            names.append(node.input[0])
+        return names
+
+    def reached(
+        self, names: Iterable[str], crosses: Crossing | None = None, *, backward: bool = False
+    ) -> Iterator[str]:
+        """These tensors, and then those that are made from them, or they from, nearest first."""
+        seen = set(pending := list(dict.fromkeys(names)))
+        for name in pending:
+            yield name
+            makers = [self.position[name]] if name in self.position else []
+            for index in makers if backward else self.readers.get(name, ()):
+                node = self.nodes[index]
+                for other in self.reads[index] if backward else node.output:
+                    if other and other not in seen and (crosses is None or crosses(node, other)):
+                        seen.add(other)
+                        pending.append(other)
 
     def piece(self, indices: Iterable[int], like: Feeds, outputs: Iterable[str]) -> StoredModel:
         """Some nodes as a model whose inputs have the types of these values."""

@@ -159,11 +159,11 @@ class LayerInputs:
 
     def _bounded(self, feeds: Feeds) -> Feeds:
         """Within what a model may rely on: a --range, the bounds of an op, a quantizer's range."""
-        new, result = self._sides.new, dict(feeds)
-        quantized = {old for own, old in self._starts.items() if probes.is_dequantized(own, new)}
+        result, ranges = dict(feeds), self._sides.settings.ranges
+        makers = {old: probes.source(own, self._sides.new) for own, old in self._starts.items()}
         for name in self._signals:
-            ends = self._sides.settings.ranges.get(name) or probes.bounds(name, self._old)
-            if name in quantized and self.real[name].size:
+            ends = ranges.get(name) or table.of(probes.source(name, self._old)).bounds
+            if name in makers and makers[name].op_type == "DequantizeLinear" and feeds[name].size:
                 ends = self.real[name].min(), self.real[name].max()
             if ends:
                 result[name] = np.asarray(np.clip(feeds[name], *ends), feeds[name].dtype)

@@ -12,7 +12,6 @@ from normfold.graph.dataflow import Dataflow
 from normfold.inputs import roles
 from normfold.io.stored_model import StoredModel
 from normfold.io.tensors import SMALLEST_HALF, Array
-from normfold.ops import table
 from normfold.ops.record import Trait
 from normfold.options import Feeds
 from normfold.verify import limits
@@ -95,24 +94,9 @@ def as_given(
     ]
 
 
-def bounds(name: str, flow: Dataflow) -> tuple[float, float] | None:
-    """What a tensor's op keeps it within. A model may rely on that, so probes stay there too."""
-    maker = _maker(name, flow)
-    return None if maker is None else table.of(maker).bounds
-
-
-def is_dequantized(name: str, flow: Dataflow) -> bool:
-    return (maker := _maker(name, flow)) is not None and maker.op_type == "DequantizeLinear"
-
-
-def _maker(name: str, flow: Dataflow) -> onnx.NodeProto | None:
-    """The node that has computed its elements."""
-    while name in flow.position:
-        node: onnx.NodeProto = flow.nodes[flow.position[name]]
-        if Trait.PICKS not in table.of(node):
-            return node
-        name = node.input[0]
-    return None
+def source(name: str, flow: Dataflow) -> onnx.NodeProto:
+    """The node that has computed a tensor's elements. A model may rely on that op's bounds."""
+    return flow.maker(flow.lineage(name, Trait.PICKS)[-1])
 
 
 def integer_choices(blank: Feeds, piece: StoredModel, seed: int) -> Iterator[list[Feeds]]:

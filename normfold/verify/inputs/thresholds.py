@@ -151,22 +151,15 @@ def _table_length(node: onnx.NodeProto, flow: Dataflow) -> float | None:
 
 def _holds_counts(name: str, flow: Dataflow) -> bool:
     """Whether a tensor is made of sizes and integer inputs alone, with no weights."""
-    if name not in flow.varying:
-        return True
     types = {i.name: i.type.tensor_type.elem_type for i in flow.model.proto.graph.input}
-    seen = {name}
-    for current in (pending := [name]):
-        if current in flow.position:
-            index = flow.position[current]
-            if _table_length(flow.nodes[index], flow) or Trait.LINEAR in table.of(
-                flow.nodes[index]
-            ):
-                return False
-            pending += (reads := flow.varying.intersection(flow.reads[index]) - seen)
-            seen |= reads
-        elif types.get(current) not in _COUNTS:
-            return False
-    return True
+
+    def is_count(source: str) -> bool:
+        node = flow.maker(source)
+        is_weighted = _table_length(node, flow) or Trait.LINEAR in table.of(node)
+        return not is_weighted if node.op_type else types.get(source) in _COUNTS
+
+    sources = flow.reached([name], lambda _, read: read in flow.varying, backward=True)
+    return name not in flow.varying or all(map(is_count, sources))
 
 
 def _axes(node: onnx.NodeProto, flow: Dataflow) -> tuple[int, ...]:

@@ -110,15 +110,9 @@ class Faults:
         worst, flow = self._found[segment].comparison.worst, self._sides.new
         if worst is None or not max(worst.reference, worst.candidate) < -MASKED:
             return set()
-        found = {segment.end}
-        for name in (pending := [segment.end]):
-            if name in flow.outputs:
-                return set()
-            readers = (flow.nodes[index] for index in flow.readers.get(name, ()))
-            made = {o for n in readers if Trait.SATURATES not in table.of(n) for o in n.output}
-            pending += (made & flow.varying) - found
-            found |= made & flow.varying
-        return found
+        kept = {n for n in flow.varying if Trait.SATURATES not in table.of(flow.maker(n))}
+        found = set(flow.reached([segment.end], lambda _, made: made in kept))
+        return found if found.isdisjoint(flow.outputs) else set()
 
     def _cancelled(self, segment: Segment, walk: Walk) -> Finding | None:
         """By a longer segment without the difference, as a key bias is gone behind a Softmax."""

@@ -1,7 +1,6 @@
 """What a conversion costs each output: signal-to-noise, centred cosine and top-1 agreement."""
 
 import math
-from collections.abc import Iterator
 from functools import cache, cached_property
 from itertools import compress
 from typing import Any, NamedTuple
@@ -110,30 +109,17 @@ class Figures:
     @cached_property
     def _caches(self) -> set[str]:
         """The outputs that hold a state for the next call, and no classes."""
-        flow, read_on = self._flow, set[str]()
-        for node, reads in zip(reversed(flow.nodes), reversed(flow.reads)):
-            if Trait.LINEAR | Trait.ATTENTION in table.of(node) or read_on.intersection(
-                node.output
-            ):
-                read_on.update(reads)
+        flow, outputs = self._flow, self._samples[0].outputs
+        heavy = (n.output[0] for n in flow.nodes if Trait.LINEAR | Trait.ATTENTION in table.of(n))
+        read_on = {name for index in flow.behind(heavy, ())[0] for name in flow.reads[index]}
 
         def is_cache(output: str) -> bool:
-            sources = [*_same_elements(output, flow)]
-            maker = flow.nodes[flow.position[sources[-1]]] if sources[-1] in flow.position else None
-            if maker and Trait.ATTENTION | Trait.RECURRENT in table.of(maker):
+            sources = flow.lineage(output, Trait.PICKS | Trait.CAST)
+            if Trait.ATTENTION | Trait.RECURRENT in table.of(maker := flow.maker(sources[-1])):
                 return sources[-1] in maker.output[1:]
-            return np.ndim(self._samples[0].outputs[output]) > 3 and not read_on.isdisjoint(sources)
+            return np.ndim(outputs[output]) > 3 and not read_on.isdisjoint(sources)
 
-        return set(filter(is_cache, filter(self.holds_measurements, self._samples[0].outputs)))
-
-
-def _same_elements(name: str, flow: Dataflow) -> Iterator[str]:
-    yield name
-    while name in flow.position:
-        node = flow.nodes[flow.position[name]]
-        if Trait.PICKS | Trait.CAST not in table.of(node):
-            return
-        yield (name := node.input[0])
+        return set(filter(is_cache, filter(self.holds_measurements, outputs)))
 
 
 def _figures(sums: _Sums) -> tuple[float | None, ...]:

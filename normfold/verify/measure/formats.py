@@ -46,11 +46,9 @@ def of_model(model: StoredModel) -> set[Format]:
 
 def coarse_outputs(flow: Dataflow) -> set[str]:
     """Those with a format coarser than float32 anywhere behind them, in a weight too."""
-    found = set(flow.halves)
-    for index, (node, reads) in enumerate(zip(flow.nodes, flow.reads)):
-        if not found.isdisjoint(reads) or any(of_nodes(flow, [index])):
-            found.update(node.output)
-    return found & flow.outputs.keys()
+    coarse = (node for index, node in enumerate(flow.nodes) if any(of_nodes(flow, [index])))
+    starts = [*flow.halves, *(name for node in coarse for name in node.output)]
+    return flow.outputs.keys() & flow.reached(starts)
 
 
 def of_nodes(flow: Dataflow, indices: Iterable[int]) -> Iterator[Format]:
@@ -67,7 +65,8 @@ def _stated_types(node: onnx.NodeProto, flow: Dataflow) -> list[int]:
     if node.op_type not in ("Cast", "Gather") and Trait.QUANTIZED not in table.of(node):
         return []
     attributes = {a.name: a.i for a in node.attribute}
-    stored = [found for name in node.input if (found := _constant(name, flow))]
+    constants = (name for name in node.input if flow.maker(name).op_type in ("", "Constant"))
+    stored = list(filter(None, map(flow.stored, constants)))
     if node.op_type == "Gather":
         return [stored[0].data_type] if picks_codes(node, flow) else []
     if node.op_type == "Cast":
@@ -82,11 +81,6 @@ def _stated_types(node: onnx.NodeProto, flow: Dataflow) -> list[int]:
     plain = (ir.DataType.FLOAT, ir.DataType.INT64, ir.DataType.FLOAT16)
     is_fed_codes = node.op_type == "DequantizeLinear" and node.input[0] in flow.position
     return [t for t in stated if t not in plain] or ([] if is_fed_codes else [ir.DataType.INT8])
-
-
-def _constant(name: str, flow: Dataflow) -> onnx.TensorProto | None:
-    is_constant = name in flow.position and flow.nodes[flow.position[name]].op_type == "Constant"
-    return flow.stored(name) if is_constant else flow.initializers.get(name)
 
 
 def of_type(number: int) -> Format:

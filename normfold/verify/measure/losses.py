@@ -25,7 +25,9 @@ from normfold.verify.measure.noise import Noise
 from normfold.verify.measure.padding import Padding
 from normfold.verify.pair.sides import Segment, Sides
 
-_SHARED_RANGE = "shared range"
+# Ops that keep each channel apart from the others.
+_KEEP = table.names(Trait.PICKS | Trait.CAST | Trait.QUANTIZED) - table.names(Trait.LINEAR)
+_KEEP |= {"Concat"}
 
 
 @dataclass
@@ -85,7 +87,8 @@ class Losses:
             return layer
         is_fixed = self.has_fixed_range(segment)
         layer.cause, layer.figures = found.cause(layer.format, has_fixed_range=is_fixed)
-        if layer.cause == noise.UNDERFLOW and probes.bounds(segment.old_end, self._old) == (0, 1):
+        bounds = table.of(probes.source(segment.old_end, self._old)).bounds
+        if layer.cause == noise.UNDERFLOW and bounds == (0, 1):
             return layer.harmless()  # A probability is read on a scale of 1, however small it is.
         if layer.cause != noise.OVERFLOW and (source := self._overflowing_input(segment)):
             layer.cause, layer.figures = noise.OVERFLOW, f"its input '{source}' is beyond float16"
@@ -131,7 +134,7 @@ class Losses:
                 figures = (
                     f"channels within {finer.peak:.3g} are lost beside others of {found.peak:.3g}"
                 )
-                return replace(own, cause=_SHARED_RANGE, figures=figures), finer
+                return replace(own, cause="shared range", figures=figures), finer
         return layer, found
 
     def held(self, segment: Segment, found: Noise, *, is_scaled: bool = False) -> Layer:
@@ -159,13 +162,8 @@ class Losses:
     @cached_property
     def _unmixed(self) -> set[str]:
         """The tensors whose channels reach an output as they are. Others have no units."""
-        found = set(self._new.outputs)
-        for node in reversed(self._new.nodes):
-            op = table.of(node)
-            is_kept = Trait.PICKS | Trait.CAST | Trait.QUANTIZED in op and Trait.LINEAR not in op
-            if (is_kept or node.op_type == "Concat") and not found.isdisjoint(node.output):
-                found.update(node.input)
-        return found
+        new = self._new
+        return set(new.reached(new.outputs, lambda node, _: node.op_type in _KEEP, backward=True))
 
     def _overflowing_input(self, segment: Segment) -> str | None:
         halves = (

@@ -24,7 +24,7 @@ def first(runner: ModelRunner, feeds: Feeds) -> str | None:
             for name, array in found.items():
                 if not isinstance(array, np.ndarray):
                     continue
-                op_type = flow.nodes[flow.position[name]].op_type
+                op_type = flow.maker(name).op_type
                 clause = f"overflows float16 at {op_type} '{name}'"
                 if np.isposinf(array).any():
                     return clause

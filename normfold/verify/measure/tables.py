@@ -73,10 +73,7 @@ def _dims(name: str, flow: Dataflow) -> tuple[int, ...]:
         return ()
     if (stored := flow.stored(name)) is not None:
         return tuple(stored.dims) if stored.data_type != stored.STRING else ()
-    if (
-        name not in flow.position
-        or (node := flow.nodes[flow.position[name]]).op_type != "Transpose"
-    ):
+    if (node := flow.maker(name)).op_type != "Transpose":
         return ()
     dims = _dims(node.input[0], flow)
     order = next((a.ints for a in node.attribute if dims), range(len(dims))[::-1])

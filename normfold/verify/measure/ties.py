@@ -13,6 +13,8 @@ from normfold.graph import nodes
 from normfold.graph.dataflow import Dataflow
 from normfold.io import protos, tensors
 from normfold.io.tensors import MASKED, Array
+from normfold.ops import table
+from normfold.ops.record import Trait
 from normfold.options import Feeds
 from normfold.runners import stepwise
 from normfold.runners.model import ModelRunner
@@ -52,8 +54,8 @@ class Ties:
 
     def _is_tipped(self, name: str, expected: Array, actual: Array) -> bool:
         is_in_order = True
-        while name in self._flow.position:
-            node = self._flow.nodes[self._flow.position[name]]
+        while True:
+            node = self._flow.maker(name)
             if node.op_type in _RANKINGS:
                 is_index = is_in_order and name == node.output[-1]
                 return is_index and _ranks_alike(node, self._operand(node), expected, actual)
@@ -62,10 +64,9 @@ class Ties:
                 if tensors.is_float(operand) and not _are_whole(operand):
                     return _is_one_level_off(node, operand, expected, actual)
             elif node.op_type not in nodes.LAYOUT_OPS | {"Cast", "Clip"}:
-                break
+                return False
             is_in_order &= node.op_type != "Transpose"
             name = node.input[0]
-        return False
 
     def _operand(self, node: onnx.NodeProto) -> Array:
         runner, name = self._candidate, node.input[0]
@@ -83,15 +84,10 @@ class Ties:
 
 def lists(flow: Dataflow) -> set[str]:
     """The tensors whose rows a selection picked, less a TopK's own, whose order counts."""
-    picked, ranked = set[str](), set[str]()
-    for node, reads in zip(flow.nodes, flow.reads):
-        selects = any(item.op_type in _SELECTIONS for item in protos.walk([node]))
-        if selects or picked.intersection(reads):
-            picked.update(node.output)
-        is_kept = node.op_type in nodes.LAYOUT_OPS | {"Cast"} and node.input[0] in ranked
-        if node.op_type == "TopK" or is_kept:
-            ranked.update(node.output)
-    return picked - ranked
+    selecting = [n for n in flow.nodes if any(i.op_type in _SELECTIONS for i in protos.walk([n]))]
+    ranked = (name for node in selecting if node.op_type == "TopK" for name in node.output)
+    kept = flow.reached(ranked, lambda node, _: Trait.LAYOUT | Trait.CAST in table.of(node))
+    return set(flow.reached(name for node in selecting for name in node.output)).difference(kept)
 
 
 def in_order(expected: Any, actual: Any) -> Any:

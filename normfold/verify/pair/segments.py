@@ -98,17 +98,10 @@ class Cuts:
             segment = wider
         return segment
 
-    def unchanged_after(self, name: str, passing: Container[str]) -> set[str]:
+    def unchanged_after(self, name: str, passing: set[str]) -> set[str]:
         """A tensor and all that is made from it, up to the layers that are not `passing` it on."""
-        new, found = self._new, {name: None}
-        for current in (pending := [name]):
-            made = (o for index in new.readers.get(current, ()) for o in new.nodes[index].output)
-            for item in made:
-                is_kept = item not in self.guessed or item in passing
-                if is_kept and item in new.varying and item not in found:
-                    found[item] = None
-                    pending.append(item)
-        return set(found)
+        kept = self._new.varying - (self.guessed - passing)
+        return set(self._new.reached([name], lambda _, made: made in kept))
 
     def longer(self, segment: Segment) -> Iterator[Segment]:
         """Segments that end at a later tensor, through which all that this one affects must pass.

@@ -4,6 +4,7 @@ Tools rename and fuse tensors, and noise or a fault spoils all that follows. So 
 runs on the reference's activations, and its result is paired by value and replaced by its partner.
 """
 
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -139,20 +140,19 @@ class Walk:
         def against(partner: str) -> Layer:
             return self._losses.at_a_glance(self.cuts.between(name, partner), value)
 
+        old, truth = self._sides.old, self._sides.truth
         self._others.pop(name, None)
         if name in self._banned or not isinstance(value, np.ndarray):
             return None
         if name in self._new.outputs:
-            return against(name) if value.shape == np.shape(self._sides.truth[name]) else None
+            return against(name) if value.shape == np.shape(truth[name]) else None
         if not tensors.is_float(value) or not value.size:
             return None
         sources = self._sources(name)
-        like = self._sides.truth.like(
-            value, max(map(self._sides.truth.position, sources), default=-1)
-        )
+        like = truth.like(value, max(map(truth.position, sources), default=-1))
         if self._sides.is_lossy and _awaits_bias(name, self._new) and self._is_product(name):
             # It would be taken for a whole layer whose bias is below its noise.
-            like = like.among([_awaits_bias(other, self._sides.old) for other in like.names])
+            like = like.among([_awaits_bias(other, old) for other in like.names])
         layers = map(against, self._shortlist(name, like))
         is_doubted = name in self._doubted
         if fitting := [item for item in layers if item.passes or (item.fits and not is_doubted)]:
@@ -165,7 +165,8 @@ class Walk:
             return None
         cosines = dict(zip(like.names, like.cosine))
         if self._losses.is_lossy(self.cuts.between(name, (sources or like.names or [name])[0])):
-            near = (other for other in self._after(sources) if other in cosines)
+            after = islice(old.reached(sources, lambda _, n: n in old.varying), limits.REACH)
+            near = sorted((other for other in after if other in cosines), key=truth.position)
             likely = max(near, key=cosines.__getitem__, default=name)
             if cosines.get(name, 0) < limits.LIKELY_COSINE <= cosines.get(likely, 0):
                 return against(likely)
@@ -177,11 +178,10 @@ class Walk:
 
     def _shortlist(self, name: str, like: Likeness) -> list[str]:
         """The closest. Where rounding cannot tell them apart, first those that are made alike."""
-        old, op_type = self._sides.old, self._new.nodes[self._new.position[name]].op_type
+        old, op_type = self._sides.old, self._new.maker(name).op_type
 
         def unlike(other: str) -> tuple[bool, bool]:
-            made_by = old.nodes[old.position[other]].op_type if other in old.position else ""
-            return other != name, made_by != op_type
+            return other != name, old.maker(other).op_type != op_type
 
         apart = np.maximum(like.noise, limits.FLOAT32_ERROR**2)
         close = np.flatnonzero(apart < limits.CLEARLY_MORE * apart.min(initial=np.inf))
@@ -192,24 +192,10 @@ class Walk:
 
     def _sources(self, name: str) -> list[str]:
         """The partners of the tensors whose elements, not only sizes, this one is made from."""
-        new, partner, found = self._new, self.cuts.partner, list[str]()
-        seen = {name}
-        for current in (pending := [name]):
-            for read in new.reads[new.position[current]]:
-                if read in new.varying and read not in seen:
-                    seen.add(read)
-                    (found if read in partner else pending).append(read)
-        return [partner[read] for read in found]
-
-    def _after(self, sources: list[str]) -> list[str]:
-        """These tensors of the reference, and the first few that are made from them."""
-        old, found = self._sides.old, dict.fromkeys(sources)
-        for current in (pending := list(found)):
-            made = (o for index in old.readers.get(current, ()) for o in old.nodes[index].output)
-            further = [item for item in made if item in old.varying and item not in found]
-            found |= dict.fromkeys(further)
-            pending += further if len(found) < limits.REACH else ()
-        return sorted(found, key=self._sides.truth.position)
+        new, partner = self._new, self.cuts.partner
+        own = new.reached([name], lambda _, n: n in new.varying and n not in partner, backward=True)
+        reads = (read for made in own for read in new.reads[new.position[made]])
+        return [partner[read] for read in reads if read in partner and read in new.varying]
 
 
 def _awaits_bias(name: str, flow: Dataflow) -> bool:
