@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from normfold.errors import Crash, OutOfMemory, RunError
-from normfold.graph.dataflow import Dataflow
 from normfold.inputs.generate import Sample
 from normfold.inputs.samples import Samples, gather
 from normfold.inputs.sizes import Implied
@@ -19,7 +18,7 @@ from normfold.runners.runner import Runner
 from normfold.runners.runtime import Placement
 from normfold.verify import explain, limits
 from normfold.verify.inputs import extreme_sizes, witnesses
-from normfold.verify.measure import demands, formats, metrics, overflow
+from normfold.verify.measure import demands, metrics, overflow
 from normfold.verify.measure.demands import Demand
 from normfold.verify.measure.formats import Format
 from normfold.verify.measure.layers import LayerCheck
@@ -27,6 +26,7 @@ from normfold.verify.measure.outputs import OutputCheck
 from normfold.verify.measure.second_opinions import SecondOpinions
 from normfold.verify.outcome import Outcome
 from normfold.verify.pair import interface
+from normfold.verify.pair.side import Side
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class _Gate:
         self._model, self._rigour = candidate.beside(reference), rigour
         self._provider, self._tolerance = candidate.provider, candidate.runtime.settings.tolerance
         permitted = self._flows if rigour.lossy and not self._tolerance else []
-        self._coarse = {name for flow in permitted for name in formats.coarse_outputs(flow)}
+        self._coarse = {name for flow in permitted for name in flow.coarse_outputs()}
         if self._coarse or self._tolerance:  # Neither is meant for a recording's hardest inputs.
             usual = [sample for sample in samples.usual if reference.is_usual(sample.feeds)]
             self._samples = samples = replace(samples, usual=usual)
@@ -94,14 +94,14 @@ class _Gate:
         self._accepted: dict[str, float] = {}
 
     @cached_property
-    def _flows(self) -> list[Dataflow]:
+    def _flows(self) -> list[Side]:
         """The candidate's, and the reference's if it has a graph."""
         sides = filter(None, (self._candidate, self._model))
-        return [Dataflow(side.model, self._samples.feeds[0]) for side in sides]
+        return [Side(side, self._samples.feeds[0]) for side in sides]
 
     @cached_property
     def _formats(self) -> list[set[Format]]:
-        return [set(formats.of_nodes(flow, range(len(flow.nodes)))) for flow in self._flows]
+        return [set[Format]().union(*flow.formats) for flow in self._flows]
 
     @property
     def _is_converted(self) -> bool:

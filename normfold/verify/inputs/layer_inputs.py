@@ -2,15 +2,13 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
-import onnx
 
 from normfold.graph import epsilons, nodes
-from normfold.graph.dataflow import Dataflow
 from normfold.io import tensors
 from normfold.io.stored_model import StoredModel
 from normfold.io.tensors import MASKED, Array
@@ -21,7 +19,8 @@ from normfold.verify import limits
 from normfold.verify.inputs import probes, thresholds
 from normfold.verify.inputs.thresholds import Threshold
 from normfold.verify.measure.formats import Format
-from normfold.verify.pair.sides import Segment, Sides
+from normfold.verify.pair.side import Segment, Stretch
+from normfold.verify.pair.sides import Sides
 
 _ELEMENTWISE = Trait.ARITHMETIC | Trait.COMPARISON | Trait.LAYOUT | Trait.CAST
 _PLAIN = table.standard_ops(_ELEMENTWISE) | {"Constant", "Where", "Not", "Neg", "Abs", "Relu"}
@@ -31,42 +30,35 @@ _PLAIN |= {"Clip", "Min", "Max", "HardSigmoid", "Sigmoid", "Tanh"}
 class LayerInputs:
     """All are under the reference's names."""
 
-    def __init__(self, sides: Sides, segment: Segment, used: Format, first: Segment) -> None:
+    def __init__(self, sides: Sides, segment: Segment, first: Segment) -> None:
         """`first` is the segment itself, or the part of it from which it has grown."""
         self._sides, self._old, self._segment, self._first = sides, sides.old, segment, first
-        self._starts, self._is_lossy = dict(segment.starts), used is not Format.FLOAT32
-        self._stretches = (sides.old, segment.old_nodes), (sides.new, segment.nodes)
-        self._thresholds = thresholds.differing(
-            *self._stretches[0], *self._stretches[1], is_lossy=self._is_lossy
-        )
+        self._starts = dict(zip(segment.new.starts, segment.partners))
+        self._stretches = segment.old, segment.new
+        self._thresholds = thresholds.differing(segment)
+        self._on_values = [t for t in self._thresholds if not t.is_on_size and not t.half]
 
     @cached_property
     def real(self) -> Feeds:
-        names = (*self._segment.old_starts, *self._starts.values())
+        names = (*self._segment.old.starts, *self._segment.partners)
         return {name: self._sides.truth[name] for name in names}
 
     def of_each_side(self, feeds: Feeds) -> tuple[Feeds, Feeds]:
-        old = {name: feeds[name] for name in self._segment.old_starts}
+        old = {name: feeds[name] for name in self._segment.old.starts}
         return old, {n: self._sides.typed(n, feeds[partner]) for n, partner in self._starts.items()}
 
     @property
     def has_signals(self) -> bool:
-        return self._is_lossy or bool(self._signals)
+        return self._segment.is_lossy or bool(self._signals)
 
     @cached_property
     def _signals(self) -> list[str]:
         """Those that probes may replace, which is none unless both sides read the same."""
         varying = [name for name in self.real if name in self._old.varying]
-        shared = set(self._segment.old_starts).intersection(self._starts.values())
+        shared = set(self._segment.old.starts).intersection(self._starts.values())
         if not all(name in shared or name in self._old.inputs for name in varying):
             return []
-        constants = (
-            flow.number(name)
-            for flow, indices in self._stretches
-            for at in indices
-            for name in flow.reads[at]
-        )
-        has_fill = any(number is not None and number < -MASKED for number in constants)
+        has_fill = any(map(_has_fill, self._stretches))
         floats = (name for name in varying if tensors.is_float(self.real[name]))
         return [name for name in floats if not _is_mask(self.real[name], has_fill)]
 
@@ -75,18 +67,16 @@ class LayerInputs:
         real, signals, seed = self.real, self._signals, self._sides.settings.seed
         found = [*probes.probes(real, signals, pieces, seed), *self._at_thresholds()]
         if signals and self._is_preprocessing():
-            old, new = (
-                {t.limit for t in self._on_values() if t.is_old == o} for o in (True, False)
-            )
+            old, new = ({t.limit for t in self._on_values if t.is_old == o} for o in (True, False))
             found += probes.as_given(real, signals, old & new, seed)
-        if signals and _tie_breakers(*self._stretches[0]) != _tie_breakers(*self._stretches[1]):
+        if signals and _tie_breakers(self._stretches[0]) != _tie_breakers(self._stretches[1]):
             found.append(probes.tied(real, signals, seed))
         return list(map(self._bounded, found))
 
     def at_other_constants(self) -> list[tuple[str, str, Feeds]]:
         """For a lossy layer, each with the cause and the figures of what it would show."""
         found = [("other limits", self._thresholds[0].describe(), f) for f in self._at_thresholds()]
-        old, new = (max(epsilons.among(*stretch), default=0) for stretch in self._stretches)
+        old, new = (max(epsilons.among(s.side, s.indices), default=0) for s in self._stretches)
         least_half = float(np.finfo(np.float16).smallest_subnormal)
         is_rounded = math.isclose(old, new, rel_tol=Format.BFLOAT16.step, abs_tol=least_half)
         scales = [0.0] if old and not new else []
@@ -100,15 +90,10 @@ class LayerInputs:
 
     def with_other_branches(self, samples: list[Feeds]) -> list[Feeds]:
         """With the condition of each If flipped in turn."""
-        own = (self._old.nodes[index] for index in self._segment.old_nodes)
-        conditions = {node.input[0] for node in own if node.op_type == "If"}
-        return [
-            sample | {name: np.asarray(~self.real[name])}
-            for name in sorted(
-                conditions.intersection(self._starts.values(), self._segment.old_starts)
-            )
-            for sample in samples
-        ]
+        old = self._segment.old
+        conditions = {node.input[0] for node in old.nodes if node.op_type == "If"}
+        shared = sorted(conditions.intersection(self._segment.partners, old.starts))
+        return [own | {name: np.asarray(~self.real[name])} for name in shared for own in samples]
 
     def described(self, feeds: Feeds) -> str:
         """What was made up of these, for a message."""
@@ -126,23 +111,18 @@ class LayerInputs:
         for item in self._thresholds:
             if is_fixed and (item.is_old, item.op_type, item.other) == (True, "Clip", None):
                 continue  # A quantizer drops the Clip that its range implies.
-            flow = self._old if item.is_old else self._sides.new
-            stops = self._segment.old_starts if item.is_old else self._starts
-            read = (
-                {item.operand} if item.operand in stops else flow.behind([item.operand], stops)[1]
-            )
+            own, operand = self._segment.old if item.is_old else self._segment.new, item.operand
+            read = {operand} if operand in own.starts else own.side.behind([operand], own.starts)[1]
             sources = {name if item.is_old else self._starts.get(name) for name in read}
-            is_data = item.operand in flow.varying and not (
-                item.is_on_size or item.is_inner or item.half
-            )
+            is_data = operand in own.side.varying and item in self._on_values and not item.is_inner
             if not (is_probed and is_data) or sources.isdisjoint(self._signals):
                 yield item
-        if not self._is_lossy:
+        if not self._segment.is_lossy:
             yield from self._closed_gates()
 
     def _closed_gates(self) -> Iterator[Threshold]:
         """Comparisons that both models share, and that gave the same everywhere on this input."""
-        for name in self._segment.old_starts:
+        for name in self._segment.old.starts:
             value = self.real[name]
             is_flag = isinstance(value, np.ndarray) and value.dtype.kind == "b"
             if is_flag and name in self._old.varying and (value.all() or not value.any()):
@@ -150,11 +130,8 @@ class LayerInputs:
                 gates = (item for item in found if item.op_type in nodes.COMPARISONS)
                 yield from (replace(item, other=item.limit) for item in gates)
 
-    def _on_values(self) -> list[Threshold]:
-        return [item for item in self._thresholds if not item.is_on_size and not item.half]
-
     def _at_thresholds(self) -> list[Feeds]:
-        ends = [item.limit for item in self._on_values()]
+        ends = [item.limit for item in self._on_values]
         return probes.aimed(self.real, self._signals, ends, self._sides.settings.seed)
 
     def _bounded(self, feeds: Feeds) -> Feeds:
@@ -179,21 +156,25 @@ class LayerInputs:
 
     def _is_preprocessing(self) -> bool:
         """Whether it begins by only shifting, scaling and cutting the model's float32 inputs."""
-        read = self._old.varying.intersection(self._first.old_starts, self._signals)
+        read = self._old.varying.intersection(self._first.old.starts, self._signals)
         is_first = all(n in self._old.inputs and self.real[n].dtype == np.float32 for n in read)
-        stretches = (self._old, self._first.old_nodes), (self._sides.new, self._first.nodes)
-        kinds = {flow.nodes[index].op_type for flow, indices in stretches for index in indices}
+        kinds = {node.op_type for node in self._first.old.nodes + self._first.new.nodes}
         is_all_float32 = all(self.real[name].dtype == np.float32 for name in self._signals)
         return bool(read) and is_first and is_all_float32 and kinds <= _PLAIN
 
 
-def _tie_breakers(flow: Dataflow, indices: Iterable[int]) -> Counter[tuple[str, bool]]:
-    def takes_the_last(node: onnx.NodeProto) -> bool:
-        return any(a.name == "select_last_index" and a.i for a in node.attribute)
+def _has_fill(own: Stretch) -> bool:
+    numbers = (own.side.number(name) for index in own.indices for name in own.side.reads[index])
+    return any(number < -MASKED for number in filter(None, numbers))
 
-    own = (flow.nodes[index] for index in indices)
-    found = (n for n in own if Trait.BREAKS_TIES in table.of(n) and n.output[0] in flow.varying)
-    return Counter((node.op_type, takes_the_last(node)) for node in found)
+
+def _tie_breakers(own: Stretch) -> Counter[tuple[str, bool]]:
+    """Each with whether it takes the last of equals."""
+    return Counter(
+        (node.op_type, any(a.name == "select_last_index" and a.i for a in node.attribute))
+        for node in own.having(Trait.BREAKS_TIES)
+        if node.output[0] in own.side.varying
+    )
 
 
 def _is_mask(array: Array, is_near_a_fill: bool) -> bool:

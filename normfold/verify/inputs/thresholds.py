@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import onnx
 import onnx_ir as ir
@@ -13,6 +14,7 @@ from normfold.io.tensors import MASKED
 from normfold.ops import table
 from normfold.ops.record import Trait
 from normfold.verify import limits
+from normfold.verify.pair.side import Segment, Stretch
 
 _ON_COUNTS = table.standard_ops(Trait.COUNT_THRESHOLD)
 _VALUE_ATTRIBUTES = ("min", "max", "alpha", "lambd")
@@ -20,12 +22,12 @@ _SIZE_ATTRIBUTES = ("starts", "ends", "k", "local_window_size", "max_sequence_le
 _COUNTS = (ir.DataType.INT32, ir.DataType.INT64, ir.DataType.BOOL)  # Narrower ones are signals.
 _TABLE = " from a table"
 # The largest count that each narrow type holds along with all smaller ones.
-_LAST_EXACT: dict[int, int] = {
-    ir.DataType.INT8: 127,
-    ir.DataType.UINT8: 255,
-    ir.DataType.BFLOAT16: 256,
-    ir.DataType.FLOAT16: 2048,
-    ir.DataType.INT16: 32767,
+_LAST_EXACT: dict[int, float] = {
+    ir.DataType.INT8: 127.0,
+    ir.DataType.UINT8: 255.0,
+    ir.DataType.BFLOAT16: 256.0,
+    ir.DataType.FLOAT16: 2048.0,
+    ir.DataType.INT16: 32767.0,
 }
 
 
@@ -38,7 +40,7 @@ class Threshold:
     place: str
     operand: str
     limit: float
-    axes: tuple[int, ...]  # Those whose size counts; none, if the values do.
+    axes: tuple[int, ...] = ()  # Those whose size counts; none, if the values do.
     is_inner: bool = False  # In an If or a Loop; `operand` is then only what that reads first.
     other: float | None = None  # The limit of the same op in the other model.
     half: int | None = None  # The half-precision type into which it puts counts.
@@ -56,46 +58,35 @@ class Threshold:
         return f"the {own}'s {op} has {self.limit:g} where the {other} has {instead}"
 
 
-def differing(
-    old: Dataflow,
-    old_nodes: Iterable[int],
-    new: Dataflow,
-    new_nodes: Iterable[int],
-    *,
-    is_lossy: bool = False,
-) -> list[Threshold]:
+def differing(segment: Segment) -> list[Threshold]:
     """Those that only one side has. The candidate's come first.
 
     Half precision keeps two digits of one, and converters put a mask's fill where it fits.
     """
 
     def key(item: Threshold) -> tuple[str, str]:
-        return (
-            item.op_type,
-            f"{item.limit:.{2 if is_lossy and not item.limit.is_integer() else 7}g}",
-        )
+        digits = 2 if segment.is_lossy and not item.limit.is_integer() else 7
+        return item.op_type, f"{item.limit:.{digits}g}"
 
-    def counts_here(item: Threshold) -> bool:
-        is_fill = abs(item.limit) >= MASKED and not item.is_on_size
-        flow = old if item.is_old else new
-        return not (is_lossy and is_fill) or _holds_counts(item.operand, flow)
+    def counted(own: Stretch) -> Iterator[Threshold]:
+        for item in among(own.side, own.indices, is_old=own is segment.old):
+            is_fill = segment.is_lossy and abs(item.limit) >= MASKED and not item.is_on_size
+            if not is_fill or _holds_counts(item.operand, own.side):
+                yield item
 
-    both = among(new, new_nodes, is_old=False), among(old, old_nodes, is_old=True)
-    sides = [list(filter(counts_here, side)) for side in both]
-    counts = [Counter(map(key, side)) for side in sides]
-    spare = counts[0] - counts[1], counts[1] - counts[0]
-    lone = [[item for item in side if key(item) in own] for side, own in zip(sides, spare)]
-    found = [
-        replace(item, other=_counterpart(item, others))
-        for own, others in (lone, lone[::-1])
-        for item in own
-    ]
+    def lone(own: list[Threshold], others: list[Threshold]) -> list[Threshold]:
+        spare = Counter(map(key, own)) - Counter(map(key, others))
+        return [item for item in own if key(item) in spare]
+
+    old, new = list(counted(segment.old)), list(counted(segment.new))
+    old, new = lone(old, new), lone(new, old)
+    found = [*(_beside(item, old) for item in new), *(_beside(item, new) for item in old)]
     return list(filter(_matters, found))
 
 
-def _counterpart(item: Threshold, others: list[Threshold]) -> float | None:
+def _beside(item: Threshold, others: list[Threshold]) -> Threshold:
     alike = (o for o in others if (o.op_type, o.is_on_size) == (item.op_type, item.is_on_size))
-    return next((other.limit for other in alike), None)
+    return replace(item, other=next((other.limit for other in alike), None))
 
 
 def _matters(item: Threshold) -> bool:
@@ -110,34 +101,26 @@ def among(flow: Dataflow, indices: Iterable[int], *, is_old: bool) -> Iterator[T
         operands = [name for name in flow.reads[index] if name in flow.dynamic]
         if not operands:
             continue
-        for body in protos.subgraphs(node):
-            inner = flow.inside(body)
+        own = partial(Threshold, is_old, node.op_type, node.output[0])
+        for inner in map(flow.inside, protos.subgraphs(node)):
             for item in among(inner, range(len(inner.nodes)), is_old=is_old):
                 yield replace(item, operand=operands[-1], is_inner=True)
         if (length := _table_length(node, flow)) is not None:
-            yield Threshold(is_old, node.op_type + _TABLE, node.output[0], operands[-1], length, ())
+            yield replace(own(operands[-1], length), op_type=node.op_type + _TABLE)
         to = next((a.i for a in node.attribute if a.name == "to"), None)
         if node.op_type == "Cast" and to in _LAST_EXACT and _holds_counts(operands[0], flow):
-            narrowing = Threshold(
-                is_old, "Cast", node.output[0], operands[0], float(_LAST_EXACT[to]), ()
-            )
-            yield replace(narrowing, half=to) if to in tensors.HALF_TYPES else narrowing
+            yield own(operands[0], _LAST_EXACT[to], half=to if to in tensors.HALF_TYPES else None)
         if node.op_type == "NonMaxSuppression":
-            yield from _of_suppression(node, flow, is_old=is_old)
+            # Its count and its overlap act only among many boxes, its least score on the scores.
+            boxes, scores, *given = node.input
+            for name, operand, axes in zip(given, (boxes, boxes, scores), ((1,), (1,), ())):
+                for limit in flow.numbers(name):
+                    if abs(limit) < limits.OUT_OF_REACH and operand in flow.dynamic:
+                        yield own(operand, limit, axes)
         for limit, is_on_size in _limits(node, flow):
             # Sizes of 0 and 1 are in every Slice, and every input passes them.
             if abs(limit) < limits.OUT_OF_REACH and (not is_on_size or abs(limit) > 1):
-                axes = _axes(node, flow) if is_on_size else ()
-                yield Threshold(is_old, node.op_type, node.output[0], operands[0], limit, axes)
-
-
-def _of_suppression(node: onnx.NodeProto, flow: Dataflow, *, is_old: bool) -> Iterator[Threshold]:
-    """Its count and its overlap act only among many boxes, and its least score on the scores."""
-    boxes, scores, *given = node.input
-    for name, operand, axes in zip(given, (boxes, boxes, scores), ((1,), (1,), ())):
-        for limit in flow.numbers(name):
-            if abs(limit) < limits.OUT_OF_REACH and operand in flow.dynamic:
-                yield Threshold(is_old, node.op_type, node.output[0], operand, limit, axes)
+                yield own(operands[0], limit, _axes(node, flow) if is_on_size else ())
 
 
 def _table_length(node: onnx.NodeProto, flow: Dataflow) -> float | None:

@@ -1,7 +1,7 @@
 """The number formats that some nodes use, and how much each may cost one layer."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from enum import Enum
 
 import onnx
@@ -41,24 +41,18 @@ def coarsest(found: Iterable[Format]) -> Format:
 
 def of_model(model: StoredModel) -> set[Format]:
     flow = Dataflow(model, (info.name for info in model.proto.graph.input))
-    return set(of_nodes(flow, range(len(flow.nodes))))
+    return {item for node in flow.nodes for item in of_node(node, flow)}
 
 
-def coarse_outputs(flow: Dataflow) -> set[str]:
-    """Those with a format coarser than float32 anywhere behind them, in a weight too."""
-    coarse = (node for index, node in enumerate(flow.nodes) if any(of_nodes(flow, [index])))
-    starts = [*flow.halves, *(name for node in coarse for name in node.output)]
-    return flow.outputs.keys() & flow.reached(starts)
-
-
-def of_nodes(flow: Dataflow, indices: Iterable[int]) -> Iterator[Format]:
-    """Those coarser than float32."""
-    for node in protos.walk(flow.nodes[index] for index in indices):
-        types = {flow.halves[name] for name in (*node.input, *node.output) if name in flow.halves}
+def of_node(outer: onnx.NodeProto, flow: Dataflow) -> set[Format]:
+    """Those coarser than float32, also in its bodies."""
+    types = set[int]()
+    for node in protos.walk([outer]):
+        types.update(flow.halves.get(name, 0) for name in (*node.input, *node.output))
         inner = (tensor.data_type for body in protos.subgraphs(node) for tensor in body.initializer)
         types.update(dtype for dtype in inner if ir.DataType(dtype).is_floating_point())
-        found = map(of_type, types.union(_stated_types(node, flow)))
-        yield from (item for item in found if item is not Format.FLOAT32)
+        types.update(_stated_types(node, flow))
+    return set(map(of_type, types - {0})) - {Format.FLOAT32}
 
 
 def _stated_types(node: onnx.NodeProto, flow: Dataflow) -> list[int]:

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 
 from normfold.errors import RunError
-from normfold.graph import ifs
 from normfold.options import Feeds
 from normfold.records import Comparison, Verdict
 from normfold.runners.model import ModelRunner
@@ -46,7 +45,7 @@ class LayerCheck:
                 found += self._along(flipped, next(taking, feeds)).run()
             except RunError:
                 detail = f"no input takes the other branch of '{node.output[0]}'; try --inputs"
-                if ifs.has_weights(node):  # Others mostly mend shapes that are not there.
+                if branches.has_weights(node):  # Others mostly mend shapes that are not there.
                     doubts.stop(provider, Verdict.INCONCLUSIVE, detail)
         self.unprobed = [item for finding in found for item in finding.unprobed]
         self.read_inputs = {name for finding in found for name in finding.read_inputs}
@@ -69,6 +68,6 @@ class LayerCheck:
         return old if old == new else ()
 
     def _along(self, choices: branches.Choices, feeds: Feeds) -> Faults:
-        old, new = (side.of(branches.inlined(side.model, choices)) for side in self.runners)
-        sides = Sides((old, new), feeds, lossy=self.is_lossy)
-        return Faults(sides, Padding(sides.reference, sides.old, feeds), self.is_permitted)
+        runners = (side.of(branches.inlined(side.model, choices)) for side in self.runners)
+        sides = Sides(runners, feeds, lossy=self.is_lossy)
+        return Faults(sides, Padding(sides.old.runner, sides.old, feeds), self.is_permitted)

@@ -20,6 +20,7 @@ from normfold.verify import limits
 from normfold.verify.measure import formats, metrics, precision
 from normfold.verify.measure.formats import Format
 from normfold.verify.measure.metrics import Gap
+from normfold.verify.pair.side import Side
 
 _PACKED = "GatherBlockQuantized"
 _RESCALING = ("Cast", "Identity", "DequantizeLinear", "Mul", "Div")
@@ -56,10 +57,8 @@ def lookups(flow: Dataflow, indices: Iterable[int]) -> tuple[int, ...]:
     return tuple(found.values())
 
 
-def read_by(runner: ModelRunner, flow: Dataflow, indices: Iterable[int]) -> list[Table]:
-    found = [
-        Table(_reader(runner, flow, at), _dims(flow.nodes[at].input[0], flow)) for at in indices
-    ]
+def _read_by(side: Side, indices: Iterable[int]) -> list[Table]:
+    found = [Table(_reader(side, at), _dims(side.nodes[at].input[0], side)) for at in indices]
     counts = Counter(table.dims[0] for table in found if _is_wide(table.dims))
     return [replace(table, alike=counts[table.dims[0]]) for table in found]
 
@@ -80,7 +79,7 @@ def _dims(name: str, flow: Dataflow) -> tuple[int, ...]:
     return tuple(dims[axis] for axis in order)
 
 
-def _reader(runner: ModelRunner, flow: Dataflow, lookup: int) -> ModelRunner:
+def _reader(flow: Side, lookup: int) -> ModelRunner:
     chain, end = [lookup], flow.nodes[lookup].output[0]
     while len(readers := flow.readers.get(end, [])) == 1:
         node = flow.nodes[readers[0]]
@@ -96,14 +95,16 @@ def _reader(runner: ModelRunner, flow: Dataflow, lookup: int) -> ModelRunner:
         node.input[1] = _ROWS
     else:
         node.CopyFrom(onnx.helper.make_node("Gather", [node.input[0], _ROWS], node.output))
-    return runner.of(piece)
+    return flow.runner.of(piece)
 
 
-def changed_rows(old: list[Table], new: list[Table], *, is_lossy: bool) -> tuple[Gap, float] | None:
+def changed_rows(
+    old: Side, new: Side, old_lookups: Iterable[int], lookups: Iterable[int], is_lossy: bool
+) -> tuple[Gap, float] | None:
     """The gap and the limit of the first new table that is like an old one but for some rows."""
-    for table in new:
-        found = [_compared(other, table, is_lossy) for other in old]
-        faults = [item for item in found if item is not None]
+    others = _read_by(old, old_lookups)
+    for table in _read_by(new, lookups):
+        faults = list(filter(None, (_compared(other, table, is_lossy) for other in others)))
         if faults and all(gap.error for gap, _ in faults):
             return faults[0]
     return None

@@ -8,13 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from normfold.graph.dataflow import Dataflow
 from normfold.io import tensors
 from normfold.io.tensors import MASKED, Array
 from normfold.options import Feeds
-from normfold.runners import stepwise
-from normfold.runners.model import ModelRunner
 from normfold.runners.scratch import fetched
+from normfold.verify.pair.side import Side
 
 _SAMPLED = 512  # Elements by which a tensor's likely partners are found.
 _MOST_HELD = 64 << 20  # Bytes. A larger tensor goes to disk only once it is asked for.
@@ -34,36 +32,30 @@ class Likeness(NamedTuple):
 class Activations:
     """Nothing runs until one is asked for."""
 
-    def __init__(
-        self, runner: ModelRunner, flow: Dataflow, feeds: Feeds, *, any_half: bool
-    ) -> None:
+    def __init__(self, side: Side, feeds: Feeds, *, any_half: bool) -> None:
         """With `any_half`, a float32 tensor may be like one in half precision."""
-        self._runner, self._flow, self._feeds, self._any_half = runner, flow, feeds, any_half
-        self._held: Feeds = dict(feeds)
+        self._side, self._feeds, self._any_half = side, feeds, any_half
+        self._held, self._keep = dict(feeds), side.runner.runtime.scratch.keep_if_large
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._held:
             _ = self._samples
         if name not in self._held:
-            indices, starts = self._flow.behind([name], self._held)
-            feeds = {start: self[start] for start in starts}
-            (found,) = self._runner.of(self._flow.piece(indices, feeds, [name])).run_piece([feeds])
-            self._held[name] = self._runner.runtime.scratch.keep_if_large(found[name])
+            found = self._side.computed([name], self._held, self.__getitem__)
+            self._held[name] = self._keep(found[name])
         return fetched(self._held[name])
 
     @cached_property
     def _samples(self) -> dict[Hashable, tuple[list[str], Array, Array]]:
         """For each kind of tensor: the names in their order, their places and their samples."""
-        flow, runner = self._flow, self._runner
-        needed = {name for index in flow.behind(flow.outputs, ())[0] for name in flow.reads[index]}
-        wanted = (needed | flow.outputs.keys()) & flow.dynamic
+        side = self._side
+        wanted = side.dynamic.intersection(side.reached(side.outputs, backward=True))
         kinds: dict[Hashable, dict[str, Array]] = defaultdict(dict)
-        for found in stepwise.trace(runner.runtime, runner.provider, flow, self._feeds, wanted):
-            for name, value in found.items():
-                if name not in self._held and getattr(value, "nbytes", 0) <= _MOST_HELD:
-                    self._held[name] = runner.runtime.scratch.keep_if_large(value)
-                if name in flow.varying and tensors.is_float(value) and value.size:
-                    kinds[self._kind(value)][name] = np.nan_to_num(_sample(value), posinf=0)
+        for name, value in side.traced(wanted, self._feeds):
+            if name not in self._held and getattr(value, "nbytes", 0) <= _MOST_HELD:
+                self._held[name] = self._keep(value)
+            if name in side.varying and tensors.is_float(value) and value.size:
+                kinds[self._kind(value)][name] = np.nan_to_num(_sample(value), posinf=0)
         return {
             kind: ([*own], np.array([*map(self.position, own)]), np.stack([*own.values()]))
             for kind, own in kinds.items()
@@ -73,7 +65,7 @@ class Activations:
         return array.shape, array.itemsize > 4 if self._any_half else array.dtype
 
     def position(self, name: str) -> int:
-        return self._flow.position.get(name, -1)
+        return self._side.position.get(name, -1)
 
     def like(self, array: Array, start: int) -> Likeness:
         """Those of its shape and type from a position on. A flat tensor is like none of them."""
@@ -86,11 +78,8 @@ class Activations:
         if not own.size or not np.ptp(own):
             return Likeness(names, np.full(len(names), np.inf), np.zeros(len(names)))
         with np.errstate(all="ignore"):
-            energy, energies, products = (
-                own @ own,
-                np.einsum("ij,ij->i", others, others),
-                others @ own,
-            )
+            energy, energies = own @ own, np.einsum("ij,ij->i", others, others)
+            products = others @ own
             cosine = np.nan_to_num(products / np.sqrt(energy * energies))
             return Likeness(names, np.abs(energies - 2 * products + energy) / energy, cosine)
 

@@ -4,36 +4,32 @@ from collections.abc import Sequence
 
 import onnx
 
-from normfold.graph import ifs, nodes
-from normfold.graph.dataflow import Dataflow
 from normfold.io import protos
 from normfold.io.stored_model import StoredModel
+from normfold.ops import table
+from normfold.ops.record import Trait
 from normfold.options import Feeds
-from normfold.runners import stepwise
 from normfold.runners.model import ModelRunner
+from normfold.verify.pair.side import Side
 
 Choices = tuple[bool, ...]
+_WORKING = table.names(Trait.LINEAR | Trait.ARITHMETIC | Trait.UNARY) - {"Identity"}
 
 
 def with_layers(model: StoredModel) -> list[onnx.NodeProto]:
     """The Ifs of the main graph that compute something, unlike those that only squeeze."""
-    working = nodes.ARITHMETIC | nodes.UNARY_OPS - {"Identity"}
-    return [
-        node
-        for node in model.proto.graph.node
-        if node.op_type == "If"
-        and (
-            ifs.has_weights(node) or any(inner.op_type in working for inner in protos.walk([node]))
-        )
-    ]
+    ifs = (node for node in model.proto.graph.node if node.op_type == "If")
+    return [node for node in ifs if any(inner.op_type in _WORKING for inner in protos.walk([node]))]
+
+
+def has_weights(node: onnx.NodeProto) -> bool:
+    return any(Trait.LINEAR in table.of(inner) for inner in protos.walk([node]))
 
 
 def taken(runner: ModelRunner, feeds: Feeds) -> Choices:
-    flow = Dataflow(runner.model, feeds)
-    names = [node.input[0] for node in with_layers(runner.model)]
-    values = {n: runner.model.tensor(t).numpy() for n in names if (t := flow.stored(n)) is not None}
-    for found in stepwise.trace(runner.runtime, runner.provider, flow, feeds, set(names)):
-        values |= found
+    side, names = Side(runner, feeds), [node.input[0] for node in with_layers(runner.model)]
+    values = {n: runner.model.tensor(t).numpy() for n in names if (t := side.stored(n)) is not None}
+    values.update(side.traced(set(names), feeds))
     return tuple(bool(values[name].item()) for name in names)
 
 

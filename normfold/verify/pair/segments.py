@@ -2,12 +2,13 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Callable, Collection, Container, Iterator
+from collections.abc import Collection, Container, Iterator
 
 from normfold.ops import table
 from normfold.ops.record import Trait
 from normfold.verify import limits
-from normfold.verify.pair.sides import Segment, Sides
+from normfold.verify.pair.side import Segment, Stretch
+from normfold.verify.pair.sides import Sides
 
 
 class _Without:
@@ -23,14 +24,9 @@ class _Without:
 class Cuts:
     """The paired tensors, from the candidate's names to the reference's."""
 
-    def __init__(self, sides: Sides, is_lossy: Callable[[Segment], bool]) -> None:
-        self._old, self._new, self._twins, self._is_lossy = (
-            sides.old,
-            sides.new,
-            sides.twins,
-            is_lossy,
-        )
-        self.partner = {name: name for name in sides.feeds}
+    def __init__(self, sides: Sides) -> None:
+        self._sides, self._old, self._new = sides, sides.old, sides.new
+        self.partner = {name: name for name in sides.new.inputs}
         self.guessed: set[str] = set()  # Paired by value. All others are made by twins.
         self._old_cuts = Counter(self.partner.values())
 
@@ -49,33 +45,30 @@ class Cuts:
         self, end: str, old_end: str, through: Container[str] = (), old_through: Container[str] = ()
     ) -> Segment:
         """From the nearest cuts. The reference has no nodes in it if it ends at one of them."""
-        nodes, starts = self._new.behind([end], _Without(self.partner, through))
-        paired = tuple((name, self.partner[name]) for name in sorted(starts))
-        if any(partner == old_end for _, partner in paired):
-            return Segment(end, old_end, (*nodes,), (), paired, (old_end,))
-        old_nodes, old_starts = self._old.behind([old_end], _Without(self._old_cuts, old_through))
-        return Segment(end, old_end, (*nodes,), (*old_nodes,), paired, (*sorted(old_starts),))
+        new = Stretch.behind(self._new, end, _Without(self.partner, through))
+        partners = tuple(self.partner[name] for name in new.starts)
+        if old_end in partners:
+            old = Stretch(self._old, old_end, (), (old_end,))
+        else:
+            old = Stretch.behind(self._old, old_end, _Without(self._old_cuts, old_through))
+        return Segment(old, new, partners, self._sides.format(old, new))
 
     def differing(self) -> list[Segment]:
         """The differing segments that the outputs depend on, in the order in which they run."""
-        new, segments, seen = self._new, [], set[str]()
-        pending = []
-        for name in new.outputs:
-            if self.partner.get(name) == name:
-                pending.append(name)
-            elif name in new.dynamic or not self._twins.is_same_constant(name, name):
-                segments.append(self._aligned(name, name))
-                pending += [start for start, _ in segments[-1].starts]
+        new, is_same = self._new, self._sides.is_same_constant
+        segments, seen = [], set[str]()
+        pending = [n for n in new.outputs if n in new.dynamic or not is_same(n, n)]
         while pending:
-            if (name := pending.pop()) in seen or name not in new.position:
+            if (name := pending.pop()) in seen:
                 continue
             seen.add(name)
-            if name in self.guessed:
-                segments.append(self._aligned(name, self.partner[name]))
-                pending += [start for start, _ in segments[-1].starts]
-            else:
+            partner = name if name in new.outputs else self.partner[name]
+            if name in self.guessed or self.partner.get(name) != partner:
+                segments.append(self._aligned(name, partner))
+                pending += segments[-1].new.starts
+            elif name in new.position:
                 pending += [item for item in new.reads[new.position[name]] if item in new.dynamic]
-        return sorted(segments, key=lambda segment: new.position.get(segment.end, -1))
+        return sorted(segments, key=lambda segment: new.position.get(segment.new.end, -1))
 
     def _aligned(self, end: str, old_end: str, through: Collection[str] = ()) -> Segment:
         """Widen both sides until they start from the same tensors, so that probes mean the same.
@@ -85,15 +78,15 @@ class Cuts:
         old, opened = self._old, set(through)
         old_opened = {self.partner[name] for name in through if name in self.partner}
         segment = self.between(end, old_end, opened, old_opened)
-        for _ in range(0 if self._is_lossy(segment) else limits.REACH):
-            partners = {partner for _, partner in segment.starts}
-            lonely = partners ^ set(segment.old_starts) | partners & {old_end}
+        for _ in range(0 if segment.is_lossy else limits.REACH):
+            partners = set(segment.partners)
+            lonely = partners ^ set(segment.old.starts) | partners & {old_end}
             if not (lonely := (lonely & old.varying) - old.inputs):
                 break
             latest = max(lonely, key=old.position.__getitem__)
             old_opened.add(latest)
-            opened.update(name for name, partner in segment.starts if partner == latest)
-            if self._is_lossy(wider := self.between(end, old_end, opened, old_opened)):
+            opened.update(name for name in segment.new.starts if self.partner[name] == latest)
+            if (wider := self.between(end, old_end, opened, old_opened)).is_lossy:
                 break
             segment = wider
         return segment
@@ -108,7 +101,7 @@ class Cuts:
 
         They end at the next cut, and after each op that could cancel a difference.
         """
-        new, passed, name = self._new, {segment.end}, segment.end
+        new, passed, name = self._new, {segment.new.end}, segment.new.end
         pending: list[int] = []
         is_worth_it = True
         while len(passed) < limits.REACH and new.outputs.keys().isdisjoint(passed - {name}):

@@ -1,52 +1,51 @@
-"""Two models on one input, and the stretches of them that stand for each other."""
+"""Two models on one input, and the nodes that are the same in both, whatever they are called."""
 
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from normfold.graph import codes
-from normfold.graph.dataflow import Dataflow
+from normfold.graph.signatures import Signatures
 from normfold.io import tensors
+from normfold.ops import table
+from normfold.ops.record import Trait
 from normfold.options import Feeds
 from normfold.runners.model import ModelRunner
+from normfold.verify.measure import formats
+from normfold.verify.measure.decisions import is_discrete
+from normfold.verify.measure.formats import Format
 from normfold.verify.pair.activations import Activations
-from normfold.verify.pair.twins import Twins
-
-
-@dataclass(frozen=True)
-class Segment:
-    """Names are the candidate's, except in `old_end`, `old_starts` and the values of `starts`."""
-
-    end: str
-    old_end: str
-    nodes: tuple[int, ...]
-    old_nodes: tuple[int, ...]
-    starts: tuple[tuple[str, str], ...]
-    old_starts: tuple[str, ...]
+from normfold.verify.pair.side import Side, Stretch
 
 
 class Sides:
     """If they are `lossy`, a tensor may stand for one in another number format."""
 
-    def __init__(
-        self, runners: tuple[ModelRunner, ModelRunner], feeds: Feeds, *, lossy: bool
-    ) -> None:
-        self.reference, self.candidate = (
-            side.of(codes.with_real_values(side.model)) if lossy else side for side in runners
-        )
-        self.feeds, self.is_lossy, self.settings = feeds, lossy, self.candidate.runtime.settings
-        self.old = Dataflow(self.reference.model, feeds)
-        self.new = Dataflow(self.candidate.model, feeds)
-        self.twins = Twins(self.old, self.new)
-        self.truth = Activations(self.reference, self.old, feeds, any_half=lossy)
+    def __init__(self, runners: Iterable[ModelRunner], feeds: Feeds, *, lossy: bool) -> None:
+        self.old, self.new = old, new = [
+            Side(own.of(codes.with_real_values(own.model)) if lossy else own, feeds)
+            for own in runners
+        ]
+        self.is_lossy, self.settings = lossy, new.settings
+        self.truth = Activations(old, feeds, any_half=lossy)
+        self._before, self._after = Signatures(old), Signatures(new)
+        doubles = self._before.merge_doubles()
+        self._after.merge_doubles()
+        self._alike: dict[Hashable, list[int]] = defaultdict(list)
+        for index, (node, reads) in enumerate(zip(old.nodes, old.reads)):
+            if doubles.isdisjoint(node.output):
+                sources = tuple(name if name in old.dynamic else None for name in reads)
+                self._alike[self._before.nodes[index], len(node.output), sources].append(index)
 
-    def old_piece(self, segment: Segment, like: Feeds) -> ModelRunner:
-        return self.reference.of(self.old.piece(segment.old_nodes, like, [segment.old_end]))
-
-    def new_piece(self, segment: Segment, like: Feeds) -> ModelRunner:
-        return self.candidate.of(self.new.piece(segment.nodes, like, [segment.end]))
+    def format(self, old: Stretch, new: Stretch) -> Format:
+        if not self.is_lossy:
+            return Format.FLOAT32
+        found = (item for own in (old, new) for at in own.indices for item in own.side.formats[at])
+        at_end = formats.of_type(self.old.halves.get(old.end, ir.DataType.FLOAT))
+        return formats.coarsest([at_end, *found])
 
     def typed(self, name: str, value: Any) -> Any:
         """A value of the reference, as this tensor of the candidate holds it."""
@@ -58,9 +57,33 @@ class Sides:
         most = float(tensors.limits(dtype).max)  # So that an overflow counts only where it arises.
         return np.asarray(np.clip(value.astype(np.float32), -most, most)).astype(dtype.numpy())
 
-    def ops(self, segment: Segment) -> str:
-        """The candidate's nodes, for a message."""
-        nodes = [self.new.nodes[index] for index in segment.nodes]
-        nodes = [node for node in nodes if self.new.varying.intersection(node.output)] or nodes
-        nodes = [node for node in nodes if node.op_type != "Cast"] or nodes
-        return ", ".join(f"{node.op_type} '{node.name or node.output[0]}'" for node in nodes[:4])
+    def is_same_constant(self, own: str, other: str) -> bool:
+        return self._after.constants.get(own, own) == self._before.constants.get(other, other)
+
+    def twin(self, index: int, partner: Mapping[str, str]) -> dict[str, str]:
+        """The reference's name for each output of the candidate's node; empty if it has no twin."""
+        node, new = self.new.nodes[index], self.new
+        sources = tuple(partner.get(n, "") if n in new.dynamic else None for n in new.reads[index])
+        alike = self._alike.get((self._after.nodes[index], len(node.output), sources), ())
+        twins = [self.old.nodes[other] for other in alike if self._are_twins(index, other)]
+        twins.sort(key=lambda twin: twin.output[0] != node.output[0])
+        return dict(filter(all, zip(node.output, twins[0].output))) if twins else {}
+
+    def _are_twins(self, index: int, other: int) -> bool:
+        """Running one would show nothing. A decision in half precision only tips near ties."""
+        old, new = self.old, self.new
+        node, reads = new.nodes[index], zip(new.reads[index], old.reads[other])
+        constants = [(a, b) for a, b in reads if a not in new.dynamic]
+        changed = [pair for pair in constants if not self.is_same_constant(*pair)]
+        if is_discrete(node):
+            return all(self._is_rounded(*pair) for pair in changed)
+        only_moves = Trait.PICKS in table.of(node) or node.op_type in ("Concat", "Where")
+        types = zip(map(new.halves.get, node.output), map(old.halves.get, old.nodes[other].output))
+        return not changed and (only_moves or all(a == b for a, b in types))
+
+    def _is_rounded(self, own: str, other: str) -> bool:
+        """Whether a threshold is the same but for half precision, which keeps a count as it is."""
+        new, old = self.new.numbers(own), self.old.numbers(other)
+        share = 0 if all(number.is_integer() for number in old) else Format.BFLOAT16.step / 2
+        is_retyped = self.new.halves.get(own) != self.old.halves.get(other)
+        return is_retyped and 0 < len(new) == len(old) and np.allclose(new, old, share, 0)

@@ -23,7 +23,8 @@ from normfold.verify.measure.formats import Format
 from normfold.verify.measure.losses import Layer, Losses
 from normfold.verify.pair.activations import Likeness
 from normfold.verify.pair.segments import Cuts
-from normfold.verify.pair.sides import Segment, Sides
+from normfold.verify.pair.side import Segment, Stretch
+from normfold.verify.pair.sides import Sides
 
 _SHORTLIST = 4  # Likely partners that are compared in full.
 _AS_GOOD = 1  # dB within which noise decides which of two partners fits better.
@@ -36,7 +37,7 @@ class Walk:
         """A `doubted` tensor gets only a partner that it passes with, and a `banned` one none."""
         self._sides, self._new, self._losses = sides, sides.new, losses
         self._doubted, self._banned = doubted, banned
-        self.cuts = Cuts(sides, losses.is_lossy)
+        self.cuts = Cuts(sides)
         self._own: Feeds = {}
         self._raw = codes.raw_tensors(sides.new)
         self._layers: dict[str, Layer] = {}
@@ -54,10 +55,12 @@ class Walk:
             return fetched(self._own[name])
         return self._sides.typed(name, self._sides.truth[self.cuts.partner[name]])
 
-    def measured(self, segment: Segment) -> Layer | None:
-        """Its loss, if pairing has shown that already."""
-        layer = self._layers.get(segment.end)
-        return layer if layer and layer.segment == segment else None
+    def loss(self, segment: Segment) -> Layer:
+        """Pairing has mostly shown it already. A failure gets a second look."""
+        layer = self._layers.get(segment.new.end)
+        if layer and layer.segment == segment and layer.passes:
+            return layer
+        return self._losses.layer(segment, {name: self.value(name) for name in segment.new.starts})
 
     def passes(self, name: str) -> bool:
         """Whether nothing is wrong with that tensor on the real input."""
@@ -67,7 +70,7 @@ class Walk:
         """Run them too, as two providers may differ on one."""
         computed = self._new.varying - self._new.inputs
         for name in [name for name in self.cuts.partner if name in computed]:
-            if tensors.is_float(value := self._run([name])[name]):
+            if tensors.is_float(value := self._new.computed([name], self, self.value)[name]):
                 segment = self.cuts.between(name, self.cuts.partner[name])
                 if not self._losses.at_a_glance(segment, value).passes:
                     self.cuts.guessed.add(name)
@@ -81,15 +84,9 @@ class Walk:
             if new.dynamic.intersection(new.nodes[index].output)
         ]
 
-    def _run(self, outputs: list[str]) -> Feeds:
-        indices, starts = self._new.behind(outputs, self)
-        feeds = {name: self.value(name) for name in sorted(starts)}
-        piece = self._sides.candidate.of(self._new.piece(indices, feeds, outputs))
-        return piece.run_piece([feeds])[0]
-
     def _step(self, index: int, outputs: list[str]) -> bool:
         """Whether nothing failed."""
-        new, twins = self._new, self._sides.twins.pairs(index, self.cuts.partner)
+        new, twins = self._new, self._sides.twin(index, self.cuts.partner)
         for name in outputs:
             self._forget(name)
         if all(n in twins and (twins[n] == n or n not in new.outputs) for n in outputs):
@@ -97,7 +94,7 @@ class Walk:
                 self.cuts.pair(name, twins[name])
         # Sizes and integer codes are computed along with the layer that reads them.
         elif any(n in new.outputs or (n in new.varying and n not in self._raw) for n in outputs):
-            for name, value in self._run(outputs).items():
+            for name, value in self._new.computed(outputs, self, self.value).items():
                 self._adopt(name, self._layer(name, value), value)
         return all(map(self.passes, outputs))
 
@@ -111,15 +108,15 @@ class Walk:
         self._forget(name)
         if layer is not None:
             self._layers[name] = layer
-            self.cuts.pair(name, layer.segment.old_end)
+            self.cuts.pair(name, layer.segment.old.end)
             self.cuts.guessed.add(name)
             if not self._sides.is_lossy or not tensors.is_float(value):
                 return
-            if (fills := noise.fills(self._sides.truth[layer.segment.old_end], value)) is None:
+            if (fills := noise.fills(self._sides.truth[layer.segment.old.end], value)) is None:
                 return
             value = np.where(fills, value, self.value(name))
         if value is not None:
-            self._own[name] = self._sides.candidate.runtime.scratch.keep_if_large(value)
+            self._own[name] = self._new.runner.runtime.scratch.keep_if_large(value)
 
     def _doubt_starts(self, index: int, outputs: list[str]) -> None:
         """Under the noise of int8, a tensor looks just like itself plus something small."""
@@ -150,7 +147,8 @@ class Walk:
             return None
         sources = self._sources(name)
         like = truth.like(value, max(map(truth.position, sources), default=-1))
-        if self._sides.is_lossy and _awaits_bias(name, self._new) and self._is_product(name):
+        awaits_bias = self._sides.is_lossy and _awaits_bias(name, self._new)
+        if awaits_bias and Stretch.behind(self._new, name, self.cuts.partner).having(Trait.LINEAR):
             # It would be taken for a whole layer whose bias is below its noise.
             like = like.among([_awaits_bias(other, old) for other in like.names])
         layers = map(against, self._shortlist(name, like))
@@ -158,23 +156,19 @@ class Walk:
         if fitting := [item for item in layers if item.passes or (item.fits and not is_doubted)]:
             best = min(max(layer.snr for layer in fitting), Format.FLOAT32.least_snr)
             first, *others = (layer for layer in fitting if layer.snr > best - _AS_GOOD)
-            if first.format is not Format.FLOAT32:
+            if first.segment.is_lossy:
                 self._others[name] = others
             return first
         if is_doubted:
             return None
         cosines = dict(zip(like.names, like.cosine))
-        if self._losses.is_lossy(self.cuts.between(name, (sources or like.names or [name])[0])):
+        if self.cuts.between(name, (sources or like.names or [name])[0]).is_lossy:
             after = islice(old.reached(sources, lambda _, n: n in old.varying), limits.REACH)
             near = sorted((other for other in after if other in cosines), key=truth.position)
             likely = max(near, key=cosines.__getitem__, default=name)
             if cosines.get(name, 0) < limits.LIKELY_COSINE <= cosines.get(likely, 0):
                 return against(likely)
         return against(name) if name in cosines else None
-
-    def _is_product(self, name: str) -> bool:
-        indices, _ = self._new.behind([name], self.cuts.partner)
-        return any(Trait.LINEAR in table.of(self._new.nodes[index]) for index in indices)
 
     def _shortlist(self, name: str, like: Likeness) -> list[str]:
         """The closest. Where rounding cannot tell them apart, first those that are made alike."""

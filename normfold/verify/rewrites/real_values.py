@@ -4,12 +4,13 @@ from collections.abc import Iterable
 from typing import Any
 
 from normfold.errors import RunError
-from normfold.graph.dataflow import Dataflow
 from normfold.graph.editable_model import EditableModel
 from normfold.options import Feeds
 from normfold.providers import HOME
+from normfold.runners.model import ModelRunner
 from normfold.runners.runtime import Runtime
 from normfold.runners.scratch import fetched
+from normfold.verify.pair.side import Side
 
 
 class RealValues:
@@ -21,13 +22,11 @@ class RealValues:
 
     def of(self, names: Iterable[str]) -> Feeds:
         """Raises `RunError` if one cannot be had, as inside an If, a Loop or a Scan."""
-        wanted = list(names)
-        if missing := [name for name in wanted if name not in self._known]:
-            flow = Dataflow(self._model.snapshot(as_declared=True), self._inputs)
-            if not flow.position.keys() >= set(missing):
+        wanted, known = list(names), self._known
+        if missing := [name for name in wanted if name not in known]:
+            runner = ModelRunner(self._runtime, HOME, self._model.snapshot(as_declared=True))
+            if not (side := Side(runner, self._inputs)).position.keys() >= set(missing):
                 raise RunError("it is not in the main graph")
-            nodes, starts = flow.behind(missing, self._known)
-            feeds = self.of(starts)
-            (found,) = self._runtime.run(flow.piece(nodes, feeds, missing), HOME, [feeds])
-            self._known |= {k: self._runtime.scratch.keep_if_large(v) for k, v in found.items()}
-        return {name: fetched(self._known[name]) for name in wanted}
+            found = side.computed(missing, known, lambda name: fetched(known[name]))
+            known |= {name: self._runtime.scratch.keep_if_large(found[name]) for name in found}
+        return {name: fetched(known[name]) for name in wanted}

@@ -1,0 +1,101 @@
+"""One of two models, of which any tensor can be computed and any stretch run alone."""
+
+from collections.abc import Callable, Collection, Container, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import compress
+from typing import Any
+
+import numpy as np
+import onnx
+
+from normfold.errors import RunError
+from normfold.graph.dataflow import Dataflow
+from normfold.io.tensors import Array
+from normfold.ops import table
+from normfold.ops.record import Trait
+from normfold.options import Feeds
+from normfold.runners import stepwise
+from normfold.runners.model import ModelRunner
+from normfold.verify.measure import formats
+from normfold.verify.measure.formats import Format
+
+
+class Side(Dataflow):
+    """A model on one provider. Whatever fails to run raises `RunError`."""
+
+    def __init__(self, runner: ModelRunner, fed: Iterable[str]) -> None:
+        super().__init__(runner.model, fed)
+        self.runner, self.provider, self.settings = runner, runner.provider, runner.runtime.settings
+
+    @cached_property
+    def formats(self) -> list[set[Format]]:
+        """For each node, those that are coarser than float32."""
+        return [formats.of_node(node, self) for node in self.nodes]
+
+    def coarse_outputs(self) -> set[str]:
+        """Those with such a format anywhere behind them, in a weight too."""
+        made = (name for node in compress(self.nodes, self.formats) for name in node.output)
+        return self.outputs.keys() & self.reached([*self.halves, *made])
+
+    def traced(self, names: Collection[str], feeds: Feeds) -> Iterator[tuple[str, Any]]:
+        """In their order, with only a few in memory at a time."""
+        for found in stepwise.trace(self.runner.runtime, self.provider, self, feeds, names):
+            yield from found.items()
+
+    def value(self, name: str, feeds: Feeds) -> Array:
+        for _, value in self.traced({name}, feeds):
+            return np.asarray(value)
+        raise RunError(f"'{name}' is not in the main graph")
+
+    def computed(self, names: list[str], known: Container[str], get: Callable[[str], Any]) -> Feeds:
+        """From the nearest tensors that are `known`."""
+        indices, starts = self.behind(names, known)
+        feeds = {name: get(name) for name in sorted(starts)}
+        return self.runner.of(self.piece(indices, feeds, names)).run_piece([feeds])[0]
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """The nodes of one model that compute `end` from `starts`."""
+
+    side: Side
+    end: str
+    indices: tuple[int, ...]
+    starts: tuple[str, ...]
+
+    @classmethod
+    def behind(cls, side: Side, end: str, stops: Container[str]) -> "Stretch":
+        indices, starts = side.behind([end], stops)
+        return cls(side, end, tuple(indices), tuple(sorted(starts)))
+
+    @property
+    def nodes(self) -> list[onnx.NodeProto]:
+        return [self.side.nodes[index] for index in self.indices]
+
+    def having(self, traits: Trait) -> list[onnx.NodeProto]:
+        return [node for node in self.nodes if traits in table.of(node)]
+
+    def alone(self, like: Feeds) -> ModelRunner:
+        return self.side.runner.of(self.side.piece(self.indices, like, [self.end]))
+
+    def run(self, feeds: Feeds) -> Any:
+        return self.alone(feeds).run_piece([feeds])[0][self.end]
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Stretches of two models that stand for each other, and the coarsest format that counts."""
+
+    old: Stretch
+    new: Stretch
+    partners: tuple[str, ...]  # The reference's tensors for the candidate's starts.
+    format: Format
+
+    @property
+    def is_lossy(self) -> bool:
+        return self.format is not Format.FLOAT32
+
+    @property
+    def has_fixed_range(self) -> bool:
+        return any(table.of(node).output_scale is not None for node in self.new.nodes)
