@@ -18,7 +18,7 @@ from normfold.runners.runner import Runner
 from normfold.runners.runtime import Placement
 from normfold.verify import explain, limits
 from normfold.verify.inputs import extreme_sizes, witnesses
-from normfold.verify.measure import demands, metrics, overflow
+from normfold.verify.measure import demands, metrics
 from normfold.verify.measure.demands import Demand
 from normfold.verify.measure.formats import Format
 from normfold.verify.measure.layers import LayerCheck
@@ -166,7 +166,7 @@ class _Gate:
             self._accepted
         )
         for item in found.comparisons[:1] if found.feeds and not found.candidate_fails else ():
-            cause = overflow.first(self._candidate, found.feeds or {})
+            cause = self._flows[0].overflow(found.feeds or {})
             item.detail = metrics.joined(f"the candidate {cause}" if cause else "", item.detail)
         return found
 

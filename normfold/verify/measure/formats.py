@@ -1,21 +1,30 @@
-"""The number formats that some nodes use, and how much each may cost one layer."""
+"""The number formats that some nodes use, and how much each may cost a layer or an output."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable
 from enum import Enum
+from typing import NamedTuple
 
 import onnx
 import onnx_ir as ir
 
 from normfold.graph.codes import picks_codes
 from normfold.graph.dataflow import Dataflow
-from normfold.io import protos
+from normfold.graph.halves import half_types, has_halves
+from normfold.io import protos, tensors
 from normfold.io.stored_model import StoredModel
 from normfold.ops import table
 from normfold.ops.record import Trait
 from normfold.verify import limits
 
 _BIT = 6  # dB.
+_PIECE_LIMITS: dict[int, float] = {  # From the finest type to the coarsest.
+    ir.DataType.DOUBLE: limits.FLOAT64_ERROR,
+    ir.DataType.FLOAT: limits.FLOAT32_ERROR,
+    ir.DataType.FLOAT16: limits.FLOAT16_ERROR,
+    ir.DataType.BFLOAT16: limits.FLOAT16_ERROR * 2**3,
+}
 
 
 class Format(Enum):
@@ -33,6 +42,52 @@ class Format(Enum):
     def __init__(self, label: str, least_snr: float, most_gain_error: float, step: float) -> None:
         self.label, self.least_snr, self.most_gain_error = label, least_snr, most_gain_error
         self.step = step
+
+
+class Precision(NamedTuple):
+    """The coarsest rounding of the activations behind an output. The smaller of two is finer."""
+
+    is_quantized: bool
+    limit: float  # Of one layer's error.
+    epsilon: float
+
+    @property
+    def is_coarse(self) -> bool:
+        return self.is_quantized or self.limit > limits.FLOAT32_ERROR
+
+
+def by_output(flow: Dataflow) -> dict[str, Precision]:
+    made: dict[int, list[str]] = defaultdict(list)
+    for name in flow.dynamic & flow.halves.keys():
+        made[flow.halves[name]].append(name)
+    quantized: list[str] = []
+    for node in (node for node in flow.nodes if not flow.dynamic.isdisjoint(node.output)):
+        for body in protos.subgraphs(node):
+            for dtype in set(half_types(body, flow.model.opset, flow.halves).values()):
+                made[dtype] += node.output
+        quantized += node.output if any(map(protos.is_quantizer, protos.walk([node]))) else ()
+    types = dict.fromkeys(flow.outputs, _usual_type(flow.model.proto))
+    for dtype in _PIECE_LIMITS:
+        types |= dict.fromkeys(flow.outputs.keys() & flow.reached(made[dtype]), dtype)
+    behind_codes = set(flow.reached(quantized))
+    steps = {dtype: float(tensors.limits(ir.DataType(dtype)).eps) for dtype in _PIECE_LIMITS}
+    return {n: Precision(n in behind_codes, _PIECE_LIMITS[t], steps[t]) for n, t in types.items()}
+
+
+def limit(model: StoredModel) -> float:
+    """The error that the coarsest float type on the way to any output explains in one layer."""
+    fed = (info.name for info in model.proto.graph.input)
+    found = by_output(Dataflow(model, fed)).values() if has_halves(model.proto) else ()
+    return max((item.limit for item in found), default=_PIECE_LIMITS[_usual_type(model.proto)])
+
+
+def _usual_type(model: onnx.ModelProto) -> int:
+    """float64 only if nothing passes through float32."""
+    used = {info.type.tensor_type.elem_type for info in (*model.graph.input, *model.graph.output)}
+    casts = (node for node in protos.all_nodes(model) if node.op_type == "Cast")
+    used.update(a.i for node in casts for a in node.attribute if a.name == "to")
+    is_double = ir.DataType.DOUBLE in used and ir.DataType.FLOAT not in used
+    return ir.DataType.DOUBLE if is_double else ir.DataType.FLOAT
 
 
 def coarsest(found: Iterable[Format]) -> Format:

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 
 from normfold.io import tensors
 from normfold.io.tensors import MASKED, Array
@@ -13,12 +12,6 @@ from normfold.records import Comparison, Verdict, Worst
 from normfold.verify import limits
 
 _GAIN_POINTS = 2048  # For each channel; rounding averages out to below the limit over these.
-PIECE_LIMITS = {
-    ir.DataType.BFLOAT16: limits.FLOAT16_ERROR * 2**3,
-    ir.DataType.FLOAT16: limits.FLOAT16_ERROR,
-    ir.DataType.FLOAT: limits.FLOAT32_ERROR,
-    ir.DataType.DOUBLE: limits.FLOAT64_ERROR,
-}
 # Another runtime, or all the layers before a tensor, round otherwise in every op.
 WHOLE_MODEL_ERROR = limits.JITTER_FACTOR * limits.FLOAT32_ERROR
 

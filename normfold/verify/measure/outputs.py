@@ -21,14 +21,14 @@ from normfold.runners.model import ModelRunner
 from normfold.runners.runner import Runner
 from normfold.runners.runtime import Placement
 from normfold.verify import limits
-from normfold.verify.measure import metrics, precision
+from normfold.verify.measure import formats, metrics
 from normfold.verify.measure.excuses import Excuses
 from normfold.verify.measure.figures import Figures
-from normfold.verify.measure.formats import Format
+from normfold.verify.measure.formats import Format, Precision
 from normfold.verify.measure.jitter import Jitter
 from normfold.verify.measure.metrics import Gap
-from normfold.verify.measure.precision import Precision
 from normfold.verify.outcome import Outcome
+from normfold.verify.pair.side import Side
 
 _SHIPPED_SAMPLES = 2  # A runtime's fusions go wrong by shape, not by value, so few inputs will do.
 _HEAVY = table.standard_ops(
@@ -240,7 +240,8 @@ class OutputCheck:
 
     @cached_property
     def _precisions(self) -> list[dict[str, Precision]]:
-        return [precision.by_output(side.model) for side in (self._candidate, self._trusted)]
+        sides, fed = (self._candidate, self._trusted), self._samples[0].feeds
+        return [formats.by_output(Side(side, fed)) for side in sides]
 
     @cached_property
     def _own_jitter(self) -> Jitter:

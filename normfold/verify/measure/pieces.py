@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-import onnx_ir as ir
 
 from normfold.errors import RunError
 from normfold.graph import nodes
@@ -23,8 +22,9 @@ from normfold.runners.model import ModelRunner
 from normfold.runners.rounding import nudged_feeds
 from normfold.verify import limits
 from normfold.verify.inputs import probes
-from normfold.verify.measure import metrics, overflow, precision
+from normfold.verify.measure import formats, metrics
 from normfold.verify.measure.metrics import Gap, judge
+from normfold.verify.pair.side import Side
 
 Pieces: TypeAlias = tuple[ModelRunner, ModelRunner]
 """The old piece and the new one."""
@@ -81,11 +81,7 @@ def compare_pieces(
     except RunError as error:
         return replace(subject, verdict=Verdict.DIFFER, detail=str(error)), samples[0][0]
     # A layer is held to the finer of its two forms; a rewrite may be more exact than the old one.
-    dtypes = [
-        precision.of(piece.model) for piece in (pieces if subject.scope == "layer" else [old])
-    ]
-    dtype = min(dtypes, key=metrics.PIECE_LIMITS.__getitem__)
-    base = metrics.PIECE_LIMITS[dtype]
+    base = min(formats.limit(p.model) for p in (pieces if subject.scope == "layer" else [old]))
     judged = []
     for index in usable:
         if blanked and _gap(expected[index], actual[index]).error > base:
@@ -95,7 +91,7 @@ def compare_pieces(
             }
         both, feeds = (expected[index], actual[index]), (samples[0][index], samples[1][index])
         gap, limit = _gap(*both), base
-        if base < gap.error and dtype in tensors.HALF_TYPES:
+        if base < gap.error and base > limits.FLOAT32_ERROR:
             gap = _without_rounding(pieces, feeds, both, base, is_faint=index > (noise_at or 0))
         elif base < gap.error:
             gap, limit = _second_look(old, samples[0][index], both, base)
@@ -109,7 +105,7 @@ def compare_pieces(
         if gap.error > limit:
             judged.append((gap, limit, extreme.feeds))
     gap, limit, widest = max(judged, key=lambda item: item[0].error / item[1])
-    is_judged = noise_at in usable and dtype == ir.DataType.FLOAT and gap.error <= limit
+    is_judged = noise_at in usable and base == limits.FLOAT32_ERROR and gap.error <= limit
     if noise_at is not None and is_judged and tolerance is None:
         off = _gain_gap(old.model, expected[noise_at], actual[noise_at])
         if off.error > limits.CHANNEL_GAIN:
@@ -204,7 +200,7 @@ def _without_rounding(
     if math.isinf(new_loss) or (
         not is_faint and new_loss > limits.CLEARLY_MORE * max(old_loss, base)
     ):
-        cause = overflow.first(pieces[1], feeds[1])
+        cause = Side(pieces[1], feeds[1]).overflow(feeds[1])
         return replace(rounded, problem=f"the candidate {cause}") if cause else rounded
     return _gap(old, new)
 

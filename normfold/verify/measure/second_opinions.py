@@ -3,8 +3,6 @@
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-import onnx_ir as ir
-
 from normfold.errors import RunError
 from normfold.graph import saturation
 from normfold.inputs.generate import Sample
@@ -18,9 +16,10 @@ from normfold.runners import half
 from normfold.runners.float64 import in_float64
 from normfold.runners.model import ModelRunner
 from normfold.verify import limits
-from normfold.verify.measure import decisions, metrics, overflow, precision
+from normfold.verify.measure import decisions, formats, metrics
 from normfold.verify.measure.outputs import OutputCheck
 from normfold.verify.outcome import Outcome
+from normfold.verify.pair.side import Side
 
 
 @dataclass
@@ -43,7 +42,7 @@ class SecondOpinions:
                 outcome = self._with_the_same_decisions() or outcome
         if outcome.has(Verdict.DIFFER) or self.reference.runtime.settings.tolerance:
             return outcome
-        is_float32 = precision.of(self.reference.model) == ir.DataType.FLOAT
+        is_float32 = formats.limit(self.reference.model) == limits.FLOAT32_ERROR
         blunt = limits.FAR_MORE * metrics.WHOLE_MODEL_ERROR
         is_loose = is_float32 and any((item.limit or 0) > blunt for item in outcome.comparisons)
         with suppress(RunError):  # The changed models do not run, so the first outcome stands.
@@ -57,7 +56,7 @@ class SecondOpinions:
         """Name an overflow. If only the reference has it, hold the candidate to what was meant."""
         spoiled = (s.feeds for s in self.samples.usual if tensors.has_nan([*s.outputs.values()]))
         feeds = next(spoiled, outcome.feeds or self.samples.feeds[0])
-        old, new = (overflow.first(runner, feeds) for runner in (self.reference, self.candidate))
+        old, new = (Side(side, feeds).overflow(feeds) for side in (self.reference, self.candidate))
         if old and not new:
             with suppress(RunError):
                 exact = self.reference.of(half.in_float32(self.reference.model))

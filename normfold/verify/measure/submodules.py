@@ -16,7 +16,7 @@ from normfold.runners import stepwise
 from normfold.runners.runner import Call, Runner
 from normfold.runners.runtime import Runtime
 from normfold.verify import limits
-from normfold.verify.measure import metrics, precision
+from normfold.verify.measure import formats, metrics
 
 
 def first_differing(module: Runner, runtime: Runtime, model: StoredModel, feeds: Feeds) -> str:
@@ -29,7 +29,7 @@ def first_differing(module: Runner, runtime: Runtime, model: StoredModel, feeds:
             for shape, values in found.values():
                 by_size[math.prod(shape)].append(values.astype(np.float32))
         # The rounding of all earlier layers is in each tensor.
-        limit = limits.JITTER_FACTOR * metrics.PIECE_LIMITS[precision.of(model)]
+        limit = limits.JITTER_FACTOR * formats.limit(model)
         sound, first = list[Call](), None
         for call in reversed(calls):
             errors = (metrics.gap(call.sample, other).error for other in by_size[call.size])

@@ -17,7 +17,7 @@ from normfold.ops.record import Trait
 from normfold.records import Worst
 from normfold.runners.model import ModelRunner
 from normfold.verify import limits
-from normfold.verify.measure import formats, metrics, precision
+from normfold.verify.measure import formats
 from normfold.verify.measure.formats import Format
 from normfold.verify.measure.metrics import Gap
 from normfold.verify.pair.side import Side
@@ -123,7 +123,7 @@ def _compared(old: Table, new: Table, is_lossy: bool) -> tuple[Gap, float] | Non
         # One scale for a whole table leaves its faint rows few levels.
         changed = ~kept & (rms_apart > limit * peak.max())
     else:
-        limit = max(metrics.PIECE_LIMITS[precision.of(side.reader.model)] for side in (old, new))
+        limit = max(formats.limit(side.reader.model) for side in (old, new))
         changed = most_apart > limit * peak.max()
         kept = ~changed & (peak > 0)
     if not changed.any():

@@ -1,6 +1,7 @@
 """One of two models, of which any tensor can be computed and any stretch run alone."""
 
 from collections.abc import Callable, Collection, Container, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import compress
@@ -37,6 +38,26 @@ class Side(Dataflow):
         """Those with such a format anywhere behind them, in a weight too."""
         made = (name for node in compress(self.nodes, self.formats) for name in node.output)
         return self.outputs.keys() & self.reached([*self.halves, *made])
+
+    def overflow(self, feeds: Feeds) -> str:
+        """A clause that names the op at which float16 first passes 65504, if it does.
+
+        Minus infinity counts only if NaN follows, as masks hold it too.
+        """
+        halves = {name for name, dtype in self.halves.items() if dtype == onnx.TensorProto.FLOAT16}
+        below = ""
+        with suppress(RunError):  # This only adds to a message.
+            for name, array in self.traced(halves & self.varying - self.inputs, feeds):
+                if not isinstance(array, np.ndarray):
+                    continue
+                clause = f"overflows float16 at {self.maker(name).op_type} '{name}'"
+                if np.isposinf(array).any():
+                    return clause
+                if np.isneginf(array).any():
+                    below = clause
+                elif np.isnan(array).any():
+                    return "" if self.maker(name).op_type == "Softmax" else below
+        return ""
 
     def traced(self, names: Collection[str], feeds: Feeds) -> Iterator[tuple[str, Any]]:
         """In their order, with only a few in memory at a time."""

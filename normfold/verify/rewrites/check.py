@@ -21,7 +21,7 @@ from normfold.runners.runtime import Runtime
 from normfold.targets import catalog
 from normfold.targets.target import Target
 from normfold.verify.inputs import probes
-from normfold.verify.measure import metrics, precision
+from normfold.verify.measure import formats, metrics
 from normfold.verify.measure.pieces import (
     ReferenceFails,
     compare_pieces,
@@ -89,7 +89,7 @@ class RewriteCheck:
         except RunError:
             return None
         gap = metrics.gap(list(old.values()), list(new.values()))
-        limit = metrics.PIECE_LIMITS[precision.of(pieces[0])]
+        limit = formats.limit(pieces[0])
         return metrics.judge(_subject(cut, provider), gap, limit)
 
     def _together(
@@ -106,7 +106,7 @@ class RewriteCheck:
             gaps = gaps_side_by_side(runner, pairs, [trial.samples for trial in ready.values()])
         except RunError:  # One of them does not take its first probes.
             return {}
-        limits = (metrics.PIECE_LIMITS[precision.of(old)] for old, _ in pairs)
+        limits = (formats.limit(old) for old, _ in pairs)
         return {
             cut: metrics.judge(_subject(cut, provider), gap, limit)
             for cut, gap, limit in zip(ready, gaps, limits)
@@ -149,7 +149,7 @@ class RewriteCheck:
         old, new = (ModelRunner(self._runtime, provider, piece) for piece in trial.pieces)
         hard = []
         if cut.new_norms and cut.new_norms.isdisjoint(self._unstable_ops):
-            base = metrics.PIECE_LIMITS[precision.of(old.model)]
+            base = formats.limit(old.model)
             may_be_flat = all(map(self._exactness.may_be_exact, cut.inputs))
             hard = extremes(trial.samples[0], base, may_be_flat=may_be_flat)
         return compare_pieces((old, new), (trial.samples, trial.samples), subject, hard=hard)[0]

@@ -12,7 +12,7 @@ from normfold.providers import HOME
 from normfold.records import Comparison, Verdict
 from normfold.runners import half, stepwise
 from normfold.runners.runtime import Runtime
-from normfold.verify.measure import metrics, precision
+from normfold.verify.measure import formats, metrics
 
 
 def check(
@@ -48,5 +48,5 @@ def check(
         Verdict.INCONCLUSIVE,
         detail="against its scaled self",
     )
-    limit = metrics.PIECE_LIMITS[precision.of(models[0])]
+    limit = formats.limit(models[0])
     return metrics.judge(subject, gaps.get(worst, metrics.Gap()), limit)
