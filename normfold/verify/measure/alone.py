@@ -11,17 +11,16 @@ from normfold.io import tensors
 from normfold.ops import table
 from normfold.ops.record import Trait
 from normfold.options import Feeds
-from normfold.providers import HOME
 from normfold.records import Comparison, Loss, Verdict
 from normfold.runners import half
 from normfold.verify import limits
 from normfold.verify.inputs.layer_inputs import LayerInputs
 from normfold.verify.inputs.thresholds import Threshold
-from normfold.verify.measure import metrics, noise, padding, tables, ties
+from normfold.verify.measure import formats, metrics, noise, padding, pieces, tables, ties
 from normfold.verify.measure.losses import Layer, Losses
 from normfold.verify.measure.noise import Noise
 from normfold.verify.measure.padding import Padding
-from normfold.verify.measure.pieces import ReferenceFails, compare_pieces
+from normfold.verify.measure.pieces import Trial
 from normfold.verify.pair.side import Segment, Stretch
 from normfold.verify.pair.sides import Sides
 from normfold.verify.pair.walk import Walk
@@ -98,53 +97,37 @@ class Alone:
     def _exactly(
         self, segment: Segment, inputs: LayerInputs, *, is_tolerant: bool, probing: bool
     ) -> Finding:
-        real, subject = inputs.real, _subject(segment)
-        like = inputs.of_each_side(real)
-        pieces = segment.old.alone(like[0]), segment.new.alone(like[1])
+        old, new = map(Stretch.alone, (segment.old, segment.new), inputs.of_each_side(inputs.real))
+        limit = min(formats.limit(old.model), formats.limit(new.model))
 
-        def blanked(expected: Any, actual: Any) -> Any:
+        def excused(expected: Any, actual: Any) -> Any:
             if segment.new.end in self._losses.lists:
                 return ties.in_order(expected, actual)
             return padding.blanked(expected, actual, self._padding.where(expected))
 
-        probed = [real, *(inputs.probes((pieces[0].model, pieces[1].model)) if probing else ())]
-        flipped = inputs.with_other_branches(probed)
-        failure = None
-        for samples in [[*probed, *flipped]] * bool(flipped) + [probed, [real]]:
-            old, new = zip(*map(inputs.of_each_side, samples))
-            try:
-                result, feeds = compare_pieces(
-                    pieces,
-                    ([*old], [*new]),
-                    subject,
-                    1 if inputs.has_signals else None,
-                    tolerance=self._sides.settings.tolerance if is_tolerant else None,
-                    blanked=blanked,
-                )
-            except ReferenceFails as error:  # Perhaps it refuses only what was made up.
-                failure = error
-                continue
-            if result.verdict is Verdict.AGREE:
-                return Finding(result)
-            if result.verdict is Verdict.DIFFER:
-                result.detail = metrics.joined(result.detail, inputs.described(feeds))
-            return Finding(result, feeds=feeds)
-        return Finding(replace(subject, detail=str(failure)), feeds=like[0])
+        def trial(samples: list[Feeds]) -> Trial:
+            before, after = map(list, zip(*map(inputs.of_each_side, samples)))
+            tolerance = self._sides.settings.tolerance if is_tolerant else None
+            noise_at = 1 if inputs.has_signals else None
+            return Trial(old, new, before, after, limit, noise_at, (), tolerance, excused)
+
+        probed = [inputs.real, *(inputs.probes((old.model, new.model)) if probing else ())]
+        choices = [probed + inputs.with_other_branches(probed), probed, probed[:1]]
+        result, feeds = pieces.compare(map(trial, choices), _subject(segment))
+        if result.verdict is Verdict.DIFFER:
+            result.detail = metrics.joined(result.detail, inputs.described(feeds))
+        return Finding(result, feeds={} if result.verdict is Verdict.AGREE else feeds)
 
     def _on_aimed_probes(self, layer: Layer, inputs: LayerInputs) -> Layer:
         """In float32, as a format's rounding on inputs that were made up says nothing."""
-        segment = layer.segment
-        if not (aimed := inputs.at_other_constants()):
-            return layer
-        old, new = zip(*(inputs.of_each_side(feeds) for _, _, feeds in aimed))
-        pieces = segment.old.alone(old[0]), segment.new.alone(new[0])
+        segment, aimed = layer.segment, inputs.at_other_constants()
+        samples = zip(*(inputs.of_each_side(feeds) for _, _, feeds in aimed))
         with suppress(RunError):
-            before, after = (
-                piece.runtime.run(half.in_float32(piece.model), HOME, samples)
-                for piece, samples in zip(pieces, (old, new))
-            )
-            for (cause, figures, _), a, b in zip(aimed, before, after):
-                expected, actual = a[segment.old.end], b[segment.new.end]
+            results = [
+                pieces.outputs(own.alone(feeds[0]), list(feeds), half.in_float32)
+                for own, feeds in zip((segment.old, segment.new), samples)
+            ]
+            for (cause, figures, _), (expected,), (actual,) in zip(aimed, *results):
                 is_usable = tensors.is_float(expected) and not tensors.has_nan(expected)
                 if is_usable and expected.shape == actual.shape:
                     found = self._losses.held(segment, Noise(expected, actual))

@@ -1,48 +1,38 @@
 """Check a patch alone, before it is applied. This needs no valid input for the whole model."""
 
+import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
+from itertools import accumulate, cycle, islice, pairwise
+
+import numpy as np
 
 from normfold import providers
 from normfold.errors import RunError
 from normfold.graph import patch_pieces
 from normfold.graph.editable_model import EditableModel
+from normfold.graph.extract import side_by_side
 from normfold.graph.facts.exactness import Exactness
 from normfold.graph.patch import Patch
 from normfold.graph.patch_pieces import PatchPieces, Sizes
 from normfold.io import tensors
-from normfold.io.stored_model import StoredModel
 from normfold.options import Feeds
 from normfold.records import Comparison, Verdict
 from normfold.runners.model import ModelRunner
 from normfold.runners.runtime import Runtime
 from normfold.targets import catalog
 from normfold.targets.target import Target
+from normfold.verify import limits
 from normfold.verify.inputs import probes
-from normfold.verify.measure import formats, metrics
-from normfold.verify.measure.pieces import (
-    ReferenceFails,
-    compare_pieces,
-    extremes,
-    gaps_side_by_side,
-)
+from normfold.verify.measure import formats, metrics, pieces
+from normfold.verify.measure.metrics import Gap
+from normfold.verify.measure.pieces import Extreme, Trial
 from normfold.verify.rewrites.observed import Observed
 from normfold.verify.rewrites.real_values import RealValues
 
 _MAX_TOGETHER = 1 << 26  # Elements of all the probes in one session.
-
-
-class _Trial(NamedTuple):
-    """The old and the new piece at some sizes, and the inputs to run them on."""
-
-    pieces: tuple[StoredModel, StoredModel]
-    samples: list[Feeds]
-
-    @property
-    def elements(self) -> int:
-        return sum(array.size for feeds in self.samples for array in feeds.values())
 
 
 class RewriteCheck:
@@ -84,78 +74,89 @@ class RewriteCheck:
         try:
             feeds = real.of(value.name or "" for value in cut.inputs)
             sizes.lists = real.of(value.name or "" for value in cut.size_lists)
-            pieces = cut.old(sizes), cut.new(sizes, None)
-            old, new = (self._runtime.run(piece, provider, [feeds])[0] for piece in pieces)
+            old, new = self._pieces(cut, sizes, provider, None)
+            gap = metrics.gap(pieces.outputs(old, [feeds]), pieces.outputs(new, [feeds]))
         except RunError:
             return None
-        gap = metrics.gap(list(old.values()), list(new.values()))
-        limit = formats.limit(pieces[0])
-        return metrics.judge(_subject(cut, provider), gap, limit)
+        return metrics.judge(_subject(cut, provider), gap, formats.limit(old.model))
 
     def _together(
         self, cuts: list[PatchPieces], provider: str, opset: int | None
     ) -> dict[PatchPieces, Comparison]:
         """Those that pass in one session for all. The others then get a closer look alone."""
-        trials = {cut: next(self._trials(cut, opset), None) for cut in cuts if not cut.new_norms}
-        ready = {cut: trial for cut, trial in trials.items() if trial is not None}
-        if not ready or sum(trial.elements for trial in ready.values()) > _MAX_TOGETHER:
-            return {}
-        pairs = [trial.pieces for trial in ready.values()]
-        runner = ModelRunner(self._runtime, provider, pairs[0][0])
-        try:
-            gaps = gaps_side_by_side(runner, pairs, [trial.samples for trial in ready.values()])
-        except RunError:  # One of them does not take its first probes.
-            return {}
-        limits = (formats.limit(old) for old, _ in pairs)
-        return {
-            cut: metrics.judge(_subject(cut, provider), gap, limit)
-            for cut, gap, limit in zip(ready, gaps, limits)
-            if gap.error <= limit
+        plain = (cut for cut in cuts if not cut.new_norms)
+        trials = {
+            cut: own for cut in plain for own in islice(self._trials(cut, provider, opset), 1)
         }
+        arrays = (a for own in trials.values() for feeds in own.samples for a in feeds.values())
+        if trials and sum(array.size for array in arrays) <= _MAX_TOGETHER:
+            with suppress(RunError):  # One of them does not take its first probes.
+                return {
+                    cut: metrics.judge(_subject(cut, provider), gap, own.limit)
+                    for (cut, own), gap in zip(trials.items(), _gaps_together([*trials.values()]))
+                    if gap.error <= own.limit
+                }
+        return {}
 
     def _alone(self, cut: PatchPieces, provider: str, opset: int | None) -> Comparison:
-        subject = _subject(cut, provider)
-        is_typed = all(map(self._facts.dtype, cut.inputs))
-        limit = patch_pieces.MAX_PROBE_ELEMENTS
-        why = (
-            f"its input has more than {limit} elements"
-            if is_typed
-            else "the type of its input is unknown"
-        )
-        for trial in self._trials(cut, opset):
-            try:
-                return self._compare(cut, trial, provider)
-            except ReferenceFails as error:
-                why = str(error)
-            except RunError as error:
-                return replace(subject, detail=str(error))
-        return replace(subject, detail=why)
+        subject, trials = _subject(cut, provider), self._trials(cut, provider, opset)
+        if not all(map(self._facts.dtype, cut.inputs)):
+            return replace(subject, detail="the type of its input is unknown")
+        too_large = f"its input has more than {patch_pieces.MAX_PROBE_ELEMENTS} elements"
+        try:
+            return pieces.compare(trials, subject, too_large)[0]
+        except RunError as error:
+            return replace(subject, detail=str(error))
 
-    def _trials(self, cut: PatchPieces, opset: int | None) -> Iterator[_Trial]:
-        """One after another, until the old piece accepts one."""
+    def _pieces(
+        self, cut: PatchPieces, sizes: Sizes, provider: str, opset: int | None
+    ) -> list[ModelRunner]:
+        both = cut.old(sizes), cut.new(sizes, opset)
+        return [ModelRunner(self._runtime, provider, piece) for piece in both]
+
+    def _trials(self, cut: PatchPieces, provider: str, opset: int | None) -> Iterator[Trial]:
         seed = self._runtime.settings.seed
         attempts = cut.attempts(self._observed.sizes(cut.inputs))
         for sizes, crop in attempts if all(map(self._facts.dtype, cut.inputs)) else ():
             if (blank := cut.blank_inputs(sizes, crop)) is None:
                 continue
-            pieces = cut.old(sizes), cut.new(sizes, opset)
+            old, new = self._pieces(cut, sizes, provider, opset)
+            limit = formats.limit(old.model)  # The new piece may be more exact.
             floats = [name for name, array in blank.items() if tensors.is_float(array)]
-            for first, *others in probes.integer_choices(blank, pieces[0], seed):
-                samples = probes.probes(blank | first, floats, pieces, seed) or [blank | first]
-                yield _Trial(pieces, samples + [samples[0] | integers for integers in others])
+            for first, *others in probes.integer_choices(blank, old.model, seed):
+                like = blank | first
+                samples = probes.probes(like, floats, (old.model, new.model), seed) or [like]
+                samples += [samples[0] | integers for integers in others]
+                hard = list(self._extremes(cut, samples[0], floats, limit))
+                yield Trial(old, new, samples, samples, limit, hard=hard)
 
-    def _compare(self, cut: PatchPieces, trial: _Trial, provider: str) -> Comparison:
-        subject = _subject(cut, provider)
-        old, new = (ModelRunner(self._runtime, provider, piece) for piece in trial.pieces)
-        hard = []
-        if cut.new_norms and cut.new_norms.isdisjoint(self._unstable_ops):
-            base = formats.limit(old.model)
-            may_be_flat = all(map(self._exactness.may_be_exact, cut.inputs))
-            hard = extremes(trial.samples[0], base, may_be_flat=may_be_flat)
-        return compare_pieces((old, new), (trial.samples, trial.samples), subject, hard=hard)[0]
+    def _extremes(
+        self, cut: PatchPieces, noise: Feeds, floats: list[str], limit: float
+    ) -> Iterator[Extreme]:
+        """Far from zero, a variance that is taken as E[x²] − E[x]² is off by 1e-3 and more."""
+        if not cut.new_norms or not cut.new_norms.isdisjoint(self._unstable_ops):
+            return
+        offset = {n: noise[n] + np.asarray(limits.FAR_MORE, noise[n].dtype) for n in floats}
+        yield Extreme("far from zero", noise | offset, limit * limits.FAR_MORE)
+        if all(map(self._exactness.may_be_exact, cut.inputs)):
+            white = {name: np.full_like(noise[name], probes.WHITE) for name in floats}
+            yield Extreme("on a flat input", noise | white, limit)
+
+
+def _gaps_together(trials: list[Trial]) -> Iterator[Gap]:
+    """The widest of each, from one session for each side."""
+    rounds: list[Feeds] = [{} for _ in range(max(len(own.samples) for own in trials))]
+    for index, own in enumerate(trials):
+        for feeds, sample in zip(rounds, cycle(own.samples)):
+            feeds.update((f"{index}/{name}", value) for name, value in sample.items())
+    sides = [own.old.model for own in trials], [own.new.model for own in trials]
+    old, new = (pieces.outputs(trials[0].old.of(side_by_side(side)), rounds) for side in sides)
+    for start, end in pairwise([0, *accumulate(len(p.proto.graph.output) for p in sides[0])]):
+        runs = ((a[start:end], b[start:end]) for a, b in zip(old, new))
+        usable = [metrics.gap(a, b) for a, b in runs if not tensors.has_nan(a)]
+        yield metrics.widest(*usable) if usable else Gap(math.inf)
 
 
 def _subject(cut: PatchPieces, provider: str) -> Comparison:
-    return Comparison(
-        "rewrite", cut.outputs[0].name or "", providers.of(provider).name, Verdict.INCONCLUSIVE
-    )
+    name = cut.outputs[0].name or ""
+    return Comparison("rewrite", name, providers.of(provider).name, Verdict.INCONCLUSIVE)
