@@ -11,7 +11,7 @@ from normfold.commands.prepared import Prepared, prepared
 from normfold.commands.recording_folder import RecordingFolder
 from normfold.errors import InputError, ParityError, RunError
 from normfold.inputs import files
-from normfold.inputs.generate import Sample, require_usable
+from normfold.inputs.generate import require_usable
 from normfold.inputs.manifest import About
 from normfold.inputs.recording import Recording
 from normfold.inputs.samples import Samples, gather
@@ -27,6 +27,7 @@ from normfold.runners.runtime import Placement, Runtime
 from normfold.verify import gate
 from normfold.verify.inputs import extreme_sizes
 from normfold.verify.measure.outputs import OutputCheck
+from normfold.verify.pair.side import Models
 
 _ROOM = 3  # Times what the runtime's optimizer changes, which a later one may change too.
 
@@ -96,8 +97,7 @@ def _recording(side: Prepared, runtime: Runtime, report: Report) -> Recording | 
 
 def _limits(runner: ModelRunner, feeds: list[Feeds], placement: Placement) -> dict[str, Limits]:
     """From the jitter on these inputs. Raises `_ShowsNothing` and `RunError`."""
-    samples = Samples(list(map(Sample, feeds, runner.run(feeds))), placement)
-    check = OutputCheck(runner, runner, samples)
+    check = OutputCheck(Models(runner, runner, feeds[0]), Samples([], placement).of(runner, feeds))
     limits = check.widest_limits()
     for comparison in check.run().comparisons:  # Against itself: NaN, constants and chaos show.
         if comparison.verdict is not Verdict.AGREE:

@@ -1,6 +1,6 @@
 """The inputs on which two models are compared: the user's, or else made-up ones."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 
 from normfold.inputs import files
@@ -9,6 +9,7 @@ from normfold.inputs.sizes import Implied
 from normfold.options import Feeds
 from normfold.runners.model import ModelRunner
 from normfold.runners.prepare import is_random
+from normfold.runners.runner import Runner
 from normfold.runners.runtime import Placement
 
 
@@ -27,6 +28,11 @@ class Samples:
     def feeds(self) -> list[Feeds]:
         return [sample.feeds for sample in self.usual]
 
+    def of(self, runner: Runner, feeds: list[Feeds] | None = None) -> "Samples":
+        """With the outputs of a fresh start, at which random ops draw as a candidate's do."""
+        feeds = feeds or self.feeds
+        return replace(self, usual=list(map(Sample, feeds, runner.run(feeds))))
+
 
 def gather(runner: ModelRunner, implied: Implied, count: int | None = None) -> Samples:
     """Raises `RunError` if the model takes none. Without a `count`, all given inputs are used."""
@@ -43,7 +49,6 @@ def gather(runner: ModelRunner, implied: Implied, count: int | None = None) -> S
 def made_up(runner: ModelRunner, implied: Implied, count: int | None = None) -> Samples:
     generator = Generator(runner.model, runner.runtime.settings, implied)
     usual = generator.samples(runner, count or SAMPLES)
-    if count is None and is_random(runner.model.proto):  # The attempts drew random numbers too.
-        feeds = [sample.feeds for sample in usual]
-        usual = list(map(Sample, feeds, runner.run(feeds)))
-    return Samples(usual, generator.placement, generator.extremes(), generator.budget, generator)
+    found = Samples(usual, generator.placement, generator.extremes(), generator.budget, generator)
+    # The attempts drew random numbers too.
+    return found.of(runner) if count is None and is_random(runner.model.proto) else found

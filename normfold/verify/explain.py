@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
-from normfold.records import Comparison, Fidelity, Verdict
+from normfold.records import Fidelity, Verdict
 from normfold.verify import limits
 from normfold.verify.measure import metrics, noise
 from normfold.verify.measure.alone import Finding
@@ -37,39 +37,23 @@ def _spread(kinds: dict[str, list[float]]) -> str:
     return ", ".join(parts)
 
 
-def add_causes(outcome: Outcome, *, is_made_up: bool) -> None:
-    """To the finding that the verdict will quote."""
+def blame_made_up_inputs(outcome: Outcome) -> None:
+    """In the finding that the verdict will quote."""
     found = outcome.comparisons
-    if (quoted := first(found, Verdict.DIFFER) or first(found, Verdict.INCONCLUSIVE)) is None:
-        return
-    if (
-        is_made_up
-        and quoted.scope in ("loss", "output", "shipped")
-        and "--inputs" not in quoted.detail
-    ):
+    quoted = first(found, Verdict.DIFFER) or first(found, Verdict.INCONCLUSIVE)
+    if quoted and quoted.scope in ("loss", "output", "shipped") and "--inputs" not in quoted.detail:
         cause = "the inputs were made up, which may be the cause, so try real --inputs"
         quoted.detail = metrics.joined(quoted.detail, cause)
 
 
-def spread_out(outcome: Outcome, missed: Iterable[Comparison]) -> list[Comparison]:
-    """Outputs that have lost too much, with why no layer is named for it."""
-    missed = list(missed)
-    if outcome.spread and outcome.agrees:
-        cause = f"each layer passes, so the loss is spread out: their noise is {outcome.spread}"
-        for item in missed:
-            item.detail = metrics.joined(item.detail, cause * item.is_of_an_output)
-    return missed
-
-
-def optimizer_costs(plain: list[Fidelity], shipped: list[Fidelity]) -> Iterator[str]:
-    for before, after in zip(plain, shipped):
-        if before.snr is None or after.snr is None or after.snr > limits.FLOAT16_DB:
+def optimizer_costs(plain: dict[str, Fidelity], shipped: dict[str, Fidelity]) -> Iterator[str]:
+    for name in shipped:
+        before, after = plain[name].snr, shipped[name].snr
+        if before is None or after is None or after > limits.FLOAT16_DB:
             continue
-        if after.snr < before.snr - limits.RANGE_RELIEF_DB:
-            yield (
-                f"At onnxruntime's default optimization level, '{after.output}' has "
-                f"{after.snr:.1f} dB instead of {before.snr:.1f}."
-            )
+        if after < before - limits.RANGE_RELIEF_DB:
+            level = "At onnxruntime's default optimization level"
+            yield f"{level}, '{name}' has {after:.1f} dB instead of {before:.1f}."
 
 
 def grouped(notes: Iterable[str]) -> list[str]:

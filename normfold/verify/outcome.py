@@ -7,6 +7,8 @@ from normfold.options import Feeds
 from normfold.records import Comparison, Fidelity, Loss, Verdict
 from normfold.runners.runtime import Placement
 
+WHOLE = "the whole model"
+
 
 @dataclass
 class Outcome:
@@ -41,11 +43,9 @@ class Outcome:
             self.feeds = further.feeds or self.feeds
             self.candidate_fails |= further.candidate_fails
 
-    def stop(self, provider: str, verdict: Verdict, detail: str) -> "Outcome":
+    def stop(self, provider: str, verdict: Verdict, detail: str, name: str = WHOLE) -> "Outcome":
         """End with a finding about the models as a whole."""
-        self.comparisons.append(
-            Comparison("model", "the whole model", provider, verdict, detail=detail)
-        )
+        self.comparisons.append(Comparison("model", name, provider, verdict, detail=detail))
         return self
 
 

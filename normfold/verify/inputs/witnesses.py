@@ -25,12 +25,12 @@ from normfold.ops.record import Trait
 from normfold.options import Feeds
 from normfold.records import Comparison, Verdict
 from normfold.runners import stepwise
-from normfold.runners.model import ModelRunner
 from normfold.verify import limits
 from normfold.verify.inputs import unusual
 from normfold.verify.inputs.thresholds import Threshold
 from normfold.verify.measure import metrics, padding
 from normfold.verify.outcome import Outcome
+from normfold.verify.pair.side import Models
 
 Span = tuple[float, float]
 _FIRST_LONG = 256  # From here lengths double, so that the reference's own limit is met cheaply.
@@ -40,17 +40,13 @@ class Search:
     """`judge` compares the models on one sample that the reference accepts."""
 
     def __init__(
-        self,
-        runners: tuple[ModelRunner, ModelRunner],
-        samples: Samples,
-        implied: Implied,
-        judge: Callable[[Sample], Outcome],
+        self, models: Models, samples: Samples, implied: Implied, judge: Callable[[Sample], Outcome]
     ) -> None:
-        self._reference, self._candidate = runners
+        self._old, self._new, self._settings = models.old, models.new, models.old.settings
+        self._reference, self._candidate = models.old.runner, models.candidate
         self._samples, self._implied, self._judge = samples, implied, judge
-        self._feeds, self._settings = samples.feeds[0], self._reference.runtime.settings
-        self._old, self._new = (Dataflow(runner.model, self._feeds) for runner in runners)
-        self._budget = generate.ACTIVATION_BUDGET + self._reference.model.size()
+        self._feeds = samples.feeds[0]
+        self._budget = generate.ACTIVATION_BUDGET + self._old.model.size()
 
     def run(self, thresholds: list[Threshold], read_inputs: set[str]) -> Outcome:
         """`read_inputs` are those of the model's inputs that the differing nodes read."""

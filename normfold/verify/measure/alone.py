@@ -16,10 +16,9 @@ from normfold.runners import half
 from normfold.verify import limits
 from normfold.verify.inputs.layer_inputs import LayerInputs
 from normfold.verify.inputs.thresholds import Threshold
-from normfold.verify.measure import formats, metrics, noise, padding, pieces, tables, ties
+from normfold.verify.measure import formats, metrics, noise, padding, pieces, tables
 from normfold.verify.measure.losses import Layer, Losses
 from normfold.verify.measure.noise import Noise
-from normfold.verify.measure.padding import Padding
 from normfold.verify.measure.pieces import Trial
 from normfold.verify.pair.side import Segment, Stretch
 from normfold.verify.pair.sides import Sides
@@ -62,8 +61,8 @@ class Finding:
 class Alone:
     """A layer gets the limit of its own number formats, whatever those of the others are."""
 
-    def __init__(self, sides: Sides, losses: Losses, hidden: Padding) -> None:
-        self._sides, self._losses, self._padding = sides, losses, hidden
+    def __init__(self, sides: Sides, losses: Losses) -> None:
+        self._sides, self._losses = sides, losses
         # Many segments may read one table.
         self._changed_rows = cache(partial(tables.changed_rows, sides.old, sides.new))
 
@@ -101,9 +100,8 @@ class Alone:
         limit = min(formats.limit(old.model), formats.limit(new.model))
 
         def excused(expected: Any, actual: Any) -> Any:
-            if segment.new.end in self._losses.lists:
-                return ties.in_order(expected, actual)
-            return padding.blanked(expected, actual, self._padding.where(expected))
+            ordered = self._sides.in_order(segment.new.end, expected, actual)
+            return padding.blanked(expected, ordered, self._sides.padding.where(expected))
 
         def trial(samples: list[Feeds]) -> Trial:
             before, after = map(list, zip(*map(inputs.of_each_side, samples)))

@@ -13,7 +13,6 @@ from normfold.verify.inputs import thresholds
 from normfold.verify.measure import noise
 from normfold.verify.measure.alone import Alone, Finding, of_layer
 from normfold.verify.measure.losses import Losses
-from normfold.verify.measure.padding import Padding
 from normfold.verify.pair.side import Segment
 from normfold.verify.pair.sides import Sides
 from normfold.verify.pair.walk import Walk
@@ -24,9 +23,9 @@ _OUT_OF_RANGE = (noise.OVERFLOW, noise.UNDERFLOW)
 class Faults:
     """Of two models on one input."""
 
-    def __init__(self, sides: Sides, padding: Padding, is_permitted: bool) -> None:
-        self._sides, self._losses = sides, Losses(sides, padding, permitted=is_permitted)
-        self._alone = Alone(sides, self._losses, padding)
+    def __init__(self, sides: Sides, is_permitted: bool) -> None:
+        self._sides, self._losses = sides, Losses(sides, permitted=is_permitted)
+        self._alone = Alone(sides, self._losses)
         self._found: dict[Segment, Finding] = {}
 
     def run(self, *, only_aimed: bool = False, doubts_twins: bool = False) -> list[Finding]:

@@ -1,13 +1,13 @@
 """What a conversion costs each output: signal-to-noise, centred cosine and top-1 agreement."""
 
 import math
+from collections.abc import Iterable
 from functools import cache, cached_property
 from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from normfold.graph.dataflow import Dataflow
 from normfold.inputs.generate import Sample
 from normfold.io import tensors
 from normfold.io.tensors import Array
@@ -15,9 +15,11 @@ from normfold.ops import table
 from normfold.ops.record import Trait
 from normfold.options import Feeds
 from normfold.records import Fidelity
-from normfold.verify.measure import metrics, noise, ties
-from normfold.verify.measure.excuses import Excuses
+from normfold.verify.measure import metrics, noise
+from normfold.verify.measure.excuses import Excuses, in_order
 from normfold.verify.measure.metrics import Gap
+from normfold.verify.measure.noise import dot
+from normfold.verify.pair.side import Models
 
 _FEWEST_TO_CENTRE = 3  # Two numbers less their mean always have a cosine of 1 or -1.
 
@@ -33,83 +35,73 @@ class _Sums(NamedTuple):
     old_energy: float = 0
     new_energy: float = 0
 
+    def figures(self) -> tuple[float | None, ...]:
+        energy = math.sqrt(self.old_energy * self.new_energy)
+        is_empty = not (self.signal or self.noise or self.ranked)
+        return (
+            None if is_empty else noise.decibels(self.signal, self.noise),
+            (self.product / energy if energy else 0.0) if self.old_energy else None,
+            self.same / self.ranked if self.ranked else None,
+        )
+
 
 class Figures:
     """`actual` holds the candidate's outputs, for each scope in which it has run."""
 
-    def __init__(
-        self,
-        provider: str,
-        flow: Dataflow,
-        samples: list[Sample],
-        excuses: list[Excuses],
-        counted: list[bool],
-    ) -> None:
-        self._provider, self._flow, self._samples, self._excuses = provider, flow, samples, excuses
-        self._counted = counted  # Whether each sample goes into the sums.
+    def __init__(self, models: Models, samples: list[Sample], excuses: list[Excuses]) -> None:
+        self._side, self._samples, self._excuses = models.new, samples, excuses
+        self._counted = [models.reference.is_usual(sample.feeds) for sample in samples]
         self.actual: dict[str, list[Feeds]] = {}
         self._sums = cache(self._summed)
 
     def breakage(self, name: str, expected: Any, actual: Any) -> Gap:
         """What no number format excuses. The number of detections may change."""
         is_alike = not isinstance(expected, np.ndarray) or expected.shape == np.shape(actual)
-        if not is_alike and name in self._lists:
+        if not is_alike and name in self._side.lists:
             return Gap()
         fills = noise.fills(expected, actual) if is_alike and tensors.is_float(expected) else None
-        found = metrics.gap(
-            expected, actual if fills is None else np.where(fills, expected, actual)
-        )
-        return found if found.problem else Gap()
+        actual = actual if fills is None else np.where(fills, expected, actual)
+        return found if (found := metrics.gap(expected, actual)).problem else Gap()
 
-    def of(self, scope: str) -> list[Fidelity]:
+    def of(self, scope: str) -> dict[str, Fidelity]:
         """Over all inputs together. A figure is None where it means nothing."""
         runs = list(compress(self._sums(scope), self._counted))
-        return [self._fidelity(name, sum(run[name] for run in runs)) for name in runs[0]]
+        return {name: self._fidelity(name, sum(run[name] for run in runs)) for name in runs[0]}
 
     def worst_input(self) -> Feeds:
-        def least(run: dict[str, Array]) -> float:
-            found = (self._fidelity(name, sums).snr for name, sums in run.items())
-            return min((snr for snr in found if snr is not None), default=math.inf)
-
-        ratios = list(map(least, self._sums("output")))
+        runs = ([self._fidelity(*item).snr for item in run.items()] for run in self._sums("output"))
+        ratios = [math.inf if snr is None else snr for snr in map(_least, runs)]
         return self._samples[ratios.index(min(ratios))].feeds
 
     def holds_measurements(self, name: str) -> bool:
         """Classes and detections have no noise to speak of."""
-        return name not in self._lists and tensors.is_float(self._samples[0].outputs[name])
-
-    @cached_property
-    def _lists(self) -> set[str]:
-        return ties.lists(self._flow)
+        return name not in self._side.lists and tensors.is_float(self._samples[0].outputs[name])
 
     def _summed(self, scope: str) -> list[dict[str, Array]]:
         """For each input and output, the sums of all channels and of those in the finest units."""
         runs = []
         for sample, own, actual in zip(self._samples, self._excuses, self.actual[scope]):
-            actual = own.ties.in_order(sample.outputs, actual)
+            actual = in_order(sample.outputs, actual, self._side.lists)
             runs.append({name: np.zeros((2, len(_Sums()))) for name in sample.outputs})
             for name, expected in sample.outputs.items():
                 for old, new in zip(tensors.arrays_in(expected), tensors.arrays_in(actual[name])):
                     if old.shape == new.shape and old.size and old.dtype.kind in "fiub":
                         hidden, louder = own.padding.where(old), noise.louder_channels(old)
                         runs[-1][name][0] += _sums(old, new, hidden)
-                        runs[-1][name][1] += (
-                            0 if louder is None else _sums(old, new, hidden, louder)
-                        )
+                        if louder is not None:
+                            runs[-1][name][1] += _sums(old, new, hidden, louder)
         return runs
 
     def _fidelity(self, name: str, parts: Any) -> Fidelity:
         """Each figure is that of the channels in which it is worse."""
-        figures = zip(*(_figures(_Sums(*map(float, part))) for part in parts))
-        snr, cosine, top1 = (
-            min((n for n in own if n is not None), default=None) for own in figures
-        )
-        return Fidelity(name, self._provider, snr, cosine, None if name in self._caches else top1)
+        snr, cosine, top1 = map(_least, zip(*(_Sums(*map(float, p)).figures() for p in parts)))
+        top1 = None if name in self._caches else top1
+        return Fidelity(name, self._side.provider, snr, cosine, top1)
 
     @cached_property
     def _caches(self) -> set[str]:
         """The outputs that hold a state for the next call, and no classes."""
-        flow, outputs = self._flow, self._samples[0].outputs
+        flow, outputs = self._side, self._samples[0].outputs
         heavy = (n.output[0] for n in flow.nodes if Trait.LINEAR | Trait.ATTENTION in table.of(n))
         read_on = {name for index in flow.behind(heavy, ())[0] for name in flow.reads[index]}
 
@@ -122,15 +114,8 @@ class Figures:
         return set(filter(is_cache, filter(self.holds_measurements, outputs)))
 
 
-def _figures(sums: _Sums) -> tuple[float | None, ...]:
-    energy = math.sqrt(sums.old_energy * sums.new_energy)
-    return (
-        noise.decibels(sums.signal, sums.noise)
-        if sums.signal or sums.noise or sums.ranked
-        else None,
-        (sums.product / energy if energy else 0.0) if sums.old_energy else None,
-        sums.same / sums.ranked if sums.ranked else None,
-    )
+def _least(figures: Iterable[float | None]) -> float | None:
+    return min((figure for figure in figures if figure is not None), default=None)
 
 
 def _sums(old: Array, new: Array, hidden: Array | None, louder: Array | None = None) -> _Sums:
@@ -155,19 +140,13 @@ def _sums(old: Array, new: Array, hidden: Array | None, louder: Array | None = N
     counts = np.broadcast_to(counts, a.shape)
     with np.errstate(all="ignore"):
         a[~counts] = b[~counts] = 0
-        signal, lost = _product(a, a), _product(*[b - a] * 2)
+        signal, lost = dot(a), dot(b - a)
         a, b = _centred(a, counts), _centred(b, counts)
-        return _Sums(
-            same.sum(), same.size, signal, lost, _product(a, b), _product(a, a), _product(b, b)
-        )
+        return _Sums(same.sum(), same.size, signal, lost, dot(a, b), dot(a), dot(b))
 
 
 def _rows(array: Array, axis: int, width: int) -> Array:
     return np.moveaxis(np.atleast_1d(array), axis, -1).reshape(-1, width)
-
-
-def _product(a: Array, b: Array) -> float:
-    return float(np.einsum("ij,ij->", a, b))
 
 
 def _centred(rows: Array, counts: Array) -> Array:

@@ -9,25 +9,19 @@ from normfold.errors import RunError
 from normfold.inputs.generate import Sample
 from normfold.options import Feeds
 from normfold.runners import rounding
-from normfold.runners.model import ModelRunner
 from normfold.runners.runner import Runner
 from normfold.verify.measure import metrics
 from normfold.verify.measure.excuses import Excuses
+from normfold.verify.pair.side import Models
 
 
 class Jitter:
     """Measured one variant at a time. It only grows, so a check stops once that is enough."""
 
-    def __init__(
-        self,
-        reference: Runner,
-        candidate: ModelRunner,
-        samples: list[Sample],
-        excuses: list[Excuses],
-    ) -> None:
-        self._excuses, seed = excuses, candidate.runtime.settings.seed
-        self._reference, self._candidate, self._samples = reference, candidate, samples
-        self._rng = np.random.default_rng(seed)
+    def __init__(self, models: Models, samples: list[Sample], excuses: list[Excuses]) -> None:
+        self._reference, self._candidate = models.reference, models.candidate
+        self._samples, self._excuses = samples, excuses
+        self._rng = np.random.default_rng(self._candidate.runtime.settings.seed)
         self._pending = self._variants()
         self.by_output: dict[str, float] = defaultdict(float)
         self.runs = 0

@@ -19,10 +19,9 @@ from normfold.runners.rounding import nudged_feeds
 from normfold.runners.unsigned import with_unsigned_weights
 from normfold.verify import limits
 from normfold.verify.inputs import probes
-from normfold.verify.measure import metrics, noise, ties
+from normfold.verify.measure import metrics, noise
 from normfold.verify.measure.formats import Format
 from normfold.verify.measure.noise import Noise
-from normfold.verify.measure.padding import Padding
 from normfold.verify.pair.side import Segment
 from normfold.verify.pair.sides import Sides
 
@@ -58,10 +57,9 @@ class Layer:
 class Losses:
     """A layer passes within a tolerance, and within its formats' limits if `permitted`."""
 
-    def __init__(self, sides: Sides, padding: Padding, *, permitted: bool) -> None:
+    def __init__(self, sides: Sides, *, permitted: bool) -> None:
         self._sides, self._old, self._new, self._truth = sides, sides.old, sides.new, sides.truth
-        self._padding, self._permitted = padding, permitted
-        self.lists = ties.lists(sides.new)
+        self._permitted = permitted
 
     def at_a_glance(self, segment: Segment, value: Any) -> Layer:
         return self._measured(segment, value)[0]
@@ -100,12 +98,11 @@ class Losses:
         both = (isinstance(a, np.ndarray) and a.dtype.kind in "fiub" for a in (expected, actual))
         if not all(both) or expected.shape != actual.shape:
             return None
-        return Noise(expected, actual, hidden, self._padding.where(expected))
+        return Noise(expected, actual, hidden, self._sides.padding.where(expected))
 
     def _measured(self, segment: Segment, value: Any) -> tuple[Layer, Noise | None]:
         used, expected = segment.format, self._truth[segment.old.end]
-        if segment.new.end in self.lists:
-            value = ties.in_order(expected, value)
+        value = self._sides.in_order(segment.new.end, expected, value)
         if (found := self._noise(expected, value)) is None:  # An output that is no plain tensor.
             gap = metrics.gap(expected, value)
             snr = noise.decibels(1, gap.error**2)

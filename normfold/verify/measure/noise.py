@@ -65,7 +65,7 @@ class Noise:
             old, new = old[kept], new[kept]
         with np.errstate(all="ignore"):
             self._old, self._new, self._apart = old, new, new - old
-            self.signal, self.noise = _energy(old), _energy(self._apart)
+            self.signal, self.noise = dot(old), dot(self._apart)
 
     @property
     def snr(self) -> float:
@@ -84,10 +84,10 @@ class Noise:
         """The one factor by which the tensor is off, if that is most of what is wrong."""
         if not self.signal or not 0 < self.noise < math.inf:
             return None
-        excess = _product(self._old, self._apart) / self.signal
+        excess = dot(self._old, self._apart) / self.signal
         rest = self.noise - excess**2 * self.signal
         # A factor that makes the tensor louder has done so to the rest of the noise too.
-        rest /= max(_energy(self._new) / self.signal, 1)
+        rest /= max(dot(self._new) / self.signal, 1)
         return 1 + excess if rest < (1 - limits.EXPLAINED) * self.noise else None
 
     def cause(self, used: Format, *, has_fixed_range: bool) -> tuple[str, str]:
@@ -102,7 +102,7 @@ class Noise:
         if has_fixed_range and new.size:
             low, high = float(new.min()), float(new.max())
             is_cut = ((new == low) | (new == high)) & (np.abs(old) > np.abs(new))
-            if low < high and _energy(self._apart[is_cut]) > limits.EXPLAINED * self.noise:
+            if low < high and dot(self._apart[is_cut]) > limits.EXPLAINED * self.noise:
                 spans = f"{old.min():.3g} to {old.max():.3g} is cut to {low:.3g} to {high:.3g}"
                 return CLIPPED, spans
         if (gain := self.gain) is not None:
@@ -113,9 +113,6 @@ class Noise:
         return "other values", f"more than {used.label} explains"
 
 
-def _product(a: Array, b: Array) -> float:
-    return float(np.einsum("i,i->", a, b))
-
-
-def _energy(values: Array) -> float:
-    return _product(values, values)
+def dot(a: Array, b: Array | None = None) -> float:
+    """Of all elements; of one array, its energy."""
+    return float(np.einsum("i,i->", a.reshape(-1), (a if b is None else b).reshape(-1)))

@@ -1,15 +1,13 @@
 """Compare two runners output by output, against the reference's own sensitivity to rounding."""
 
 from collections import Counter
-from collections.abc import Collection
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import repeat
 
 from normfold import providers
 from normfold.errors import Killed, LoadError, OutOfMemory, RunError, TimedOut
-from normfold.graph.dataflow import Dataflow
 from normfold.inputs import files
-from normfold.inputs.generate import Sample
 from normfold.inputs.samples import Samples
 from normfold.io import tensors
 from normfold.ops import table
@@ -17,18 +15,17 @@ from normfold.ops.record import Trait
 from normfold.options import Feeds
 from normfold.providers import HOME
 from normfold.records import Comparison, Verdict
-from normfold.runners.model import ModelRunner
-from normfold.runners.runner import Runner
 from normfold.runners.runtime import Placement
 from normfold.verify import limits
-from normfold.verify.measure import formats, metrics
+from normfold.verify.measure import metrics
 from normfold.verify.measure.excuses import Excuses
 from normfold.verify.measure.figures import Figures
 from normfold.verify.measure.formats import Format, Precision
 from normfold.verify.measure.jitter import Jitter
 from normfold.verify.measure.metrics import Gap
+from normfold.verify.measure.padding import Padding
 from normfold.verify.outcome import Outcome
-from normfold.verify.pair.side import Side
+from normfold.verify.pair.side import Models
 
 _SHIPPED_SAMPLES = 2  # A runtime's fusions go wrong by shape, not by value, so few inputs will do.
 _HEAVY = table.standard_ops(
@@ -49,33 +46,22 @@ def fallback(placement: Placement, provider: str) -> str | None:
 class OutputCheck:
     """One comparison of the whole models on some samples."""
 
-    def __init__(
-        self,
-        reference: Runner,
-        candidate: ModelRunner,
-        samples: Samples,
-        coarse: Collection[str] = (),
-        *,
-        is_exact: bool = False,
-    ) -> None:
-        """The `coarse` outputs must only not be broken, as their layers decide.
-
-        If the reference `is_exact` on purpose, the candidate's rounding sets the limits.
-        """
-        self._coarse, self._is_exact = coarse, is_exact
-        is_same = reference.provider in (candidate.provider, HOME) or is_exact
+    def __init__(self, models: Models, samples: Samples) -> None:
+        self._models, self._all, self._samples = models, samples, samples.usual
+        self._reference, self._coarse = models.reference, models.coarse
+        self._provider, self._settings = models.new.provider, models.new.settings
+        is_same = self._reference.provider in (self._provider, HOME) or models.is_exact
         self._least_limit = 0 if is_same else metrics.WHOLE_MODEL_ERROR
-        self._reference, self._candidate, self._provider = reference, candidate, candidate.provider
-        self._samples, self._placement = samples.usual, samples.placement
-        self._settings = candidate.runtime.settings
-        self._trusted = candidate.beside(reference) or candidate
-        flow = Dataflow(candidate.model, samples.feeds[0])
-        self._excuses = [Excuses(self._trusted, candidate, flow, feeds) for feeds in samples.feeds]
-        self._jitter = Jitter(reference, candidate, samples.usual, self._excuses)
+        self._expected = [sample.outputs for sample in samples.usual]
+        known = self._expected if models.has_graph else repeat(None)
+        self.paddings = list(map(partial(Padding, models.old), samples.feeds, known))
+        for padding in self.paddings:
+            padding.peers = self.paddings
+        self._excuses = [Excuses(models.new, padding) for padding in self.paddings]
+        self._jitter = Jitter(models, samples.usual, self._excuses)
+        self.figures = Figures(models, samples.usual, self._excuses)
         self._outcome = Outcome(feeds=samples.usual[0].feeds)
         self._accepted: dict[str, float] = {}
-        usual = [reference.is_usual(feeds) for feeds in samples.feeds]
-        self.figures = Figures(self._provider, flow, samples.usual, self._excuses, usual)
 
     def run(self, *, ships_all: bool = False) -> Outcome:
         """With the runtime's optimizer off, and then on as it is in production."""
@@ -87,14 +73,15 @@ class OutputCheck:
             self._settings.progress(stage, step, 3)
             if not self._run_scope(scope, count):
                 return outcome
-        self._note_moved_nodes()
+        moved = Counter(outcome.placement.on_cpu) - Counter(self._all.placement.on_cpu)
+        if moved and self._reference.provider == self._provider:
+            listed = ", ".join(f"{count} {op}" for op, count in sorted(moved.items()))
+            outcome.notes.append(f"These nodes moved from {self._provider} to the CPU: {listed}.")
         if detail := fallback(outcome.placement, self._provider):
             outcome.stop(self._provider, Verdict.INCONCLUSIVE, detail)
-        if self._is_constant():
-            detail = (
-                "the reference's outputs are constant, so agreement proves nothing; try --inputs"
-            )
-            outcome.stop(self._provider, Verdict.INCONCLUSIVE, detail)
+        if not any(map(self._varies, self._expected[0])):
+            why = "the reference's outputs are constant, so agreement proves nothing; try --inputs"
+            outcome.stop(self._provider, Verdict.INCONCLUSIVE, why)
         return outcome
 
     def failures(self, accepted: dict[str, float]) -> Outcome:
@@ -109,13 +96,13 @@ class OutputCheck:
         """By all kinds of jitter, for outputs that will be compared without their model."""
         while self._jitter.measure_more():
             pass
-        return {name: min(self._limit(name), 1) for name in self._samples[0].outputs}
+        return {name: min(self._limit(name), 1) for name in self._expected[0]}
 
     def _run_scope(self, scope: str, count: int | None = None) -> bool:
         """Whether there is any point in going on."""
         outcome, is_shipped = self._outcome, scope == "shipped"
         try:
-            with self._candidate.open(optimized=is_shipped) as running:
+            with self._models.candidate.open(optimized=is_shipped) as running:
                 actual = [running.run(sample.feeds) for sample in self._samples[:count]]
                 if not is_shipped:
                     outcome.placement = running.placement()
@@ -123,24 +110,11 @@ class OutputCheck:
             self._record_failure(error, is_shipped)
             return False
         self.figures.actual[scope] = actual
-        exact = [
-            {n: v for n, v in s.outputs.items() if n not in self._coarse} for s in self._samples
-        ]
-        actual = [
-            excuses.applied(expected, outputs, outcome.notes)
-            for excuses, expected, outputs in zip(self._excuses, exact, actual)
-        ]
-        for name in self._samples[0].outputs:
+        exact = ({n: v for n, v in own.items() if n not in self._coarse} for own in self._expected)
+        actual = list(map(Excuses.applied, self._excuses, exact, actual, repeat(outcome.notes)))
+        for name in self._expected[0]:
             outcome.comparisons.append(self._compare(scope, name, actual))
         return not outcome.has(Verdict.DIFFER)
-
-    def _note_moved_nodes(self) -> None:
-        moved = Counter(self._outcome.placement.on_cpu) - Counter(self._placement.on_cpu)
-        if moved and self._reference.provider == self._provider:
-            listed = ", ".join(f"{count} {op}" for op, count in sorted(moved.items()))
-            self._outcome.notes.append(
-                f"These nodes moved from {self._provider} to the CPU: {listed}."
-            )
 
     def _record_failure(self, error: RunError, is_shipped: bool) -> None:
         """A missing op or a lack of memory may be this machine's fault. A refused input is not."""
@@ -157,11 +131,13 @@ class OutputCheck:
     @cached_property
     def _reference_as_shipped(self) -> list[Feeds] | None:
         try:
-            return self._reference.run([sample.feeds for sample in self._samples], optimized=True)
+            return self._reference.run(self._all.feeds, optimized=True)
         except RunError:
             return None
 
     def _gaps(self, name: str, expected: list[Feeds], actual: list[Feeds]) -> list[Gap]:
+        if name in self._coarse:
+            return [self.figures.breakage(name, a[name], b[name]) for a, b in zip(expected, actual)]
         tolerance = self._settings.tolerance
         gaps = [metrics.gap(a[name], b[name], tolerance) for a, b in zip(expected, actual)]
         for gap, sample in zip(gaps, self._samples):
@@ -169,11 +145,7 @@ class OutputCheck:
         return gaps
 
     def _compare(self, scope: str, name: str, actual: list[Feeds]) -> Comparison:
-        expected = [sample.outputs for sample in self._samples]
-        if name in self._coarse:
-            gaps = [self.figures.breakage(name, a[name], b[name]) for a, b in zip(expected, actual)]
-        else:
-            gaps = self._gaps(name, expected, actual)
+        gaps = self._gaps(name, self._expected, actual)
         gap = metrics.widest(*gaps)
         result = self._judge(Comparison(scope, name, self._provider, Verdict.INCONCLUSIVE), gap)
         if result.verdict is Verdict.DIFFER and scope == "shipped" and name not in self._coarse:
@@ -185,23 +157,17 @@ class OutputCheck:
         return result
 
     def _judge(self, subject: Comparison, gap: Gap) -> Comparison:
-        name = subject.name
-        if any(tensors.has_nan(sample.outputs[name]) for sample in self._samples):
-            if gap.problem:
-                return metrics.judge(subject, gap, 0)
-            return replace(
-                subject, detail="the reference gives NaN or infinity; try other --inputs"
-            )
+        name, is_shipped = subject.name, subject.scope == "shipped"
+        if any(tensors.has_nan(outputs[name]) for outputs in self._expected):
+            doubt = "the reference gives NaN or infinity; try other --inputs"
+            return metrics.judge(subject, gap, 0) if gap.problem else replace(subject, detail=doubt)
         if name in self._coarse:
             verdict = Verdict.DIFFER if gap.problem else Verdict.AGREE
             return replace(subject, verdict=verdict, detail=gap.problem)
         if self._settings.tolerance is not None:
-            return metrics.judge(
-                replace(subject, detail="in units of atol + rtol·|reference|"), gap, 1
-            )
-        if (
-            recorded := self._reference.limit(name, shipped=subject.scope == "shipped")
-        ) is not None:
+            units = "in units of atol + rtol·|reference|"
+            return metrics.judge(replace(subject, detail=units), gap, 1)
+        if (recorded := self._reference.limit(name, shipped=is_shipped)) is not None:
             return metrics.judge(subject, gap, max(recorded, self._least_limit))
         if gap.error <= self._accepted.get(name, -1):
             return metrics.judge(subject, gap, self._accepted[name])
@@ -210,7 +176,7 @@ class OutputCheck:
         while (not jitter.runs or self._limit(name) < gap.error) and jitter.measure_more():
             pass
         limit, moved = self._limit(name), jitter.by_output[name]
-        if subject.scope == "shipped" and held_to.is_quantized:
+        if is_shipped and held_to.is_quantized:
             # The optimizer computes such layers in integers, which round to whole codes.
             limit = max(limit, limits.JITTER_FACTOR * Format.INT8.step)
         if not jitter.runs and not gap.problem:
@@ -234,64 +200,46 @@ class OutputCheck:
 
     def _standard(self, name: str) -> tuple[Precision, Jitter]:
         """The finer model sets the limit, so that swapping two files changes nothing."""
-        own, other = (found[name] for found in self._precisions)
-        is_finer = own < other and other.is_coarse
-        return (own, self._own_jitter) if is_finer or self._is_exact else (other, self._jitter)
-
-    @cached_property
-    def _precisions(self) -> list[dict[str, Precision]]:
-        sides, fed = (self._candidate, self._trusted), self._samples[0].feeds
-        return [formats.by_output(Side(side, fed)) for side in sides]
+        own, other = self._models.new.precisions[name], self._models.old.precisions[name]
+        is_own = (own < other and other.is_coarse) or self._models.is_exact
+        return (own, self._own_jitter) if is_own else (other, self._jitter)
 
     @cached_property
     def _own_jitter(self) -> Jitter:
-        feeds = [sample.feeds for sample in self._samples]
-        own = list(map(Sample, feeds, self._candidate.run(feeds)))
-        return Jitter(self._candidate, self._candidate, own, self._excuses)
+        own = self._models.candidate
+        return Jitter(replace(self._models, reference=own), self._all.of(own).usual, self._excuses)
 
     def drift(self, name: str) -> float:
         """How far the runtime's own optimizer moves an output of the reference."""
-        runs = zip(self._excuses, self._samples, self._reference_as_shipped or ())
-        moved = [excuses.applied(sample.outputs, own) for excuses, sample, own in runs]
-        return metrics.widest(*self._gaps(name, [s.outputs for s in self._samples], moved)).error
+        own = self._reference_as_shipped or ()
+        moved = list(map(Excuses.applied, self._excuses, self._expected, own))
+        return metrics.widest(*self._gaps(name, self._expected, moved)).error
 
     def _held_to_shipped_reference(self, failed: Comparison, actual: list[Feeds]) -> Comparison:
         """The runtime's optimizer may change the reference just as it changes the candidate."""
         name, limit, own = failed.name, failed.limit or 0, self._reference_as_shipped
-        if own is None:
+        if own is None or (drift := self.drift(name)) <= limit:
             return failed
-        drift = self.drift(name)
         gap = metrics.widest(*self._gaps(name, own, actual))
-        if drift <= limit:
-            return failed
         if gap.error > limit and not self._settings.tolerance:
             moved = self._jitter.as_shipped(name, own)
             limit = min(max(limit, limits.JITTER_FACTOR * moved), limits.CHAOS)
         changes = f"onnxruntime's own optimizer changes the reference's '{name}' by {drift:.2g}"
         if gap.error <= limit:
-            self._outcome.notes.append(
-                f"{changes}; the candidate is held to the reference as that optimizer leaves it."
-            )
+            note = f"{changes}; the candidate is held to the reference as that optimizer leaves it."
+            self._outcome.notes.append(note)
             return metrics.judge(replace(failed, detail="", worst=None), gap, limit)
         if (failed.error or 0) <= limits.CLEARLY_MORE * drift:
             detail = f"{changes}, and the candidate's in another way"
             return replace(failed, verdict=Verdict.INCONCLUSIVE, detail=detail, worst=None)
         return failed
 
-    def _is_constant(self) -> bool:
-        """Whether no output varies, from input to input or, failing that, within itself."""
-        first, *others = self._samples
-        inputs_vary = any(
-            metrics.gap([*first.feeds.values()], [*s.feeds.values()]).error for s in others
-        )
-        for name, value in first.outputs.items():
-            arrays = [
-                a for s in self._samples for a in tensors.arrays_in(s.outputs[name]) if a.size
-            ]
-            is_flat = all((array == arrays[0].flat[0]).all() for array in arrays)
-            if inputs_vary:
-                if not is_flat and any(metrics.gap(value, s.outputs[name]).error for s in others):
-                    return False
-            elif not is_flat or (arrays and arrays[0].size == 1):
-                return False
-        return True
+    def _varies(self, name: str) -> bool:
+        """Whether an output does, from input to input or, failing that, within itself."""
+        first, *others = (list(feeds.values()) for feeds in self._all.feeds)
+        values = [outputs[name] for outputs in self._expected]
+        arrays = [array for array in tensors.arrays_in(values) if array.size]
+        is_flat = all((array == arrays[0].flat[0]).all() for array in arrays)
+        if any(metrics.gap(first, other).error for other in others):
+            return not is_flat and any(metrics.gap(values[0], value).error for value in values)
+        return not is_flat or (bool(arrays) and arrays[0].size == 1)

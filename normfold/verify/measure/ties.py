@@ -1,126 +1,65 @@
-"""Outputs that rounding may tip: levels, the indices of near ties, and the order of detections."""
+"""Decisions that rounding may tip: a level, a comparison, or the index of a near tie."""
 
-import math
-from contextlib import suppress
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable, Hashable
 
 import numpy as np
 import onnx
 
-from normfold.errors import RunError
 from normfold.graph import nodes
-from normfold.graph.dataflow import Dataflow
+from normfold.graph.dataflow import Dataflow, declared_like
+from normfold.graph.signatures import Signatures
 from normfold.io import protos, tensors
+from normfold.io.stored_model import StoredModel
 from normfold.io.tensors import MASKED, Array
 from normfold.ops import table
 from normfold.ops.record import Trait
 from normfold.options import Feeds
-from normfold.runners import stepwise
 from normfold.runners.model import ModelRunner
 from normfold.verify import limits
 from normfold.verify.measure import metrics
+from normfold.verify.pair.side import Models, Side
 
 _ROUNDINGS = ("Round", "Floor", "Ceil", "Cast")
 _RANKINGS = ("ArgMax", "ArgMin", "TopK")
-_SELECTIONS = ("NonMaxSuppression", "TopK")
-_MAX_DETECTIONS = 4096  # Matching is quadratic in them.
+_GIVEN = ", as the reference has it"  # Ends the name of the input that holds a decision.
+_DISCRETE = table.standard_ops(Trait.COMPARISON | Trait.BREAKS_TIES) | {"Sign", "NonMaxSuppression"}
 
 
-class Ties:
-    """Reads from the candidate's own scores how near each decision was, for one input."""
-
-    def __init__(self, candidate: ModelRunner, flow: Dataflow, feeds: Feeds) -> None:
-        self._candidate, self._flow, self._feeds = candidate, flow, feeds
-        self._operands: Feeds = {}
-
-    def settled(self, expected: Feeds, actual: Feeds) -> Feeds:
-        """`actual`, with each near tie decided and each list ordered as in `expected`."""
-        differing = [
-            name
-            for name, value in expected.items()
-            if _are_alike(value, actual[name]) and not np.array_equal(value, actual[name])
-        ]
-        result = dict(actual)
-        for name in differing:
-            with suppress(RunError):
-                if self._is_tipped(name, expected[name], actual[name]):
-                    result[name] = expected[name]
-        return self.in_order(expected, result) if differing else result
-
-    def in_order(self, expected: Feeds, actual: Feeds) -> Feeds:
-        rows = [name for name in self._lists if _are_alike(expected.get(name), actual.get(name))]
-        return actual | _in_order({n: expected[n] for n in rows}, {n: actual[n] for n in rows})
-
-    def _is_tipped(self, name: str, expected: Array, actual: Array) -> bool:
-        is_in_order = True
-        while True:
-            node = self._flow.maker(name)
-            if node.op_type in _RANKINGS:
-                is_index = is_in_order and name == node.output[-1]
-                return is_index and _ranks_alike(node, self._operand(node), expected, actual)
-            if node.op_type in _ROUNDINGS and _rounds(node):
-                operand = self._operand(node)
-                if tensors.is_float(operand) and not _are_whole(operand):
-                    return _is_one_level_off(node, operand, expected, actual)
-            elif node.op_type not in nodes.LAYOUT_OPS | {"Cast", "Clip"}:
-                return False
-            is_in_order &= node.op_type != "Transpose"
-            name = node.input[0]
-
-    def _operand(self, node: onnx.NodeProto) -> Array:
-        runner, name = self._candidate, node.input[0]
-        if name not in self._operands:
-            for found in stepwise.trace(
-                runner.runtime, runner.provider, self._flow, self._feeds, {name}
-            ):
-                self._operands |= found
-        return np.asarray(self._operands[name])
-
-    @cached_property
-    def _lists(self) -> list[str]:
-        return sorted(lists(self._flow).intersection(self._flow.outputs))
+def is_discrete(node: onnx.NodeProto) -> bool:
+    to_integer = any(a.name == "to" and a.i not in tensors.FLOAT_TYPES for a in node.attribute)
+    return node.op_type in _DISCRETE or (node.op_type == "Cast" and to_integer)
 
 
-def lists(flow: Dataflow) -> set[str]:
-    """The tensors whose rows a selection picked, less a TopK's own, whose order counts."""
-    selecting = [n for n in flow.nodes if any(i.op_type in _SELECTIONS for i in protos.walk([n]))]
-    ranked = (name for node in selecting if node.op_type == "TopK" for name in node.output)
-    kept = flow.reached(ranked, lambda node, _: Trait.LAYOUT | Trait.CAST in table.of(node))
-    return set(flow.reached(name for node in selecting for name in node.output)).difference(kept)
-
-
-def in_order(expected: Any, actual: Any) -> Any:
-    """One such tensor, with its rows ordered as expected."""
-    return _in_order({"": expected}, {"": actual})[""] if _are_alike(expected, actual) else actual
-
-
-def _are_alike(a: object, b: object) -> bool:
-    if not isinstance(a, np.ndarray) or not isinstance(b, np.ndarray):
-        return False
-    return (a.shape, a.dtype) == (b.shape, b.dtype) and a.dtype.kind in "fiu" and a.size > 0
-
-
-def _rounds(node: onnx.NodeProto) -> bool:
-    return all(a.i not in tensors.FLOAT_TYPES for a in node.attribute if a.name == "to")
-
-
-def _are_whole(values: Array) -> bool:
-    return bool((values == np.rint(values)).all())
+def is_tipped(
+    name: str, expected: Array, actual: Array, flow: Dataflow, value_of: Callable[[str], Array]
+) -> bool:
+    """Whether an output differs only where the candidate's own scores were near a tie."""
+    is_in_order = True
+    while True:
+        node = flow.maker(name)
+        if node.op_type in _RANKINGS:
+            is_index = is_in_order and name == node.output[-1]
+            return is_index and _ranks_alike(node, value_of(node.input[0]), expected, actual)
+        if node.op_type in _ROUNDINGS and is_discrete(node):
+            operand = value_of(node.input[0])
+            if tensors.is_float(operand) and (operand != np.rint(operand)).any():
+                return _is_one_level_off(node, operand, expected, actual)
+        elif node.op_type not in nodes.LAYOUT_OPS | {"Cast", "Clip"}:
+            return False
+        is_in_order &= node.op_type != "Transpose"
+        name = node.input[0]
 
 
 def _nearness(operand: Array) -> float:
     """How far a whole model's rounding moves these numbers."""
-    size = float(np.abs(operand).max(where=np.abs(operand) < MASKED, initial=0))
-    return size * (
-        limits.FLOAT16_ERROR if operand.dtype == np.float16 else metrics.WHOLE_MODEL_ERROR
-    )
+    share = limits.FLOAT16_ERROR if operand.dtype == np.float16 else metrics.WHOLE_MODEL_ERROR
+    return share * float(np.abs(operand).max(where=np.abs(operand) < MASKED, initial=0))
 
 
 def _is_one_level_off(node: onnx.NodeProto, operand: Array, expected: Array, actual: Array) -> bool:
     """In no more places than there are values on the edge between two levels."""
     apart = np.abs(expected.astype(np.float64) - actual)
-    shifted = operand.astype(np.float64) + 0.5 * (node.op_type == "Round")
+    shifted = operand.astype(np.float64) + (0.5 if node.op_type == "Round" else 0)
     on_edge = np.abs(shifted - np.rint(shifted)) <= _nearness(operand)
     return bool(apart.max() <= 1 and np.count_nonzero(apart) <= on_edge.sum())
 
@@ -138,39 +77,57 @@ def _ranks_alike(node: onnx.NodeProto, scores: Array, expected: Array, actual: A
     return bool(np.abs(old - new).max() <= _nearness(scores))
 
 
-def _in_order(expected: Feeds, actual: Feeds) -> Feeds:
-    """Rows are matched in all the outputs together, so a box cannot take another's label."""
-    choices = [actual]
-    for rank in (1, 2):  # The rows may stand behind a batch axis.
-        for lead in {value.shape[:rank] for value in expected.values() if value.ndim >= rank}:
-            names = [name for name, value in expected.items() if value.shape[:rank] == lead]
-            if 1 < lead[-1] <= _MAX_DETECTIONS and (
-                rank == 1 or any(expected[n].ndim > 2 for n in names)
-            ):
-                choices.append(actual | _matched(names, lead, expected, actual))
-    return min(choices, key=lambda own: metrics.gap([*expected.values()], [*own.values()]).error)
+def with_same_decisions(models: Models, feeds: list[Feeds]) -> tuple[Models, list[Feeds]] | None:
+    """Both models with each decision's result as an input and its operands as outputs.
+
+    None if there are no decisions on computed floats, or not the same ones.
+    """
+    old, new = models.old, models.new
+    before, values = _decisions(old, feeds)
+    if not before or _recipes(old, before) != _recipes(new, after := _decisions(new, feeds[:1])[0]):
+        return None
+    originals = [old.nodes[index] for index in before]
+    results = [name for node in originals for name in node.output if name]
+    fed = [own | {n + _GIVEN: found[n] for n in results} for own, found in zip(feeds, values)]
+    reference = _opened(old, dict(zip(before, originals)), fed[0])
+    candidate = _opened(new, dict(zip(after, originals)), fed[0])
+    return Models(reference, candidate, fed[0], models.coarse), fed
 
 
-def _matched(names: list[str], lead: tuple[int, ...], expected: Feeds, actual: Feeds) -> Feeds:
-    def rows(array: Array) -> Array:
-        return array.reshape(-1, lead[-1], array.size // math.prod(lead))
+def _decisions(side: Side, feeds: list[Feeds]) -> tuple[list[int], list[Feeds]]:
+    """The discrete ops on computed floats, and for each input the tensors around them."""
+    discrete = ((index, node) for index, node in enumerate(side.nodes) if is_discrete(node))
+    if not (found := {index: node for index, node in discrete if node.output[0] in side.varying}):
+        return [], []
+    around = {name for node in found.values() for name in (*node.input, *node.output)}
+    wanted = sorted(around & side.dynamic - side.inputs - side.outputs.keys())
+    model = protos.copied(side.model.proto)
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in wanted)
+    values = side.runner.of(StoredModel(model, side.model.weights)).run(feeds)
+    floats = (name for name, value in values[0].items() if tensors.is_float(value))
+    rounded = {name for name in floats if not tensors.looks_exact(values[0][name])}
+    return [index for index, node in found.items() if rounded.intersection(node.input)], values
 
-    sizes = {name: float(np.abs(expected[name]).max()) or 1 for name in names}
-    old, new = (
-        np.concatenate(
-            [rows(side[name])[..., : limits.MANY_NUMBERS] / sizes[name] for name in names], -1
-        )
-        for side in (expected, actual)
-    )
-    order = np.empty(old.shape[:2], np.intp)
-    for batch in range(len(old)):
-        taken = np.zeros(lead[-1])
-        for index, row in enumerate(old[batch]):
-            order[batch, index] = (np.abs(new[batch] - row).max(-1) + taken).argmin()
-            taken[order[batch, index]] = np.inf
-    return {
-        name: np.take_along_axis(rows(actual[name]), order[..., None], 1).reshape(
-            actual[name].shape
-        )
-        for name in names
-    }
+
+def _recipes(flow: Dataflow, indices: list[int]) -> list[Hashable]:
+    known = Signatures(flow)
+    return [(known.nodes[i], *map(known.constants.get, flow.nodes[i].input)) for i in indices]
+
+
+def _opened(side: Side, originals: dict[int, onnx.NodeProto], like: Feeds) -> ModelRunner:
+    """The new inputs and outputs are named after the reference's tensors."""
+    model = protos.copied(side.model.proto)
+    graph = model.graph
+    del graph.node[:]
+    for index, node in enumerate(side.nodes):
+        if (original := originals.get(index)) is None:
+            graph.node.append(node)
+            continue
+        for own, name in zip(node.input, original.input):
+            if own in side.dynamic:
+                graph.output.add(name=f"{name}, before {original.op_type} {original.output[0]}")
+                graph.node.add(op_type="Identity", input=[own], output=[graph.output[-1].name])
+        for own, name in zip(node.output, filter(None, original.output)):
+            graph.input.append(declared_like(name + _GIVEN, like[name + _GIVEN]))
+            graph.node.add(op_type="Identity", input=[name + _GIVEN], output=[own])
+    return side.runner.of(StoredModel(model, side.model.weights))

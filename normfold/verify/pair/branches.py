@@ -9,7 +9,6 @@ from normfold.io.stored_model import StoredModel
 from normfold.ops import table
 from normfold.ops.record import Trait
 from normfold.options import Feeds
-from normfold.runners.model import ModelRunner
 from normfold.verify.pair.side import Side
 
 Choices = tuple[bool, ...]
@@ -26,9 +25,9 @@ def has_weights(node: onnx.NodeProto) -> bool:
     return any(Trait.LINEAR in table.of(inner) for inner in protos.walk([node]))
 
 
-def taken(runner: ModelRunner, feeds: Feeds) -> Choices:
-    side, names = Side(runner, feeds), [node.input[0] for node in with_layers(runner.model)]
-    values = {n: runner.model.tensor(t).numpy() for n in names if (t := side.stored(n)) is not None}
+def taken(side: Side, feeds: Feeds) -> Choices:
+    names = [node.input[0] for node in with_layers(side.model)]
+    values = {n: side.model.tensor(t).numpy() for n in names if (t := side.stored(n)) is not None}
     values.update(side.traced(set(names), feeds))
     return tuple(bool(values[name].item()) for name in names)
 
@@ -47,18 +46,16 @@ def inlined(stored: StoredModel, choices: Sequence[bool]) -> StoredModel:
         side = "then_branch" if choice else "else_branch"
         body = next(attribute.g for attribute in node.attribute if attribute.name == side)
         # Two Ifs may use one name inside.
-        made = [
-            *(t.name for t in body.initializer),
-            *(n for item in body.node for n in item.output),
-        ]
-        used = {name for item in graph.node for name in item.output} | set(node.output)
-        used |= {tensor.name for tensor in graph.initializer}
-        names = {name: f"{node.output[0]}/{name}" for name in made if name and name in used}
+        clashing = _defined(body) & _defined(graph).union(node.output)
+        names = {name: f"{node.output[0]}/{name}" for name in clashing}
         protos.rename(body, names)
         graph.initializer.extend(body.initializer)
         graph.node.extend(body.node)
-        for info, name in zip(body.output, node.output):
-            graph.node.append(
-                onnx.helper.make_node("Identity", [names.get(info.name, info.name)], [name])
-            )
+        for inner, name in zip((info.name for info in body.output), node.output):
+            graph.node.add(op_type="Identity", input=[names.get(inner, inner)], output=[name])
     return StoredModel(model, stored.weights)
+
+
+def _defined(graph: onnx.GraphProto) -> set[str]:
+    made = {name for node in graph.node for name in node.output if name}
+    return made.union(tensor.name for tensor in graph.initializer)

@@ -12,14 +12,18 @@ import onnx
 
 from normfold.errors import RunError
 from normfold.graph.dataflow import Dataflow
+from normfold.io import protos
 from normfold.io.tensors import Array
 from normfold.ops import table
 from normfold.ops.record import Trait
 from normfold.options import Feeds
 from normfold.runners import stepwise
 from normfold.runners.model import ModelRunner
+from normfold.runners.runner import Runner
 from normfold.verify.measure import formats
-from normfold.verify.measure.formats import Format
+from normfold.verify.measure.formats import Format, Precision
+
+_SELECTIONS = ("NonMaxSuppression", "TopK")
 
 
 class Side(Dataflow):
@@ -33,6 +37,18 @@ class Side(Dataflow):
     def formats(self) -> list[set[Format]]:
         """For each node, those that are coarser than float32."""
         return [formats.of_node(node, self) for node in self.nodes]
+
+    @cached_property
+    def precisions(self) -> dict[str, Precision]:
+        return formats.by_output(self)
+
+    @cached_property
+    def lists(self) -> set[str]:
+        """The tensors whose rows a selection picked, less a TopK's own, whose order counts."""
+        picking = [n for n in self.nodes if any(i.op_type in _SELECTIONS for i in protos.walk([n]))]
+        ranked = (name for node in picking if node.op_type == "TopK" for name in node.output)
+        kept = self.reached(ranked, lambda node, _: Trait.LAYOUT | Trait.CAST in table.of(node))
+        return set(self.reached(name for node in picking for name in node.output)).difference(kept)
 
     def coarse_outputs(self) -> set[str]:
         """Those with such a format anywhere behind them, in a weight too."""
@@ -74,6 +90,31 @@ class Side(Dataflow):
         indices, starts = self.behind(names, known)
         feeds = {name: get(name) for name in sorted(starts)}
         return self.runner.of(self.piece(indices, feeds, names)).run_piece([feeds])[0]
+
+
+@dataclass
+class Models:
+    """The two that are compared. The `coarse` outputs must only not be broken: layers decide."""
+
+    reference: Runner
+    candidate: ModelRunner
+    fed: Collection[str]
+    coarse: Collection[str] = ()
+    is_exact: bool = False  # The reference, on purpose. The candidate's rounding then sets limits.
+
+    @cached_property
+    def new(self) -> Side:
+        return Side(self.candidate, self.fed)
+
+    @cached_property
+    def old(self) -> Side:
+        """The candidate's graph stands in for a reference that has none."""
+        model = self.candidate.beside(self.reference)
+        return Side(model, self.fed) if model else self.new
+
+    @property
+    def has_graph(self) -> bool:
+        return self.reference.graph() is not None
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,11 @@ from normfold.graph.signatures import Signatures
 from normfold.io import tensors
 from normfold.ops import table
 from normfold.ops.record import Trait
-from normfold.options import Feeds
 from normfold.runners.model import ModelRunner
-from normfold.verify.measure import formats
-from normfold.verify.measure.decisions import is_discrete
+from normfold.verify.measure import excuses, formats
 from normfold.verify.measure.formats import Format
+from normfold.verify.measure.padding import Padding
+from normfold.verify.measure.ties import is_discrete
 from normfold.verify.pair.activations import Activations
 from normfold.verify.pair.side import Side, Stretch
 
@@ -24,7 +24,8 @@ from normfold.verify.pair.side import Side, Stretch
 class Sides:
     """If they are `lossy`, a tensor may stand for one in another number format."""
 
-    def __init__(self, runners: Iterable[ModelRunner], feeds: Feeds, *, lossy: bool) -> None:
+    def __init__(self, runners: Iterable[ModelRunner], padding: Padding, *, lossy: bool) -> None:
+        self.padding, feeds = padding, padding.feeds
         self.old, self.new = old, new = [
             Side(own.of(codes.with_real_values(own.model)) if lossy else own, feeds)
             for own in runners
@@ -56,6 +57,10 @@ class Sides:
         dtype = ir.DataType(half)
         most = float(tensors.limits(dtype).max)  # So that an overflow counts only where it arises.
         return np.asarray(np.clip(value.astype(np.float32), -most, most)).astype(dtype.numpy())
+
+    def in_order(self, name: str, expected: Any, actual: Any) -> Any:
+        """A tensor of the candidate, with any rows that a selection picked ordered as expected."""
+        return excuses.in_order({name: expected}, {name: actual}, self.new.lists)[name]
 
     def is_same_constant(self, own: str, other: str) -> bool:
         return self._after.constants.get(own, own) == self._before.constants.get(other, other)
