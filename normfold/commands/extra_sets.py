@@ -12,7 +12,7 @@ from normfold.inputs.samples import Samples
 from normfold.io import tensors
 from normfold.options import Feeds
 from normfold.runners.model import ModelRunner
-from normfold.verify.inputs import extreme_sizes
+from normfold.verify.inputs import unusual
 
 _FAINT = 1e-3  # A variance of 1e-6, so that any usual ε is a large part of the divisor.
 _LOUD = (100, 10)  # Far past caps such as ReLU6's; the second for models that overflow.
@@ -26,7 +26,7 @@ def accepted(runner: ModelRunner, usual: Samples) -> Iterator[tuple[str, Feeds]]
     for kind, scales in (("faint", [_FAINT]), ("loud", _LOUD)):
         choices = [feeds for scale in scales for feeds in generator.scaled(scale)]
         cases = Samples([], usual.placement, [choices], usual.budget)
-        for sample in extreme_sizes.accepted(runner, cases):
+        for sample in unusual.extreme_sizes(runner, cases):
             yield kind, sample.feeds
     if longest := _longest(runner, generator):
         yield "long", longest

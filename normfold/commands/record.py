@@ -25,7 +25,7 @@ from normfold.runners.model import ModelRunner
 from normfold.runners.recorded import Extra, Limits
 from normfold.runners.runtime import Placement, Runtime
 from normfold.verify import gate
-from normfold.verify.inputs import extreme_sizes
+from normfold.verify.inputs import unusual
 from normfold.verify.measure.outputs import OutputCheck
 from normfold.verify.pair.side import Models
 
@@ -73,7 +73,7 @@ def _recording(side: Prepared, runtime: Runtime, report: Report) -> Recording | 
     runner = ModelRunner(runtime, runtime.settings.providers[0], side.model)
     try:
         found = gather(runner, side.implied)
-        feeds = [*found.feeds, *(sample.feeds for sample in extreme_sizes.accepted(runner, found))]
+        feeds = [*found.feeds, *(sample.feeds for sample in unusual.extreme_sizes(runner, found))]
         limits = _limits(runner, feeds, found.placement)
         extras = {}
         for kind, more in extra_sets.accepted(runner, found):

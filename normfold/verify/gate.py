@@ -16,7 +16,7 @@ from normfold.runners.prepare import is_random
 from normfold.runners.runner import Runner
 from normfold.runners.runtime import Placement
 from normfold.verify import explain
-from normfold.verify.inputs import extreme_sizes, witnesses
+from normfold.verify.inputs import unusual, witnesses
 from normfold.verify.measure import demands, metrics, second_opinions
 from normfold.verify.measure.demands import Demand
 from normfold.verify.measure.layers import LayerCheck
@@ -97,7 +97,7 @@ class _Gate:
                 self._add_layers(outcome, implied)
         if not outcome.has(Verdict.DIFFER):
             # Many models mean nothing at such sizes, so only what is clearly wrong counts.
-            outcome.add(self._failures(extreme_sizes.accepted(models.reference, self._samples)))
+            outcome.add(self._failures(unusual.extreme_sizes(models.reference, self._samples)))
         if rigour.lossy or (rigour.layers and outcome.has(Verdict.DIFFER) and self._is_converted):
             demands.judge(outcome, models, figures, rigour.demands)
         return outcome

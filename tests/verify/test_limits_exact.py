@@ -6,7 +6,7 @@ from onnx.numpy_helper import from_array
 import normfold
 from normfold.graph.dataflow import Dataflow
 from normfold.io.stored_model import StoredModel
-from normfold.verify.inputs import probes, thresholds, witnesses
+from normfold.verify.inputs import probes, thresholds
 from normfold.verify.measure import metrics, tables
 from tests.helpers import graph, noise
 from tests.verify.limit_pairs import either_side
@@ -106,7 +106,7 @@ def has_own_probe(root):
     """Whether a norm whose ε is the square of this gets one probe more than the usual three."""
     norm = model(f"y = LayerNormalization<epsilon={root**2:e}>(x, w)", w=noise(16))
     piece = StoredModel(norm)
-    return {3: False, 4: True}[len(probes.probes({"x": X}, ["x"], (piece, piece), seed=0))]
+    return {3: False, 4: True}[len(probes.Probes({"x": X}, ["x"], seed=0).noise((piece, piece)))]
 
 
 @either_side("FAINT", {0.02: False, 0.045: True})
@@ -172,4 +172,4 @@ def test_small_table_is_compared_in_every_row_only_if_those_are_wide(value, want
 @either_side("BOXES", {100: 1024, 200: 1600})
 def test_suppression_is_tried_on_enough_boxes(value, wanted):
     threshold = thresholds.Threshold(True, "NonMaxSuppression", "kept", "boxes", value, (1,))
-    assert witnesses._limit(threshold) == wanted
+    assert threshold.goal == wanted

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
 
@@ -17,6 +17,7 @@ from normfold.ops.record import Trait
 from normfold.options import Feeds
 from normfold.verify import limits
 from normfold.verify.inputs import probes, thresholds
+from normfold.verify.inputs.probes import Probes
 from normfold.verify.inputs.thresholds import Threshold
 from normfold.verify.measure.formats import Format
 from normfold.verify.pair.side import Segment, Stretch
@@ -62,30 +63,35 @@ class LayerInputs:
         floats = (name for name in varying if tensors.is_float(self.real[name]))
         return [name for name in floats if not _is_mask(self.real[name], has_fill)]
 
-    def probes(self, pieces: tuple[StoredModel, StoredModel]) -> list[Feeds]:
+    def probes(self, pieces: Iterable[StoredModel]) -> list[Feeds]:
         """For a layer that must be exact. The first is plain noise."""
-        real, signals, seed = self.real, self._signals, self._sides.settings.seed
-        found = [*probes.probes(real, signals, pieces, seed), *self._at_thresholds()]
-        if signals and self._is_preprocessing():
+        found = self._probes.noise(pieces) + self._probes.aimed(t.limit for t in self._on_values)
+        if self._is_preprocessing():
             old, new = ({t.limit for t in self._on_values if t.is_old == o} for o in (True, False))
-            found += probes.as_given(real, signals, old & new, seed)
-        if signals and _tie_breakers(self._stretches[0]) != _tie_breakers(self._stretches[1]):
-            found.append(probes.tied(real, signals, seed))
+            found += self._probes.picked(probes.PIXELS)
+            if exact := sorted(old & new):  # An input may hold these very numbers.
+                found += self._probes.picked(np.array([*exact, exact[0] - 1, exact[-1] + 1]))
+        if _tie_breakers(self._segment.old) != _tie_breakers(self._segment.new):
+            found += self._probes.picked(probes.TIES)
         return list(map(self._bounded, found))
+
+    @cached_property
+    def _probes(self) -> Probes:
+        return Probes(self.real, self._signals, self._sides.settings.seed)
 
     def at_other_constants(self) -> list[tuple[str, str, Feeds]]:
         """For a lossy layer, each with the cause and the figures of what it would show."""
-        found = [("other limits", self._thresholds[0].describe(), f) for f in self._at_thresholds()]
+        aimed = self._probes.aimed(item.limit for item in self._on_values)
+        found = [("other limits", self._thresholds[0].describe(), feeds) for feeds in aimed]
         old, new = (max(epsilons.among(s.side, s.indices), default=0) for s in self._stretches)
         least_half = float(np.finfo(np.float16).smallest_subnormal)
         is_rounded = math.isclose(old, new, rel_tol=Format.BFLOAT16.step, abs_tol=least_half)
         scales = [0.0] if old and not new else []
         if not is_rounded and (larger := max(old, new)) > limits.RAISED_EPSILON:
             scales += [math.sqrt(larger), larger]
-        if scales and self._signals:
-            faint = probes.at_scales(self.real, self._signals, scales, self._sides.settings.seed)
+        if scales:
             how = f"it is {new:.3g} and should be {old:.3g}, which shows on faint inputs"
-            found += [("wrong ε", how, feeds) for feeds in faint]
+            found += [("wrong ε", how, feeds) for feeds in self._probes.at_scales(scales)]
         return [(cause, how, self._as_held(self._bounded(feeds))) for cause, how, feeds in found]
 
     def with_other_branches(self, samples: list[Feeds]) -> list[Feeds]:
@@ -97,14 +103,9 @@ class LayerInputs:
 
     def described(self, feeds: Feeds) -> str:
         """What was made up of these, for a message."""
-        made = [
-            name for name, value in feeds.items() if value is not self.real[name] and value.size
-        ]
-        spans = (
-            f"'{n}' from {float(feeds[n].min()):.3g} to {float(feeds[n].max()):.3g}" for n in made
-        )
-        shown = " and ".join([*spans][:2])
-        return shown and f"with {shown}"
+        made = ((n, v) for n, v in feeds.items() if v is not self.real[n] and v.size)
+        spans = [f"'{name}' from {float(v.min()):.3g} to {float(v.max()):.3g}" for name, v in made]
+        return f"with {' and '.join(spans[:2])}" if spans else ""
 
     def unprobed(self, *, is_probed: bool, is_fixed: bool) -> Iterator[Threshold]:
         """The thresholds that may hide a difference here, and that no probe was aimed at."""
@@ -129,10 +130,6 @@ class LayerInputs:
                 found = thresholds.among(self._old, self._old.behind([name], ())[0], is_old=True)
                 gates = (item for item in found if item.op_type in nodes.COMPARISONS)
                 yield from (replace(item, other=item.limit) for item in gates)
-
-    def _at_thresholds(self) -> list[Feeds]:
-        ends = [item.limit for item in self._on_values]
-        return probes.aimed(self.real, self._signals, ends, self._sides.settings.seed)
 
     def _bounded(self, feeds: Feeds) -> Feeds:
         """Within what a model may rely on: a --range, the bounds of an op, a quantizer's range."""

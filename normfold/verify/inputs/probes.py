@@ -2,7 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx
@@ -17,81 +19,71 @@ from normfold.options import Feeds
 from normfold.verify import limits
 
 WHITE = 255.0  # The largest pixel, at which the rounding of a flat image shows most.
-_PIXELS = 1023.0  # The largest pixel of ten bits.
+PIXELS = np.linspace(0, 1023, 4096)  # Of up to ten bits, which inputs hold and activations do not.
+TIES = np.arange(-3, 4) / 2  # So that maxima repeat and numbers lie between two levels.
 POOL = 4096  # Values that stand for a tensor, and the most samples of one piece.
 _MAX_AIMS = 6  # Thresholds or ε of one piece that get probes of their own.
 
 
-def probes(
-    like: Feeds, varied: Collection[str], pieces: tuple[StoredModel, StoredModel], seed: int
-) -> list[Feeds]:
-    """Noise in place of some inputs: loud, faint, and near √ε, where a wrong ε shows."""
-    if not varied:
-        return []
-    scales = [1.0, limits.FAINT, limits.FAINTEST]
-    is_half = any(like[name].dtype == np.float16 for name in varied)
-    # Fainter noise is mostly subnormal in float16, and in float32 its squares are.
-    least_root = math.sqrt(np.finfo(np.float32).smallest_normal)
-    faintest = SMALLEST_HALF * limits.CLEARLY_MORE if is_half else least_root * limits.FAR_MORE**2
-    flows = [Dataflow(piece, like) for piece in pieces]
-    found = {number for flow in flows for number in epsilons.within(flow)}
-    for root in map(math.sqrt, sorted(found)[:_MAX_AIMS]):
-        is_new = all(max(root / scale, scale / root) > limits.CLEARLY_MORE for scale in scales)
-        if is_new and root > faintest:
-            scales.append(root)
-    if any(node.op_type in ("Clip", "Min") for flow in flows for node in flow.nodes):
-        scales.append(limits.LOUD)
-    return at_scales(like, varied, scales, seed)
+@dataclass
+class Probes:
+    """Makes inputs `like` these, with other numbers in those that are `varied`."""
 
+    like: Feeds
+    varied: Collection[str]
+    seed: int
 
-def at_scales(like: Feeds, varied: Collection[str], scales: list[float], seed: int) -> list[Feeds]:
-    rng = np.random.default_rng(seed)
-    noise = {name: rng.standard_normal(like[name].shape, np.float32) for name in varied}
-    for name in varied:
-        if like[name].any() and like[name].min() >= 0:  # A rewrite may rely on that.
-            noise[name] = np.abs(noise[name])
-    return [
-        like | {name: np.asarray(noise[name] * scale, like[name].dtype) for name in varied}
-        for scale in scales
-    ]
+    def noise(self, pieces: Iterable[StoredModel]) -> list[Feeds]:
+        """Loud, faint, and near √ε, where a wrong ε shows."""
+        scales = [1.0, limits.FAINT, limits.FAINTEST]
+        is_half = any(self.like[name].dtype == np.float16 for name in self.varied)
+        # Fainter noise is mostly subnormal in float16, and in float32 its squares are.
+        faintest = math.sqrt(np.finfo(np.float32).smallest_normal) * limits.FAR_MORE**2
+        faintest = SMALLEST_HALF * limits.CLEARLY_MORE if is_half else faintest
+        flows = [Dataflow(piece, self.like) for piece in pieces]
+        found = {number for flow in flows for number in epsilons.within(flow)}
+        for root in map(math.sqrt, sorted(found)[:_MAX_AIMS]):
+            is_new = all(max(root / scale, scale / root) > limits.CLEARLY_MORE for scale in scales)
+            if is_new and root > faintest:
+                scales.append(root)
+        if any(node.op_type in ("Clip", "Min") for flow in flows for node in flow.nodes):
+            scales.append(limits.LOUD)
+        return self.at_scales(scales)
 
+    def at_scales(self, scales: list[float]) -> list[Feeds]:
+        rng, like = np.random.default_rng(self.seed), self.like
+        noise = {name: rng.standard_normal(like[name].shape, np.float32) for name in self.varied}
+        for name in self.varied:
+            if like[name].any() and like[name].min() >= 0:  # A rewrite may rely on that.
+                noise[name] = np.abs(noise[name])
+        return self._each(scales, lambda name, scale: noise[name] * scale)
 
-def tied(like: Feeds, varied: Collection[str], seed: int) -> Feeds:
-    """A few halves, so that maxima repeat and numbers lie between two levels."""
-    rng = np.random.default_rng(seed)
-    halves = {name: rng.integers(-3, 4, like[name].shape) / 2 for name in varied}
-    return like | {name: np.asarray(halves[name], like[name].dtype) for name in varied}
+    def aimed(self, numbers: Iterable[float]) -> list[Feeds]:
+        """Values around each threshold and between each two, and noise that reaches past them."""
+        rng = np.random.default_rng(self.seed)
+        # The faint probes reach a smaller one.
+        ends = sorted({end for end in numbers if not 0 < abs(end) < limits.FAINTEST})[-_MAX_AIMS:]
+        centres = [((a + b) / 2, (b - a) / 2) for a, b in itertools.pairwise(ends)]
+        centres += [(end, abs(end) / 2) for end in ends if end]
 
+        def drawn(name: str, around: tuple[float, float]) -> Any:
+            (centre, width), like = around, self.like[name]
+            values = centre + width * rng.standard_normal(like.shape, np.float32)
+            return np.clip(values, float(np.finfo(like.dtype).min), float(np.finfo(like.dtype).max))
 
-def aimed(like: Feeds, varied: Collection[str], numbers: Iterable[float], seed: int) -> list[Feeds]:
-    """Values around each threshold and between each two, and noise that reaches past them."""
-    rng = np.random.default_rng(seed)
-    # The faint probes reach a smaller one.
-    ends = sorted({end for end in numbers if not 0 < abs(end) < limits.FAINTEST})[-_MAX_AIMS:]
-    centres = [((a + b) / 2, (b - a) / 2) for a, b in itertools.pairwise(ends)]
-    centres += [(end, abs(end) / 2) for end in ends if end]
+        return self._each(centres, drawn)
 
-    def drawn(array: Array, centre: float, width: float) -> Array:
-        values = centre + width * rng.standard_normal(array.shape, np.float32)
-        most = float(np.finfo(array.dtype).max)
-        return np.asarray(np.clip(values, -most, most), array.dtype)
+    def picked(self, *pools: Array) -> list[Feeds]:
+        """One with the numbers of each pool."""
+        rng = np.random.default_rng(self.seed)
+        return self._each(pools, lambda name, pool: rng.choice(pool, self.like[name].shape))
 
-    return [
-        like | {name: drawn(like[name], *centre) for name in varied} for centre in centres if varied
-    ]
-
-
-def as_given(
-    like: Feeds, varied: Collection[str], numbers: Iterable[float], seed: int
-) -> list[Feeds]:
-    """What a model's inputs hold and activations do not: pixels, and these very numbers."""
-    rng, exact = np.random.default_rng(seed), sorted(numbers)
-    pools = [rng.uniform(0, _PIXELS, POOL)]
-    pools += [np.array([*exact, exact[0] - 1, exact[-1] + 1])] if exact else []
-    return [
-        like | {name: np.asarray(rng.choice(pool, like[name].shape), np.float32) for name in varied}
-        for pool in pools
-    ]
+    def _each(self, choices: Iterable[Any], draw: Callable[[str, Any], Any]) -> list[Feeds]:
+        return [
+            self.like | {n: np.asarray(draw(n, choice), self.like[n].dtype) for n in self.varied}
+            for choice in choices
+            if self.varied
+        ]
 
 
 def source(name: str, flow: Dataflow) -> onnx.NodeProto:

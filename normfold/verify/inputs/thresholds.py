@@ -49,6 +49,13 @@ class Threshold:
     def is_on_size(self) -> bool:
         return bool(self.axes)
 
+    @property
+    def goal(self) -> float:
+        """What an input must take the operand, or its size, past."""
+        if self.op_type == "NonMaxSuppression" and self.is_on_size:
+            return max(limits.SMALL_COUNT * self.limit, limits.BOXES)
+        return abs(self.limit) if self.is_on_size else self.limit
+
     def describe(self) -> str:
         own, other = ("reference", "candidate") if self.is_old else ("candidate", "reference")
         if self.other == self.limit:

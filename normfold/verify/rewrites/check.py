@@ -26,6 +26,7 @@ from normfold.targets import catalog
 from normfold.targets.target import Target
 from normfold.verify import limits
 from normfold.verify.inputs import probes
+from normfold.verify.inputs.probes import Probes
 from normfold.verify.measure import formats, metrics, pieces
 from normfold.verify.measure.metrics import Gap
 from normfold.verify.measure.pieces import Extreme, Trial
@@ -125,7 +126,7 @@ class RewriteCheck:
             floats = [name for name, array in blank.items() if tensors.is_float(array)]
             for first, *others in probes.integer_choices(blank, old.model, seed):
                 like = blank | first
-                samples = probes.probes(like, floats, (old.model, new.model), seed) or [like]
+                samples = Probes(like, floats, seed).noise((old.model, new.model)) or [like]
                 samples += [samples[0] | integers for integers in others]
                 hard = list(self._extremes(cut, samples[0], floats, limit))
                 yield Trial(old, new, samples, samples, limit, hard=hard)
