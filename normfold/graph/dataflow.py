@@ -114,12 +114,15 @@ class Dataflow:
         fed = (read & self.dynamic).union(info.name for info in body.input)
         return Dataflow(StoredModel(model, self.model.weights), fed)
 
-    def behind(self, outputs: Iterable[str], stops: Container[str]) -> tuple[list[int], set[str]]:
+    def behind(
+        self, outputs: Iterable[str], stops: Container[str], through: Container[str] = ()
+    ) -> tuple[list[int], set[str]]:
         """The nodes that compute the outputs, and the stops or inputs from which they start."""
         ends = set(outputs)
 
         def producer(name: str) -> int | None:
-            return None if name in stops and name not in ends else self.position.get(name)
+            is_stop = name in stops and name not in ends and name not in through
+            return None if is_stop else self.position.get(name)
 
         indices, sources = extract.behind(sorted(ends), producer, self.reads.__getitem__)
         made = {name for index in indices for name in self.nodes[index].output}

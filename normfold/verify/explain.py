@@ -1,9 +1,10 @@
 """Say what a verdict rests on, and each thing once."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
+from normfold.ops.record import Trait
 from normfold.records import Fidelity, Verdict
 from normfold.verify import limits
 from normfold.verify.measure import metrics, noise
@@ -17,24 +18,25 @@ def of_layers(found: list[Finding]) -> Outcome:
     """Each exact layer; of the lossy ones those that fail, or else the closest to its limit."""
     lossy = [(item, item.loss) for item in found if item.loss and item.loss.snr < noise.MOST_DB]
     shown = [item.comparison for item in found if not item.loss or not item.agrees]
-    if all(item.agrees for item, _ in lossy):
-        ranked = sorted(lossy, key=lambda pair: pair[1].snr - pair[1].limit)
-        shown += [item.comparison for item, loss in ranked if not loss.cause][:1]
-    kinds: dict[str, list[float]] = defaultdict(list)
-    for item, loss in lossy:
-        kinds[f"{item.kind} in {loss.format}"] += [] if loss.cause else [item.error**2]
+    plain = [(item, loss) for item, loss in lossy if not loss.cause]
+    if plain and all(item.agrees for item, _ in lossy):
+        shown.append(min(plain, key=lambda pair: pair[1].snr - pair[1].limit)[0].comparison)
     feeds = next((item.feeds for item in found if item.feeds), None)
-    return Outcome(shown, feeds=feeds, losses=[loss for _, loss in lossy], spread=_spread(kinds))
+    spread = _spread(item for item, _ in plain)
+    return Outcome(shown, feeds=feeds, losses=[loss for _, loss in lossy], spread=spread)
 
 
-def _spread(kinds: dict[str, list[float]]) -> str:
-    totals = Counter({kind: sum(shares) for kind, shares in kinds.items() if shares})
-    whole = sum(totals.values())
-    parts = (
-        f"{own / whole:.0%} in {len(kinds[kind])} × {kind}"
-        for kind, own in totals.most_common(_KINDS_SHOWN)
-    )
-    return ", ".join(parts)
+def _spread(found: Iterable[Finding]) -> str:
+    """The share of the noise that each kind of layer has, by its main op and its format."""
+    kinds: dict[str, list[float]] = defaultdict(list)
+    for item in found:
+        old = item.segment.old
+        main = old.having(Trait.LINEAR | Trait.NORM | Trait.ATTENTION) or old.nodes
+        op_type = main[-1].op_type if main else "rounding"
+        kinds[f"{op_type} in {item.segment.format.label}"].append(item.error**2)
+    whole = sum(map(sum, kinds.values()))
+    largest = sorted(kinds.items(), key=lambda kind: -sum(kind[1]))[:_KINDS_SHOWN]
+    return ", ".join(f"{sum(own) / whole:.0%} in {len(own)} × {kind}" for kind, own in largest)
 
 
 def blame_made_up_inputs(outcome: Outcome) -> None:

@@ -153,11 +153,10 @@ class LayerInputs:
 
     def _is_preprocessing(self) -> bool:
         """Whether it begins by only shifting, scaling and cutting the model's float32 inputs."""
-        read = self._old.varying.intersection(self._first.old.starts, self._signals)
-        is_first = all(n in self._old.inputs and self.real[n].dtype == np.float32 for n in read)
+        read = set(self._first.old.starts).intersection(self._signals)
         kinds = {node.op_type for node in self._first.old.nodes + self._first.new.nodes}
         is_all_float32 = all(self.real[name].dtype == np.float32 for name in self._signals)
-        return bool(read) and is_first and is_all_float32 and kinds <= _PLAIN
+        return bool(read) and read <= self._old.inputs and is_all_float32 and kinds <= _PLAIN
 
 
 def _has_fill(own: Stretch) -> bool:

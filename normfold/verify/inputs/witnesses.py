@@ -28,7 +28,7 @@ from normfold.verify.inputs import unusual
 from normfold.verify.inputs.thresholds import Threshold
 from normfold.verify.measure import metrics, padding
 from normfold.verify.outcome import Outcome
-from normfold.verify.pair.side import Models, Stretch
+from normfold.verify.pair.side import Models
 
 _LOW, _HIGH = range(2)  # The ends of a span.
 _FIRST_LONG = 256  # From here lengths double, so that the reference's own limit is met cheaply.
@@ -99,7 +99,7 @@ class _Aim:
     def __init__(self, search: Search, threshold: Threshold) -> None:
         self._search, self._threshold, self._feeds = search, threshold, search.samples.feeds[0]
         self._side = side = search.models.old if threshold.is_old else search.models.new
-        behind = Stretch.behind(side, threshold.operand, ())
+        behind = side.stretch(threshold.operand, ())
         is_signal = threshold.operand in side.varying and not threshold.is_on_size
         # Behind weights, nothing says which input would take it there.
         self._is_deep = is_signal and bool(behind.having(Trait.LINEAR))

@@ -29,6 +29,7 @@ from normfold.verify.pair.walk import Walk
 class Finding:
     """About one segment. `layer` is what a lossy one loses, and `feeds` show a failure."""
 
+    segment: Segment
     comparison: Comparison
     layer: Layer | None = None
     loss: Loss | None = None
@@ -50,13 +51,6 @@ class Finding:
     def cause(self) -> str:
         return self.layer.cause if self.layer else ""
 
-    @property
-    def kind(self) -> str:
-        """The main op of a lossy layer."""
-        if self.layer is None or not (old := self.layer.segment.old).indices:
-            return "rounding"
-        return (old.having(Trait.LINEAR | Trait.NORM | Trait.ATTENTION) or old.nodes)[-1].op_type
-
 
 class Alone:
     """A layer gets the limit of its own number formats, whatever those of the others are."""
@@ -73,7 +67,7 @@ class Alone:
         old, new, is_fixed = segment.old, segment.new, segment.has_fixed_range
         lookups = tables.lookups(old.side, old.indices), tables.lookups(new.side, new.indices)
         if all(lookups) and (changed := self._changed_rows(*lookups, segment.is_lossy)):
-            return Finding(metrics.judge(_subject(segment), *changed))
+            return Finding(segment, metrics.judge(_subject(segment), *changed))
         # A fixed range takes no other values, and each reader of a scaled stream holds all of it.
         takes_probes = not segment.is_lossy or not (is_fixed or new.starts[limits.SMALL_COUNT :])
         inputs = LayerInputs(self._sides, segment, within or segment)
@@ -114,7 +108,7 @@ class Alone:
         result, feeds = pieces.compare(map(trial, choices), _subject(segment))
         if result.verdict is Verdict.DIFFER:
             result.detail = metrics.joined(result.detail, inputs.described(feeds))
-        return Finding(result, feeds={} if result.verdict is Verdict.AGREE else feeds)
+        return Finding(segment, result, feeds={} if result.verdict is Verdict.AGREE else feeds)
 
     def _on_aimed_probes(self, layer: Layer, inputs: LayerInputs) -> Layer:
         """In float32, as a format's rounding on inputs that were made up says nothing."""
@@ -143,7 +137,8 @@ def of_layer(layer: Layer) -> Finding:
     name, label = layer.segment.old.end, layer.segment.format.label
     loss = Loss(name, side.provider, label, layer.snr, layer.limit, verdict, layer.cause)
     detail = metrics.joined(loss.describe(), *facts)
-    return Finding(Comparison("loss", name, side.provider, verdict, detail=detail), layer, loss)
+    found = Comparison("loss", name, side.provider, verdict, detail=detail)
+    return Finding(layer.segment, found, layer, loss)
 
 
 def _subject(segment: Segment) -> Comparison:

@@ -11,16 +11,6 @@ from normfold.verify.pair.side import Segment, Stretch
 from normfold.verify.pair.sides import Sides
 
 
-class _Without:
-    """Paired tensors, less those that a segment has had to run through."""
-
-    def __init__(self, names: Container[str], opened: Container[str]) -> None:
-        self._names, self._opened = names, opened
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._names and name not in self._opened
-
-
 class Cuts:
     """The paired tensors, from the candidate's names to the reference's."""
 
@@ -45,12 +35,12 @@ class Cuts:
         self, end: str, old_end: str, through: Container[str] = (), old_through: Container[str] = ()
     ) -> Segment:
         """From the nearest cuts. The reference has no nodes in it if it ends at one of them."""
-        new = Stretch.behind(self._new, end, _Without(self.partner, through))
+        new = self._new.stretch(end, self.partner, through)
         partners = tuple(self.partner[name] for name in new.starts)
         if old_end in partners:
             old = Stretch(self._old, old_end, (), (old_end,))
         else:
-            old = Stretch.behind(self._old, old_end, _Without(self._old_cuts, old_through))
+            old = self._old.stretch(old_end, self._old_cuts, old_through)
         return Segment(old, new, partners, self._sides.format(old, new))
 
     def differing(self) -> list[Segment]:

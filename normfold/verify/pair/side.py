@@ -91,6 +91,10 @@ class Side(Dataflow):
         feeds = {name: get(name) for name in sorted(starts)}
         return self.runner.of(self.piece(indices, feeds, names)).run_piece([feeds])[0]
 
+    def stretch(self, end: str, stops: Container[str], through: Container[str] = ()) -> "Stretch":
+        indices, starts = self.behind([end], stops, through)
+        return Stretch(self, end, tuple(indices), tuple(sorted(starts)))
+
 
 @dataclass
 class Models:
@@ -125,11 +129,6 @@ class Stretch:
     end: str
     indices: tuple[int, ...]
     starts: tuple[str, ...]
-
-    @classmethod
-    def behind(cls, side: Side, end: str, stops: Container[str]) -> "Stretch":
-        indices, starts = side.behind([end], stops)
-        return cls(side, end, tuple(indices), tuple(sorted(starts)))
 
     @property
     def nodes(self) -> list[onnx.NodeProto]:

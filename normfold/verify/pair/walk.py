@@ -23,7 +23,7 @@ from normfold.verify.measure.formats import Format
 from normfold.verify.measure.losses import Layer, Losses
 from normfold.verify.pair.activations import Likeness
 from normfold.verify.pair.segments import Cuts
-from normfold.verify.pair.side import Segment, Stretch
+from normfold.verify.pair.side import Segment
 from normfold.verify.pair.sides import Sides
 
 _SHORTLIST = 4  # Likely partners that are compared in full.
@@ -35,14 +35,17 @@ class Walk:
 
     def __init__(self, sides: Sides, losses: Losses, doubted: set[str], banned: set[str]) -> None:
         """A `doubted` tensor gets only a partner that it passes with, and a `banned` one none."""
-        self._sides, self._new, self._losses = sides, sides.new, losses
+        self._sides, self._losses = sides, losses
+        self._new = new = sides.new
         self._doubted, self._banned = doubted, banned
         self.cuts = Cuts(sides)
         self._own: Feeds = {}
         self._raw = codes.raw_tensors(sides.new)
         self._layers: dict[str, Layer] = {}
         self._others: dict[str, list[Layer]] = {}  # Partners that fit about as well.
-        for index, outputs in track(self._nodes(), "Pairing tensors", sides.settings.progress):
+        needed = [i for i in new.behind(new.outputs, ())[0] if new.dynamic & {*new.nodes[i].output}]
+        for index in track(needed, "Pairing tensors", sides.settings.progress):
+            outputs = [n for n in new.nodes[index].output if n in new.readers or n in new.outputs]
             if not self._step(index, outputs):
                 self._doubt_starts(index, outputs)
 
@@ -74,15 +77,6 @@ class Walk:
                 segment = self.cuts.between(name, self.cuts.partner[name])
                 if not self._losses.at_a_glance(segment, value).passes:
                     self.cuts.guessed.add(name)
-
-    def _nodes(self) -> list[tuple[int, list[str]]]:
-        """Those that the outputs need at run time, each with the results that are used."""
-        new = self._new
-        return [
-            (index, [n for n in new.nodes[index].output if n in new.readers or n in new.outputs])
-            for index in new.behind(new.outputs, ())[0]
-            if new.dynamic.intersection(new.nodes[index].output)
-        ]
 
     def _step(self, index: int, outputs: list[str]) -> bool:
         """Whether nothing failed."""
@@ -148,7 +142,7 @@ class Walk:
         sources = self._sources(name)
         like = truth.like(value, max(map(truth.position, sources), default=-1))
         awaits_bias = self._sides.is_lossy and _awaits_bias(name, self._new)
-        if awaits_bias and Stretch.behind(self._new, name, self.cuts.partner).having(Trait.LINEAR):
+        if awaits_bias and self._new.stretch(name, self.cuts.partner).having(Trait.LINEAR):
             # It would be taken for a whole layer whose bias is below its noise.
             like = like.among([_awaits_bias(other, old) for other in like.names])
         layers = map(against, self._shortlist(name, like))
@@ -177,12 +171,10 @@ class Walk:
         def unlike(other: str) -> tuple[bool, bool]:
             return other != name, old.maker(other).op_type != op_type
 
-        apart = np.maximum(like.noise, limits.FLOAT32_ERROR**2)
+        names, apart = like.names, np.maximum(like.noise, limits.FLOAT32_ERROR**2)
         close = np.flatnonzero(apart < limits.CLEARLY_MORE * apart.min(initial=np.inf))
-        ranked = sorted(
-            close, key=lambda at: (like.names[at] != name, apart[at], unlike(like.names[at]))
-        )
-        return sorted((like.names[at] for at in sorted(ranked[:_SHORTLIST])), key=unlike)
+        ranked = sorted(close, key=lambda at: (names[at] != name, apart[at], unlike(names[at])))
+        return sorted((names[at] for at in sorted(ranked[:_SHORTLIST])), key=unlike)
 
     def _sources(self, name: str) -> list[str]:
         """The partners of the tensors whose elements, not only sizes, this one is made from."""
