@@ -94,11 +94,6 @@ def coarsest(found: Iterable[Format]) -> Format:
     return min(found, key=lambda item: item.least_snr, default=Format.FLOAT32)
 
 
-def of_model(model: StoredModel) -> set[Format]:
-    flow = Dataflow(model, (info.name for info in model.proto.graph.input))
-    return {item for node in flow.nodes for item in of_node(node, flow)}
-
-
 def of_node(outer: onnx.NodeProto, flow: Dataflow) -> set[Format]:
     """Those coarser than float32, also in its bodies."""
     types = set[int]()

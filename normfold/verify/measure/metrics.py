@@ -41,7 +41,8 @@ def gap(reference: Any, candidate: Any, tolerance: tuple[float, float] | None = 
         return widest(*(gap(a, b, tolerance) for a, b in zip(reference or (), candidate or ())))
     a, b = np.asarray(reference), np.asarray(candidate)
     if (a.shape, a.dtype) != (b.shape, b.dtype):
-        return Gap(math.inf, problem=f"it is {_typed(b)}, and should be {_typed(a)}")
+        wanted, found = (f"{array.dtype}{list(array.shape)}" for array in (a, b))
+        return Gap(math.inf, problem=f"it is {found}, and should be {wanted}")
     if np.array_equal(a, b):
         return Gap()
     if a.dtype.kind not in "fiub":
@@ -49,15 +50,22 @@ def gap(reference: Any, candidate: Any, tolerance: tuple[float, float] | None = 
     return _numeric_gap(a, b, tolerance)
 
 
+def differences(x: Array, y: Array) -> tuple[Array, Array]:
+    """|x − y| and |x|. Both are 0 where the two hold the same infinity, or NaN."""
+    with np.errstate(all="ignore"):
+        apart, size = np.abs(x - y), np.abs(x)
+    if np.isfinite(apart.max()):
+        return apart, size
+    alike = (x == y) | (np.isnan(x) & np.isnan(y))
+    apart = np.where(alike, 0, np.nan_to_num(apart, nan=np.inf, posinf=np.inf))
+    return apart, np.where(np.isfinite(x), size, 0)
+
+
 def _numeric_gap(a: Array, b: Array, tolerance: tuple[float, float] | None) -> Gap:
     wide = np.float32 if a.dtype in (np.float16, np.float32) else np.float64
     x, y = np.atleast_1d(a.astype(wide, copy=False), b.astype(wide, copy=False))
+    apart, size = differences(x, y)
     with np.errstate(all="ignore"):
-        apart, size = np.abs(x - y), np.abs(x)
-        if not np.isfinite(apart.max()):
-            alike = (x == y) | (np.isnan(x) & np.isnan(y))
-            apart = np.where(alike, 0, np.nan_to_num(apart, nan=np.inf, posinf=np.inf))
-            size = np.where(np.isfinite(x), size, 0)
         if tolerance is not None:
             apart = np.where(apart > 0, apart / (tolerance[1] + tolerance[0] * size), 0)
         elif a.dtype.kind == "f":
@@ -112,10 +120,6 @@ def gain_error(reference: Array, candidate: Array, axis: int) -> tuple[int, floa
         certain = np.where(is_resolved, np.abs(gain) - limits.GAIN_SIGMAS * doubt, 0)
     channel = int(np.nan_to_num(certain).argmax())
     return channel, float(certain[channel])
-
-
-def _typed(array: Array) -> str:
-    return f"{array.dtype}{list(array.shape)}"
 
 
 def joined(*clauses: str) -> str:

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import onnx
@@ -15,9 +15,8 @@ from normfold.io.tensors import Array
 from normfold.ops import table as ops
 from normfold.ops.record import Trait
 from normfold.records import Worst
-from normfold.runners.model import ModelRunner
 from normfold.verify import limits
-from normfold.verify.measure import formats
+from normfold.verify.measure import formats, metrics
 from normfold.verify.measure.formats import Format
 from normfold.verify.measure.metrics import Gap
 from normfold.verify.pair.side import Side
@@ -32,13 +31,13 @@ _AT_ONCE = 1 << 20  # Elements.
 class Table:
     """`reader` gives rows by their numbers, unpacked and scaled as the model reads them."""
 
-    reader: ModelRunner
+    reader: Side
     dims: tuple[int, ...]
-    alike: int = 0  # The wide tables with as many rows, which a tool may have merged into one.
+    alike: int  # The wide tables with as many rows, which a tool may have merged into one.
 
     def pieces(self, step: int) -> Iterator[Array]:
         """With one row for each set of the last axis."""
-        with self.reader.open() as running:
+        with self.reader.runner.open() as running:
             for start in range(0, self.dims[0], step):
                 wanted = np.arange(start, min(start + step, self.dims[0]), dtype=np.int64)[None]
                 (values,) = running.run({_ROWS: wanted}).values()
@@ -58,9 +57,9 @@ def lookups(flow: Dataflow, indices: Iterable[int]) -> tuple[int, ...]:
 
 
 def _read_by(side: Side, indices: Iterable[int]) -> list[Table]:
-    found = [Table(_reader(side, at), _dims(side.nodes[at].input[0], side)) for at in indices]
-    counts = Counter(table.dims[0] for table in found if _is_wide(table.dims))
-    return [replace(table, alike=counts[table.dims[0]]) for table in found]
+    shapes = {index: _dims(side.nodes[index].input[0], side) for index in indices}
+    counts = Counter(dims[0] for dims in shapes.values() if _is_wide(dims))
+    return [Table(_reader(side, at), dims, counts[dims[0]]) for at, dims in shapes.items()]
 
 
 def _is_wide(dims: tuple[int, ...]) -> bool:
@@ -79,7 +78,7 @@ def _dims(name: str, flow: Dataflow) -> tuple[int, ...]:
     return tuple(dims[axis] for axis in order)
 
 
-def _reader(flow: Side, lookup: int) -> ModelRunner:
+def _reader(flow: Side, lookup: int) -> Side:
     chain, end = [lookup], flow.nodes[lookup].output[0]
     while len(readers := flow.readers.get(end, [])) == 1:
         node = flow.nodes[readers[0]]
@@ -95,7 +94,7 @@ def _reader(flow: Side, lookup: int) -> ModelRunner:
         node.input[1] = _ROWS
     else:
         node.CopyFrom(onnx.helper.make_node("Gather", [node.input[0], _ROWS], node.output))
-    return flow.runner.of(piece)
+    return Side(flow.runner.of(piece), [_ROWS])
 
 
 def changed_rows(
@@ -117,8 +116,7 @@ def _compared(old: Table, new: Table, is_lossy: bool) -> tuple[Gap, float] | Non
         return None
     (peak, rms, most_apart, rms_apart), worst = found
     if is_lossy:
-        stated = formats.of_model(old.reader.model) | formats.of_model(new.reader.model)
-        used = formats.coarsest({Format.FLOAT16, *stated})
+        used = formats.coarsest({Format.FLOAT16}.union(*old.reader.formats, *new.reader.formats))
         limit, kept = used.step, rms_apart * 10 ** (used.least_snr / 20) < rms
         # One scale for a whole table leaves its faint rows few levels.
         changed = ~kept & (rms_apart > limit * peak.max())
@@ -135,33 +133,22 @@ def _compared(old: Table, new: Table, is_lossy: bool) -> tuple[Gap, float] | Non
 
 
 def _rows(old: Table, new: Table) -> tuple[Array, Worst] | None:
-    """For each row, the reference's size and the difference, as peak and as RMS.
-
-    None if the runtime does not read a table in this way.
-    """
+    """For each row, the reference's size and the difference, as peak and as RMS."""
     step = max(1, _AT_ONCE // math.prod(old.dims[1:]))
     figures, worst, widest, first = [], Worst([], 0, 0), 0.0, 0
-    with suppress(RunError), np.errstate(all="ignore"):
+    with suppress(RunError):
         for a, b in zip(old.pieces(step), new.pieces(step), strict=True):
             if a.shape != b.shape:
                 return None
-            size, apart = np.abs(a), np.abs(a - b)
-            if not np.isfinite(apart.max()):
-                size, apart = np.where(np.isfinite(a), size, 0), _apart(a, b)
+            apart, size = metrics.differences(a, b)
             figures.append([size.max(1), _rms(size), apart.max(1), _rms(apart)])
             row, column = np.unravel_index(apart.argmax(), apart.shape)
             if apart[row, column] > widest:
-                place = [first + int(row), int(column)][: len(old.dims)]
+                place, widest = [first + int(row), int(column)][: len(old.dims)], apart[row, column]
                 worst = Worst(place, float(a[row, column]), float(b[row, column]))
-                widest = apart[row, column]
             first += len(a)
         return np.concatenate(figures, 1), worst
     return None
-
-
-def _apart(old: Array, new: Array) -> Array:
-    apart = np.nan_to_num(np.abs(old - new), nan=math.inf, posinf=math.inf)
-    return np.where((old == new) | (np.isnan(old) & np.isnan(new)), 0, apart)
 
 
 def _rms(rows: Array) -> Array:
