@@ -1,19 +1,21 @@
 """Decide the interface that two models are compared through, and say how they were paired."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import onnx
 import onnx_ir as ir
 
 from normfold.errors import InputError
-from normfold.graph import nodes, wrapping
+from normfold.graph import wrapping
 from normfold.graph.dataflow import Dataflow
 from normfold.inputs.declared import declared_shape, required_inputs
 from normfold.io import protos, tensors
 from normfold.io.stored_model import StoredModel
+from normfold.ops import table
+from normfold.ops.record import Trait
 from normfold.options import Feeds
-from normfold.verify.pair import matching
+from normfold.verify.pair import interface, matching
 from normfold.verify.pair.matching import Infos, Matches
 
 Models = tuple[StoredModel, StoredModel]
@@ -44,7 +46,7 @@ class Adapter:
         if list(old) != common:
             reference = wrapping.with_inputs(reference, [(info.name, info) for info in common])
         if not self.freely:  # Other sizes are the gate's to find.
-            common = [_retyped(own[info.name], info) for info in common]
+            common = [_retyped(own[info.name], _dtype(info)) for info in common]
         if list(new) != common:
             candidate = wrapping.with_inputs(candidate, [(found.get(i.name), i) for i in common])
         return reference, candidate
@@ -60,22 +62,19 @@ class Adapter:
         if unknown := [n for n in self.chosen_outputs if all(n != info.name for info in every)]:
             choices = ", ".join(f"'{info.name}'" for info in every)
             raise InputError(f"the reference has no output '{unknown[0]}'; it has {choices}")
-        old = [
-            info for info in every if info.name in self.chosen_outputs or not self.chosen_outputs
-        ]
+        old = [i for i in every if i.name in self.chosen_outputs or not self.chosen_outputs]
+        own = {info.name: info for info in new}
         if self.freely:
             found = matching.outputs(every, new, values)
         else:
-            namesakes = {info.name: info for info in new}
-            like = [namesakes[info.name] for info in old if info.name in namesakes]
+            like = [own[info.name] for info in old if info.name in own]
             found = _floats_only(old, like if self.chosen_outputs else new)
         judged = [info for info in old if info.name in found]
         if not judged or (self.chosen_outputs and judged != old):
             return reference, candidate
-        own = {info.name: info for info in new}
         partners = [own[found[info.name]] for info in judged]
         common = [_widened(self._common(a, b, {}), b) for a, b in zip(judged, partners)]
-        self._note("Outputs", old, [] if self.chosen_outputs else new, found, own)
+        self._note("Outputs", old, partners if self.chosen_outputs else new, found)
         if every != common:
             reference = wrapping.with_outputs(reference, [(info.name, info) for info in common])
         if [(i.name, _dtype(i)) for i in new] != [(i.name, _dtype(i)) for i in common]:
@@ -86,54 +85,36 @@ class Adapter:
         self, old: onnx.ValueInfoProto, new: onnx.ValueInfoProto | None, sizes: dict[object, int]
     ) -> onnx.ValueInfoProto:
         """A candidate that is half precision only at its ends has both models round there."""
-        is_narrower = new is not None and _dtype(new) in tensors.HALF_TYPES
-        common = (
-            _retyped(old, new)
-            if new and is_narrower and self._shares_rounding
-            else protos.copied(old)
-        )
+        own = _dtype(new) if new and self._shares_rounding else 0
+        common = _retyped(old, own if own in tensors.HALF_TYPES else 0)
         for axis, dim in enumerate(common.type.tensor_type.shape.dim):
             if (size := sizes.get((old.name, axis), sizes.get(dim.dim_param))) is not None:
                 dim.dim_value = size
         return common
 
-    def _note(
-        self,
-        what: str,
-        old: Infos,
-        new: Infos,
-        found: Matches,
-        own: dict[str, onnx.ValueInfoProto] | None = None,
-    ) -> None:
-        own = own or {info.name: info for info in new}
+    def _note(self, what: str, old: Infos, new: Infos, found: Matches) -> None:
+        own = {info.name: info for info in new}
         pairs = [(info, own[found[info.name]]) for info in old if info.name in found]
         shown = ((_shown(a, b, self.freely), _shown(b, a, self.freely)) for a, b in pairs)
         said = [f"{a} as {b}" for a, b in shown if a != b]
-        if (
-            not said
-            and [b.name for _, b in pairs] != [i.name for i in new if i.name in found.values()]
-            and new
-        ):
+        if not said and [b.name for _, b in pairs] != [n for n in own if n in found.values()]:
             said.append("the same, in another order")
-        said += _left_over(old, found.keys(), "candidate")
-        said += _left_over(new, found.values(), "reference")
+        for infos, paired, other in ((old, found, "candidate"), (new, found.values(), "reference")):
+            if names := ", ".join(f"'{info.name}'" for info in infos if info.name not in paired):
+                said.append(f"the {other} has none for {names}")
         if said:
             self.notes.append(f"{what} were paired: {'; '.join(said)}.")
-
-
-def _left_over(infos: Infos, paired: Collection[str], other: str) -> Iterator[str]:
-    if names := ", ".join(f"'{info.name}'" for info in infos if info.name not in paired):
-        yield f"the {other} has none for {names}"
 
 
 def _dtype(info: onnx.ValueInfoProto) -> int:
     return int(info.type.tensor_type.elem_type)
 
 
-def _retyped(info: onnx.ValueInfoProto, like: onnx.ValueInfoProto) -> onnx.ValueInfoProto:
+def _retyped(info: onnx.ValueInfoProto, dtype: int) -> onnx.ValueInfoProto:
+    """A copy, with its own type for 0."""
     result = protos.copied(info)
-    if _dtype(like):
-        result.type.tensor_type.elem_type = _dtype(like)
+    if dtype:
+        result.type.tensor_type.elem_type = dtype
     return result
 
 
@@ -143,23 +124,16 @@ def _widened(info: onnx.ValueInfoProto, other: onnx.ValueInfoProto) -> onnx.Valu
     is_whole = own.is_integer() or own == ir.DataType.BOOL
     if not is_whole or others in (own, ir.DataType.UNDEFINED):
         return info
-    result = protos.copied(info)
-    wide = ir.DataType.FLOAT if others.is_floating_point() else ir.DataType.INT64
-    result.type.tensor_type.elem_type = wide
-    return result
+    return _retyped(info, ir.DataType.FLOAT if others.is_floating_point() else ir.DataType.INT64)
 
 
 def _shown(info: onnx.ValueInfoProto, other: onnx.ValueInfoProto, with_shape: bool) -> str:
     """Its name, with what sets it apart from the other."""
-    own, others = (
-        [d if isinstance(d, int) else "?" for d in declared_shape(i.type) or ()]
-        for i in (info, other)
-    )
+    own, others = interface.fixed_sizes(info.type), interface.fixed_sizes(other.type)
     dtype = f" {ir.DataType(_dtype(info)).name.lower()}" if _dtype(info) != _dtype(other) else ""
-    shape = (
-        f" [{', '.join(map(str, own))}]" if with_shape and own and others and own != others else ""
-    )
-    return f"'{info.name}'{dtype}{shape}"
+    if with_shape and own and others and own != others:
+        return f"'{info.name}'{dtype} [{', '.join(map(str, own))}]"
+    return f"'{info.name}'{dtype}"
 
 
 def _floats_only(old: Infos, new: Infos) -> Matches:
@@ -185,5 +159,5 @@ def _fixed_sizes(
 
 def _computes_in_half(model: StoredModel) -> bool:
     flow = Dataflow(model, ())
-    working = (node for node in flow.nodes if node.op_type not in nodes.CASTS | nodes.LAYOUT_OPS)
-    return any(name in flow.halves for node in working for name in node.output)
+    makers = (flow.maker(name) for name in flow.halves if name in flow.position)
+    return any(Trait.CAST | Trait.LAYOUT not in table.of(node) for node in makers)

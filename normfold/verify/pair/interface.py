@@ -9,6 +9,7 @@ from normfold.inputs.sizes import tensor_type
 from normfold.io import protos
 from normfold.io.stored_model import StoredModel
 from normfold.records import Comparison, Verdict
+from normfold.verify.pair.matching import Infos
 
 NAME = "the interface"
 
@@ -17,52 +18,44 @@ def differences(
     reference: onnx.ModelProto, candidate: onnx.ModelProto, *, sizes: bool = True
 ) -> list[str]:
     """Tools refine the shapes that outputs declare; running the model checks those."""
-    old, new = required_inputs(reference), required_inputs(candidate)
-    outputs = _differences("output", reference.graph.output, candidate.graph.output, False)
-    return [*_differences("input", old, new, sizes), *outputs]
+    outputs = _differences("output", reference.graph.output, candidate.graph.output)
+    return [*input_differences(reference, candidate, sizes), *outputs]
 
 
-def other_types(
-    reference: onnx.ModelProto, candidate: onnx.ModelProto, outputs: Sequence[str]
-) -> list[str]:
+def input_differences(old: onnx.ModelProto, new: onnx.ModelProto, sizes: bool = True) -> list[str]:
+    return list(_differences("input", required_inputs(old), required_inputs(new), sizes))
+
+
+def other_types(old: onnx.ModelProto, new: onnx.ModelProto, outputs: Sequence[str]) -> list[str]:
     """Of the inputs and outputs that have the same names; of all outputs, if none is given."""
-    judged = [info for info in reference.graph.output if info.name in outputs or not outputs]
-    found: list[str] = []
-    for what, old, new in (
-        ("input", required_inputs(reference), candidate.graph.input),
-        ("output", judged, candidate.graph.output),
-    ):
-        own = {info.name: info for info in new}
-        shared = [info for info in old if info.name in own]
-        found += _differences(what, shared, [own[info.name] for info in shared], False)
-    return found
+
+    def of_namesakes(what: str, before: Infos, after: Infos) -> Iterator[str]:
+        own = {info.name: info for info in after}
+        shared = [info for info in before if info.name in own]
+        return _differences(what, shared, [own[info.name] for info in shared])
+
+    judged = [info for info in old.graph.output if info.name in outputs or not outputs]
+    inputs = of_namesakes("input", required_inputs(old), new.graph.input)
+    return [*inputs, *of_namesakes("output", judged, new.graph.output)]
 
 
 def failure(detail: str, provider: str) -> Comparison:
     return Comparison("model", NAME, provider, Verdict.DIFFER, detail=detail)
 
 
-def input_differences(reference: onnx.ModelProto, candidate: onnx.ModelProto) -> list[str]:
-    return list(_differences("input", required_inputs(reference), required_inputs(candidate), True))
-
-
 def input_names(model: onnx.ModelProto) -> list[str]:
     return sorted(info.name for info in required_inputs(model))
 
 
-def _differences(
-    what: str, old: Sequence[onnx.ValueInfoProto], new: Sequence[onnx.ValueInfoProto], exact: bool
-) -> Iterator[str]:
+def _differences(what: str, old: Infos, new: Infos, exact: bool = False) -> Iterator[str]:
     names = [info.name for info in old], [info.name for info in new]
     if names[0] != names[1]:
         yield f"the {what}s are {names[1]}, and should be {names[0]}"
         return
     for before, after in zip(old, new):
         if not _is_compatible(before.type, after.type, exact=exact):
-            yield (
-                f"the {what} '{before.name}' is {_described(after.type)}, "
-                f"and should be {_described(before.type)}"
-            )
+            found, wanted = _described(after.type), _described(before.type)
+            yield f"the {what} '{before.name}' is {found}, and should be {wanted}"
 
 
 def _described(kind: onnx.TypeProto) -> str:
@@ -78,12 +71,12 @@ def _is_compatible(old: onnx.TypeProto, new: onnx.TypeProto, *, exact: bool) -> 
     old, new = tensor_type(old), tensor_type(new)
     if kinds[0] != kinds[1] or old.tensor_type.elem_type != new.tensor_type.elem_type:
         return False
-    return not exact or _fixed_sizes(old) == _fixed_sizes(new)
+    return not exact or fixed_sizes(old) == fixed_sizes(new)
 
 
-def _fixed_sizes(kind: onnx.TypeProto) -> list[int | None] | None:
+def fixed_sizes(kind: onnx.TypeProto) -> list[int | str] | None:
     shape = declared_shape(kind)
-    return None if shape is None else [dim if isinstance(dim, int) else None for dim in shape]
+    return None if shape is None else [dim if isinstance(dim, int) else "?" for dim in shape]
 
 
 def new_checker_error(given: StoredModel, result: StoredModel) -> str | None:
