@@ -44,7 +44,7 @@ class ModelRunner(Runner):
     def open(self, *, optimized: bool = False, budget: int = 0) -> Iterator[Running]:
         with ExitStack() as cleanup:
             if self._needs_stretches and not optimized:
-                yield stepwise.LongSession(self.runtime, self.provider, self.model, cleanup)
+                yield stepwise.LongSession(self.runtime, self.provider, self.model, cleanup, budget)
             else:
                 options = {"optimized": optimized, "budget": budget}
                 yield cleanup.enter_context(

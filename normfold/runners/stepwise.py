@@ -214,8 +214,7 @@ class LongSession:
             return self._runtime.session(piece, self._provider, budget=self._budget)
         lengths = (value.shape for value in like.values() if is_list_of_sizes(value))
         if (key := (id(stretch), *lengths)) not in self._sessions:
-            opening = self._runtime.session(
-                flow.piece(stretch.nodes, like, outputs), self._provider
-            )
+            piece = flow.piece(stretch.nodes, like, outputs)
+            opening = self._runtime.session(piece, self._provider, budget=self._budget)
             self._sessions[key] = self._cleanup.enter_context(opening)
         return nullcontext(self._sessions[key])

@@ -4,9 +4,13 @@ import pytest
 from onnx import numpy_helper
 
 import normfold
+from normfold.errors import OutOfMemory
 from normfold.io.load import load
 from normfold.io.protos import copied
+from normfold.options import Settings
 from normfold.runners import process, rounding, stepwise
+from normfold.runners.model import ModelRunner
+from normfold.runners.runtime import Runtime
 from tests.cases import REGISTRY
 from tests.cases.builder import ints, standardize
 from tests.helpers import DEMO, case_of, graph, initializer, noise, parse, run
@@ -228,6 +232,18 @@ def test_long_model_run_in_stretches_gives_the_same_outputs(fault, demo, monkeyp
     monkeypatch.setattr(stepwise, "MANY_CONSTANTS", 0)
     monkeypatch.setattr(stepwise, "_NODES_PER_LOAD", 7)
     assert normfold.check(demo[0], candidate).comparisons == whole.comparisons
+
+
+def test_long_model_keeps_to_its_budget(monkeypatch):
+    monkeypatch.setattr(stepwise, "MANY_CONSTANTS", 0)
+    model = graph("(float[n,1] x) => (float[n,m] y) { y = Mul(x, w) }", w=np.ones(4096))
+    with Runtime(Settings.of({})) as runtime:
+        runner = ModelRunner(runtime, "cpu", load(model))
+        with runner.open(budget=8 << 20) as running:
+            assert isinstance(running, stepwise.LongSession)
+            running.run({"x": np.ones((4, 1), np.float32)})
+            with pytest.raises(OutOfMemory):
+                running.run({"x": np.ones((4096, 1), np.float32)})
 
 
 def test_reference_that_is_the_less_accurate_side_is_no_alarm():
