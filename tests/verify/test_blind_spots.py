@@ -5,7 +5,9 @@ import pytest
 import torch
 
 import normfold
+from normfold.errors import RunError
 from normfold.testing import assert_parity
+from normfold.verify.measure import tables
 from tests.cases.builder import ints
 from tests.helpers import case_of, graph, parse
 
@@ -131,6 +133,20 @@ def test_table_that_took_in_a_scale_is_no_alarm():
         return g.Tanh(words, out="y")
 
     assert check(build)
+
+
+@pytest.mark.parametrize(("last_row", "verdict"), [(1, "agree"), (2, "inconclusive")])
+def test_changed_table_that_cannot_be_read_whole_is_no_agreement(last_row, verdict, monkeypatch):
+    def refuse(*_):
+        raise RunError("no kernel")
+
+    def build(g, changed):
+        table = g.weight(50, 8)
+        table[-1] *= last_row if changed else 1
+        return g.Gather(table, token_ids(g), **({"axis": 0} if changed else {}), out="y")
+
+    monkeypatch.setattr(tables.Table, "pieces", refuse)
+    assert check(build, inputs={"x": np.ones((2, 5), np.int64)}).verdict == verdict
 
 
 @pytest.mark.parametrize(("fill", "agrees"), [(-1e9, True), (-3e38, True), (-1.0, False)])

@@ -58,16 +58,16 @@ class Alone:
     def __init__(self, sides: Sides, losses: Losses) -> None:
         self._sides, self._losses = sides, losses
         # Many segments may read one table.
-        self._changed_rows = cache(partial(tables.changed_rows, sides.old, sides.new))
+        self._changed_rows = cache(partial(tables.changed_rows, sides))
 
     def compare(
         self, segment: Segment, walk: Walk, *, within: Segment | None = None, probing: bool = True
     ) -> Finding:
         """`within` is a failing segment in this one, whose error no tolerance may then cover."""
         old, new, is_fixed = segment.old, segment.new, segment.has_fixed_range
-        lookups = tables.lookups(old.side, old.indices), tables.lookups(new.side, new.indices)
-        if all(lookups) and (changed := self._changed_rows(*lookups, segment.is_lossy)):
-            return Finding(segment, metrics.judge(_subject(segment), *changed))
+        rows = self._of_tables(segment)
+        if rows and rows.comparison.verdict is Verdict.DIFFER:
+            return rows
         # A fixed range takes no other values, and each reader of a scaled stream holds all of it.
         takes_probes = not segment.is_lossy or not (is_fixed or new.starts[limits.SMALL_COUNT :])
         inputs = LayerInputs(self._sides, segment, within or segment)
@@ -85,7 +85,17 @@ class Alone:
         if not found.agrees and new.indices:
             ops = f"in the candidate: {_described(new)}"
             found.comparison.detail = metrics.joined(found.comparison.detail, ops)
-        return found
+        return rows if rows and found.agrees else found
+
+    def _of_tables(self, segment: Segment) -> Finding | None:
+        """If one differs in some rows, or cannot be compared in all."""
+        lookups = [tables.lookups(own.side, own.indices) for own in (segment.old, segment.new)]
+        try:
+            changed = self._changed_rows(*lookups, segment.is_lossy) if all(lookups) else None
+        except RunError as error:
+            detail = f"its lookup table has changed, and cannot be read row by row: {error}"
+            return Finding(segment, replace(_subject(segment), detail=detail))
+        return changed and Finding(segment, metrics.judge(_subject(segment), *changed))
 
     def _exactly(
         self, segment: Segment, inputs: LayerInputs, *, is_tolerant: bool, probing: bool

@@ -3,13 +3,11 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 import onnx
 
-from normfold.errors import RunError
 from normfold.graph.dataflow import Dataflow
 from normfold.io.tensors import Array
 from normfold.ops import table as ops
@@ -20,6 +18,7 @@ from normfold.verify.measure import formats, metrics
 from normfold.verify.measure.formats import Format
 from normfold.verify.measure.metrics import Gap
 from normfold.verify.pair.side import Side
+from normfold.verify.pair.sides import Sides
 
 _PACKED = "GatherBlockQuantized"
 _RESCALING = ("Cast", "Identity", "DequantizeLinear", "Mul", "Div")
@@ -31,6 +30,7 @@ _AT_ONCE = 1 << 20  # Elements.
 class Table:
     """`reader` gives rows by their numbers, unpacked and scaled as the model reads them."""
 
+    name: str
     reader: Side
     dims: tuple[int, ...]
     alike: int  # The wide tables with as many rows, which a tool may have merged into one.
@@ -57,9 +57,10 @@ def lookups(flow: Dataflow, indices: Iterable[int]) -> tuple[int, ...]:
 
 
 def _read_by(side: Side, indices: Iterable[int]) -> list[Table]:
-    shapes = {index: _dims(side.nodes[index].input[0], side) for index in indices}
+    names = {index: side.nodes[index].input[0] for index in indices}
+    shapes = {name: _dims(name, side) for name in names.values()}
     counts = Counter(dims[0] for dims in shapes.values() if _is_wide(dims))
-    return [Table(_reader(side, at), dims, counts[dims[0]]) for at, dims in shapes.items()]
+    return [Table(n, _reader(side, at), shapes[n], counts[shapes[n][0]]) for at, n in names.items()]
 
 
 def _is_wide(dims: tuple[int, ...]) -> bool:
@@ -98,14 +99,18 @@ def _reader(flow: Side, lookup: int) -> Side:
 
 
 def changed_rows(
-    old: Side, new: Side, old_lookups: Iterable[int], lookups: Iterable[int], is_lossy: bool
+    sides: Sides, old_lookups: Iterable[int], lookups: Iterable[int], is_lossy: bool
 ) -> tuple[Gap, float] | None:
-    """The gap and the limit of the first new table that is like an old one but for some rows."""
-    others = _read_by(old, old_lookups)
-    for table in _read_by(new, lookups):
-        faults = list(filter(None, (_compared(other, table, is_lossy) for other in others)))
-        if faults and all(gap.error for gap, _ in faults):
-            return faults[0]
+    """The gap and the limit of the first new table that is like an old one but for some rows.
+
+    Raises `RunError` if the runtime does not read one of them row by row.
+    """
+    others = _read_by(sides.old, old_lookups)
+    for table in _read_by(sides.new, lookups):
+        if not any(sides.is_same_constant(table.name, other.name) for other in others):
+            faults = list(filter(None, (_compared(other, table, is_lossy) for other in others)))
+            if faults and all(gap.error for gap, _ in faults):
+                return faults[0]
     return None
 
 
@@ -136,19 +141,17 @@ def _rows(old: Table, new: Table) -> tuple[Array, Worst] | None:
     """For each row, the reference's size and the difference, as peak and as RMS."""
     step = max(1, _AT_ONCE // math.prod(old.dims[1:]))
     figures, worst, widest, first = [], Worst([], 0, 0), 0.0, 0
-    with suppress(RunError):
-        for a, b in zip(old.pieces(step), new.pieces(step), strict=True):
-            if a.shape != b.shape:
-                return None
-            apart, size = metrics.differences(a, b)
-            figures.append([size.max(1), _rms(size), apart.max(1), _rms(apart)])
-            row, column = np.unravel_index(apart.argmax(), apart.shape)
-            if apart[row, column] > widest:
-                place, widest = [first + int(row), int(column)][: len(old.dims)], apart[row, column]
-                worst = Worst(place, float(a[row, column]), float(b[row, column]))
-            first += len(a)
-        return np.concatenate(figures, 1), worst
-    return None
+    for a, b in zip(old.pieces(step), new.pieces(step), strict=True):
+        if a.shape != b.shape:
+            return None
+        apart, size = metrics.differences(a, b)
+        figures.append([size.max(1), _rms(size), apart.max(1), _rms(apart)])
+        row, column = np.unravel_index(apart.argmax(), apart.shape)
+        if apart[row, column] > widest:
+            place, widest = [first + int(row), int(column)][: len(old.dims)], apart[row, column]
+            worst = Worst(place, float(a[row, column]), float(b[row, column]))
+        first += len(a)
+    return np.concatenate(figures, 1), worst
 
 
 def _rms(rows: Array) -> Array:
