@@ -53,6 +53,24 @@ def test_epsilon_that_rounded_to_zero(epsilon, wanted):
     assert verdict(*pair) == wanted
 
 
+@pytest.mark.parametrize(("epsilon", "wanted"), [(1e-5, "agree"), (1e-4, "differ")])
+def test_epsilon_of_a_layer_with_many_inputs(epsilon, wanted):
+    names = [f"x{index}" for index in range(12)]
+    ends = f"({', '.join(f'float[n,16] {name}' for name in names)}) => (float[n,16] y)"
+
+    norm = "LayerNormalization<epsilon={:e}>"
+    reference = graph(
+        f"{ends} {{ h = Sum({', '.join(names)}) y = {norm.format(1e-5)}(h, w) }}", w=np.ones(16)
+    )
+    # Its sum is scaled, so that no tensor before the norm has a partner.
+    scaled = " ".join(f"{name}s = Mul({name}, half)" for name in names)
+    body = f"""{scaled} s = Sum({", ".join(f"{name}s" for name in names)}) k = Cast<to=10>(s)
+        z = {norm.format(epsilon / 4)}(k, w) y = Cast<to=1>(z)"""
+    candidate = graph(f"{ends} {{ {body} }}", w=np.ones(16, np.float16), half=0.5)
+    report = normfold.check(reference, candidate, lossy=True)
+    assert report.verdict == wanted and ("wrong ε" in report.explanation) == (wanted == "differ")
+
+
 @pytest.mark.parametrize(("shape", "wanted"), [({"t": 64}, "agree"), (None, "differ")])
 def test_positions_in_float16(shape, wanted):
     narrow = decoder(positions="r = Cast<to=10>(p) f = Cast<to=1>(r)")

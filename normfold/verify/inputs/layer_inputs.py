@@ -79,11 +79,18 @@ class LayerInputs:
     def _probes(self) -> Probes:
         return Probes(self.real, self._signals, self._sides.settings.seed)
 
-    def at_other_constants(self) -> list[tuple[str, str, Feeds]]:
+    @cached_property
+    def epsilons(self) -> tuple[float, ...]:
+        """The reference's and the candidate's."""
+        return tuple(max(epsilons.among(s.side, s.indices), default=0) for s in self._stretches)
+
+    def at_other_constants(self, *, only_epsilon: bool) -> list[tuple[str, str, Feeds]]:
         """For a lossy layer, each with the cause and the figures of what it would show."""
-        aimed = self._probes.aimed(item.limit for item in self._on_values)
-        found = [("other limits", self._thresholds[0].describe(), feeds) for feeds in aimed]
-        old, new = (max(epsilons.among(s.side, s.indices), default=0) for s in self._stretches)
+        found: list[tuple[str, str, Feeds]] = []
+        if self._on_values and not only_epsilon:
+            aimed = self._probes.aimed(item.limit for item in self._on_values)
+            found += [("other limits", self._thresholds[0].describe(), feeds) for feeds in aimed]
+        old, new = self.epsilons
         least_half = float(np.finfo(np.float16).smallest_subnormal)
         is_rounded = math.isclose(old, new, rel_tol=Format.BFLOAT16.step, abs_tol=least_half)
         scales = [0.0] if old and not new else []

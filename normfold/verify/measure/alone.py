@@ -57,6 +57,7 @@ class Alone:
 
     def __init__(self, sides: Sides, losses: Losses) -> None:
         self._sides, self._losses = sides, losses
+        self._sound_epsilons: set[tuple[float, ...]] = set()
         # Many segments may read one table.
         self._changed_rows = cache(partial(tables.changed_rows, sides))
 
@@ -68,18 +69,23 @@ class Alone:
         rows = self._of_tables(segment)
         if rows and rows.comparison.verdict is Verdict.DIFFER:
             return rows
-        # A fixed range takes no other values, and each reader of a scaled stream holds all of it.
-        takes_probes = not segment.is_lossy or not (is_fixed or new.starts[limits.SMALL_COUNT :])
+        # Each reader of a scaled stream holds all of it, so one stands for all with the same ε.
+        is_wide = len(new.starts) > limits.SMALL_COUNT
         inputs = LayerInputs(self._sides, segment, within or segment)
         if segment.is_lossy:
             layer = walk.loss(segment)
-            if layer.passes and probing and takes_probes:
-                layer = self._on_aimed_probes(layer, inputs)
+            is_known = is_wide and inputs.epsilons in self._sound_epsilons
+            # A fixed range takes no other values.
+            if layer.passes and probing and not is_fixed and not is_known:
+                layer = self._on_aimed_probes(layer, inputs, only_epsilon=is_wide)
+                if layer.passes and is_wide:
+                    self._sound_epsilons.add(inputs.epsilons)
             found = of_layer(layer)
         else:
             found = self._exactly(segment, inputs, is_tolerant=not within, probing=probing)
         found.is_probed = inputs.has_signals
-        found.unprobed = list(inputs.unprobed(is_probed=takes_probes, is_fixed=is_fixed))
+        is_aimed = not segment.is_lossy or not (is_fixed or is_wide)
+        found.unprobed = list(inputs.unprobed(is_probed=is_aimed, is_fixed=is_fixed))
         if not segment.is_lossy or _working_ops(old) != _working_ops(new):
             found.read_inputs = old.side.inputs.intersection(old.starts)
         if not found.agrees and new.indices:
@@ -120,9 +126,9 @@ class Alone:
             result.detail = metrics.joined(result.detail, inputs.described(feeds))
         return Finding(segment, result, feeds={} if result.verdict is Verdict.AGREE else feeds)
 
-    def _on_aimed_probes(self, layer: Layer, inputs: LayerInputs) -> Layer:
+    def _on_aimed_probes(self, layer: Layer, inputs: LayerInputs, *, only_epsilon: bool) -> Layer:
         """In float32, as a format's rounding on inputs that were made up says nothing."""
-        segment, aimed = layer.segment, inputs.at_other_constants()
+        segment, aimed = layer.segment, inputs.at_other_constants(only_epsilon=only_epsilon)
         samples = zip(*(inputs.of_each_side(feeds) for _, _, feeds in aimed))
         with suppress(RunError):
             results = [
