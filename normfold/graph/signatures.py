@@ -1,9 +1,9 @@
 """Tell equal nodes and constants apart from others, without their names."""
 
 import hashlib
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Iterator
+from itertools import islice
 
-import numpy as np
 import onnx
 
 from normfold.graph.dataflow import Dataflow
@@ -13,11 +13,29 @@ from normfold.io import protos, tensors
 _VERSIONED = CHANGED_MEANING | {"RoiAlign", "DFT"}
 
 
+class Contents:
+    """Gives equal tensors one digest. A large one is read whole only if another begins alike."""
+
+    def __init__(self) -> None:
+        self._firsts: dict[bytes, tensors.Tensor] = {}
+
+    def digest(self, tensor: tensors.Tensor) -> bytes:
+        label = int(tensor.dtype), tensors.dims(tensor)
+        if tensor.nbytes < tensors.LARGE_BYTES or tensor.dtype.bitwidth < 8:
+            return _hashed(label, [tensors.read(tensor)])
+        head = _hashed(label, islice(_pieces(tensor), 1))
+        first = self._firsts.setdefault(head, tensor)
+        pairs = () if first is tensor else zip(_pieces(first), _pieces(tensor))
+        is_first = all(a.tobytes() == b.tobytes() for a, b in pairs)
+        return head if is_first else _hashed(label, _pieces(tensor))
+
+
 class Signatures:
     """What each node does, and what each constant holds, without any names."""
 
-    def __init__(self, flow: Dataflow) -> None:
-        self._flow = flow
+    def __init__(self, flow: Dataflow, contents: Contents) -> None:
+        """Those of two models can be compared if they share their `contents`."""
+        self._flow, self._contents = flow, contents
         self.constants: dict[str, Hashable] = {
             name: self._digest(tensor) for name, tensor in flow.initializers.items()
         }
@@ -33,7 +51,7 @@ class Signatures:
                 elif node.op_type == "Identity":
                     self.constants[name] = sources[0]
                 else:
-                    self.constants[name] = _hashed(repr((signature, sources, position)).encode())
+                    self.constants[name] = _hashed((signature, sources, position))
 
     def merge_doubles(self) -> set[str]:
         """Have all readers of a value that is computed twice read the first; returns the others.
@@ -62,16 +80,9 @@ class Signatures:
         return self.nodes[index], tuple(sources)
 
     def _digest(self, proto: onnx.TensorProto) -> bytes:
-        tensor = self._flow.model.tensor(proto)
-        digest = hashlib.sha256(repr((proto.data_type, list(proto.dims))).encode())
         if proto.data_type == proto.STRING:
-            digest.update(repr(list(proto.string_data)).encode())
-        elif tensor.nbytes < tensors.LARGE_BYTES or tensor.dtype.bitwidth < 8:
-            digest.update(tensors.read(tensor).tobytes())
-        else:
-            for _, piece in tensors.pieces(tensor):
-                digest.update(np.ascontiguousarray(piece).view(np.uint8).data)
-        return digest.digest()
+            return _hashed((list(proto.dims), list(proto.string_data)))
+        return self._contents.digest(self._flow.model.tensor(proto))
 
     def _of_node(self, node: onnx.NodeProto) -> Hashable:
         attributes = []
@@ -91,5 +102,12 @@ class Signatures:
         return node.domain, node.op_type, version, given, tuple(sorted(attributes))
 
 
-def _hashed(content: bytes) -> bytes:
-    return hashlib.sha256(content).digest()
+def _hashed(label: object, arrays: Iterable[tensors.Array] = ()) -> bytes:
+    digest = hashlib.sha256(repr(label).encode())
+    for array in arrays:
+        digest.update(array.tobytes())
+    return digest.digest()
+
+
+def _pieces(tensor: tensors.Tensor) -> Iterator[tensors.Array]:
+    return (piece for _, piece in tensors.pieces(tensor))

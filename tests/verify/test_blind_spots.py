@@ -135,6 +135,16 @@ def test_table_that_took_in_a_scale_is_no_alarm():
     assert check(build)
 
 
+def test_large_weights_that_begin_alike_are_no_twins():
+    def build(g, faulty):
+        table = g.weight(20000, 8)
+        table[-1] *= 1 + faulty
+        return g.Gather(table, token_ids(g), out="y")
+
+    report = check(build, inputs={"x": np.ones((2, 5), np.int64)})
+    assert report.verdict == "differ" and "in 1 of its rows" in report.explanation
+
+
 @pytest.mark.parametrize(("last_row", "verdict"), [(1, "agree"), (2, "inconclusive")])
 def test_changed_table_that_cannot_be_read_whole_is_no_agreement(last_row, verdict, monkeypatch):
     def refuse(*_):

@@ -7,7 +7,7 @@ import onnx
 
 from normfold.graph import nodes
 from normfold.graph.dataflow import Dataflow, declared_like
-from normfold.graph.signatures import Signatures
+from normfold.graph.signatures import Contents, Signatures
 from normfold.io import protos, tensors
 from normfold.io.stored_model import StoredModel
 from normfold.io.tensors import MASKED, Array
@@ -84,7 +84,8 @@ def with_same_decisions(models: Models, feeds: list[Feeds]) -> tuple[Models, lis
     """
     old, new = models.old, models.new
     before, values = _decisions(old, feeds)
-    if not before or _recipes(old, before) != _recipes(new, after := _decisions(new, feeds[:1])[0]):
+    after, contents = _decisions(new, feeds[:1])[0] if before else [], Contents()
+    if not before or _recipes(old, before, contents) != _recipes(new, after, contents):
         return None
     originals = [old.nodes[index] for index in before]
     results = [name for node in originals for name in node.output if name]
@@ -109,8 +110,8 @@ def _decisions(side: Side, feeds: list[Feeds]) -> tuple[list[int], list[Feeds]]:
     return [index for index, node in found.items() if rounded.intersection(node.input)], values
 
 
-def _recipes(flow: Dataflow, indices: list[int]) -> list[Hashable]:
-    known = Signatures(flow)
+def _recipes(flow: Dataflow, indices: list[int], contents: Contents) -> list[Hashable]:
+    known = Signatures(flow, contents)
     return [(known.nodes[i], *map(known.constants.get, flow.nodes[i].input)) for i in indices]
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from normfold.graph import codes
-from normfold.graph.signatures import Signatures
+from normfold.graph.signatures import Contents, Signatures
 from normfold.io import tensors
 from normfold.ops import table
 from normfold.ops.record import Trait
@@ -32,7 +32,8 @@ class Sides:
         ]
         self.is_lossy, self.settings = lossy, new.settings
         self.truth = Activations(old, feeds, any_half=lossy)
-        self._before, self._after = Signatures(old), Signatures(new)
+        contents = Contents()
+        self._before, self._after = Signatures(old, contents), Signatures(new, contents)
         doubles = self._before.merge_doubles()
         self._after.merge_doubles()
         self._alike: dict[Hashable, list[int]] = defaultdict(list)
