@@ -74,7 +74,9 @@ class Faults:
             if not item.agrees and (not differs or item.cause in _OUT_OF_RANGE):
                 item = self._cancelled(item, walk) or item
                 differs |= item.comparison.verdict is Verdict.DIFFER
-            yield item if item.agrees else next(filter(None, map(suspects.get, made)), item)
+            # If only a probe fails a lossy layer, then what its parts change has been undone.
+            is_own = item.agrees or (item.layer and walk.passes(item.segment.new.end))
+            yield item if is_own else next(filter(None, map(suspects.get, made)), item)
 
     def _cancelled(self, own: Finding, walk: Walk) -> Finding | None:
         """By a longer segment without the difference, as a key bias is gone behind a Softmax."""
