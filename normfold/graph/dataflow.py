@@ -41,15 +41,15 @@ class Dataflow:
         self.dynamic = set(self.inputs)  # Not the same on every run.
         self.varying = set(self.inputs)  # Depends on the inputs' elements, not only their shapes.
         for index, (node, reads) in enumerate(zip(self.nodes, self.reads)):
-            outputs = list(filter(None, node.output))
-            self.position.update(dict.fromkeys(outputs, index))
+            outputs, op_type = [name for name in node.output[:] if name], node.op_type
+            for name in outputs:
+                self.position[name] = index
             for name in reads:
                 self.readers[name].append(index)
-            is_random = node.op_type in protos.RANDOM_OPS - {"Dropout"}
-            if is_random or self.dynamic.intersection(reads):
+            is_random = op_type in protos.RANDOM_OPS and op_type != "Dropout"
+            if is_random or not self.dynamic.isdisjoint(reads):
                 self.dynamic.update(outputs)
-            data = DATA_OPERANDS.get(node.op_type)
-            if is_random or self.varying.intersection(reads[:data]):
+            if is_random or not self.varying.isdisjoint(reads[: DATA_OPERANDS.get(op_type)]):
                 self.varying.update(outputs)
 
     @cached_property
@@ -118,16 +118,17 @@ class Dataflow:
         self, outputs: Iterable[str], stops: Container[str], through: Container[str] = ()
     ) -> tuple[list[int], set[str]]:
         """The nodes that compute the outputs, and the stops or inputs from which they start."""
-        ends = set(outputs)
-
-        def producer(name: str) -> int | None:
-            is_stop = name in stops and name not in ends and name not in through
-            return None if is_stop else self.position.get(name)
-
-        indices, sources = extract.behind(sorted(ends), producer, self.reads.__getitem__)
-        made = {name for index in indices for name in self.nodes[index].output}
-        starts = {name for name in sources if name in self.inputs or name in self.position}
-        return sorted(indices), starts - made
+        ends, indices, starts = set(outputs), set[int](), set[str]()
+        for name in (pending := list(ends)):
+            if (index := self.position.get(name)) is None:
+                if name in self.inputs:
+                    starts.add(name)
+            elif name in stops and name not in ends and name not in through:
+                starts.add(name)
+            elif index not in indices:
+                indices.add(index)
+                pending += self.reads[index]
+        return sorted(indices), {name for name in starts if self.position.get(name) not in indices}
 
     def maker(self, name: str) -> onnx.NodeProto:
         """The node that computes a tensor; an empty one for an input or a weight."""
