@@ -10,6 +10,7 @@ from normfold.errors import Crash, OutOfMemory, RunError
 from normfold.inputs.generate import Sample
 from normfold.inputs.samples import Samples, gather
 from normfold.inputs.sizes import Implied
+from normfold.options import Feeds
 from normfold.records import Verdict
 from normfold.runners.model import ModelRunner
 from normfold.runners.prepare import is_random
@@ -87,7 +88,9 @@ class _Gate:
 
     def run(self, implied: Implied) -> Outcome:
         models, rigour, figures = self._models, self._rigour, self._outputs.figures
-        outcome = self._outputs.run(ships_all=bool(models.coarse or rigour.demands))
+        extremes = unusual.extreme_sizes(models.reference, self._samples)
+        ships_all = bool(models.coarse or rigour.demands)
+        outcome = self._outputs.run(ships_all=ships_all, further=extremes)
         if not figures.actual:
             return outcome
         self._accepted = {c.name: c.limit or 0 for c in outcome.comparisons if c.scope == "output"}
@@ -97,7 +100,7 @@ class _Gate:
                 self._add_layers(outcome, implied)
         if not outcome.has(Verdict.DIFFER):
             # Many models mean nothing at such sizes, so only what is clearly wrong counts.
-            outcome.add(self._failures(unusual.extreme_sizes(models.reference, self._samples)))
+            outcome.add(self._failures(extremes, self._outputs.further))
         if rigour.lossy or (rigour.layers and outcome.has(Verdict.DIFFER) and self._is_converted):
             demands.judge(outcome, models, figures, rigour.demands)
         return outcome
@@ -121,7 +124,7 @@ class _Gate:
         outcome.put_first(found)
 
         def judge(sample: Sample) -> Outcome:
-            seen = self._failures([sample])
+            seen = self._failures([sample], [])
             seen.put_first(layers.aimed(sample.feeds))
             return seen
 
@@ -130,14 +133,14 @@ class _Gate:
             read = {name for finding in findings for name in finding.read_inputs}
             outcome.add(witnesses.Search(models, self._samples, implied, judge).run(unprobed, read))
 
-    def _failures(self, further: list[Sample]) -> Outcome:
-        """What is clearly wrong with the outputs on these samples."""
+    def _failures(self, further: list[Sample], known: list[Feeds]) -> Outcome:
+        """What is clearly wrong with the outputs on these samples, which may be `known`."""
         models, samples = self._models, Samples(further, self._samples.placement)
         if not further:
             return Outcome()
         if models.has_graph and is_random(models.old.model.proto):
-            samples = samples.of(models.reference)
-        found = OutputCheck(models, samples).failures(self._accepted)
+            samples, known = samples.of(models.reference), []
+        found = OutputCheck(models, samples).failures(self._accepted, known)
         if found.comparisons and found.feeds and not found.candidate_fails:
             cause, item = models.new.overflow(found.feeds), found.comparisons[0]
             item.detail = metrics.joined(cause and f"the candidate {cause}", item.detail)

@@ -1,6 +1,8 @@
 """Compare two runners output by output, against the reference's own sensitivity to rounding."""
 
 from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import repeat
@@ -8,6 +10,7 @@ from itertools import repeat
 from normfold import providers
 from normfold.errors import Killed, LoadError, OutOfMemory, RunError, TimedOut
 from normfold.inputs import files
+from normfold.inputs.generate import Sample
 from normfold.inputs.samples import Samples
 from normfold.io import tensors
 from normfold.ops import table
@@ -62,16 +65,20 @@ class OutputCheck:
         self.figures = Figures(models, samples.usual, self._excuses)
         self._outcome = Outcome(feeds=samples.usual[0].feeds)
         self._accepted: dict[str, float] = {}
+        self.further: list[Feeds] = []  # The candidate's outputs.
 
-    def run(self, *, ships_all: bool = False) -> Outcome:
-        """With the runtime's optimizer off, and then on as it is in production."""
+    def run(self, *, ships_all: bool = False, further: Sequence[Sample] = ()) -> Outcome:
+        """With the runtime's optimizer off, and then on as it is in production.
+
+        The `further` samples only share the first session, which spares loading the model again.
+        """
         outcome, stage = self._outcome, f"Comparing whole models on {self._provider}"
         scopes: dict[str, int | None] = {"output": None}
         if providers.of(self._provider).engine.can_switch_optimizer:
             scopes["shipped"] = None if ships_all else _SHIPPED_SAMPLES
         for step, (scope, count) in enumerate(scopes.items(), start=1):
             self._settings.progress(stage, step, 3)
-            if not self._run_scope(scope, count):
+            if not self._run_scope(scope, count, further):
                 return outcome
         moved = Counter(outcome.placement.on_cpu) - Counter(self._all.placement.on_cpu)
         if moved and self._reference.provider == self._provider:
@@ -84,10 +91,13 @@ class OutputCheck:
             outcome.stop(self._provider, Verdict.INCONCLUSIVE, why)
         return outcome
 
-    def failures(self, accepted: dict[str, float]) -> Outcome:
+    def failures(self, accepted: dict[str, float], known: list[Feeds]) -> Outcome:
         """Only what is clearly wrong, with the optimizer off. Errors up to `accepted` are not."""
         self._accepted, outcome = accepted, self._outcome
-        self._run_scope("output")
+        if known:
+            self._judge_scope("output", known)
+        else:
+            self._run_scope("output")
         if not outcome.candidate_fails:
             outcome.comparisons = [c for c in outcome.comparisons if c.verdict is Verdict.DIFFER]
         return outcome
@@ -98,7 +108,9 @@ class OutputCheck:
             pass
         return {name: min(self._limit(name), 1) for name in self._expected[0]}
 
-    def _run_scope(self, scope: str, count: int | None = None) -> bool:
+    def _run_scope(
+        self, scope: str, count: int | None = None, further: Sequence[Sample] = ()
+    ) -> bool:
         """Whether there is any point in going on."""
         outcome, is_shipped = self._outcome, scope == "shipped"
         try:
@@ -106,15 +118,20 @@ class OutputCheck:
                 actual = [running.run(sample.feeds) for sample in self._samples[:count]]
                 if not is_shipped:
                     outcome.placement = running.placement()
+                    with suppress(RunError):
+                        self.further = [running.run(sample.feeds) for sample in further]
         except RunError as error:
             self._record_failure(error, is_shipped)
             return False
-        self.figures.actual[scope] = actual
+        self._judge_scope(scope, actual)
+        return not outcome.has(Verdict.DIFFER)
+
+    def _judge_scope(self, scope: str, actual: list[Feeds]) -> None:
+        self.figures.actual[scope], outcome = actual, self._outcome
         exact = ({n: v for n, v in own.items() if n not in self._coarse} for own in self._expected)
         actual = list(map(Excuses.applied, self._excuses, exact, actual, repeat(outcome.notes)))
         for name in self._expected[0]:
             outcome.comparisons.append(self._compare(scope, name, actual))
-        return not outcome.has(Verdict.DIFFER)
 
     def _record_failure(self, error: RunError, is_shipped: bool) -> None:
         """A missing op or a lack of memory may be this machine's fault. A refused input is not."""
