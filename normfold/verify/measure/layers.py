@@ -70,9 +70,9 @@ class LayerCheck:
         return old if old == new else ()
 
     def _along(self, choices: Choices, feeds: Feeds) -> Faults:
-        old, new = self.models.old, self.models.new
-        runners = (side.runner.of(_inlined(side.model, choices)) for side in (old, new))
-        padding = next((p for p in self.paddings if p.feeds is feeds), None) or Padding(old, feeds)
+        models, known = self.models, (own for own in self.paddings if own.feeds is feeds)
+        runners = (own.runner.of(_inlined(own.model, choices)) for own in (models.old, models.new))
+        padding = next(known, None) or Padding(models, feeds)
         return Faults(Sides(runners, padding, lossy=self.is_lossy), self.is_permitted)
 
 

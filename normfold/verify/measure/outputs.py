@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import repeat
 
 from normfold import providers
@@ -56,8 +56,7 @@ class OutputCheck:
         is_same = self._reference.provider in (self._provider, HOME) or models.is_exact
         self._least_limit = 0 if is_same else metrics.WHOLE_MODEL_ERROR
         self._expected = [sample.outputs for sample in samples.usual]
-        known = self._expected if models.has_graph else repeat(None)
-        self.paddings = list(map(partial(Padding, models.old), samples.feeds, known))
+        self.paddings = [Padding(models, own.feeds, own.outputs) for own in samples.usual]
         for padding in self.paddings:
             padding.peers = self.paddings
         self._excuses = [Excuses(models.new, padding) for padding in self.paddings]

@@ -17,7 +17,7 @@ from normfold.options import Feeds
 from normfold.runners.runner import Running
 from normfold.verify import limits
 from normfold.verify.measure import metrics
-from normfold.verify.pair.side import Side
+from normfold.verify.pair.side import Models
 
 
 def mask_inputs(flow: Dataflow, feeds: Feeds) -> list[str]:
@@ -37,9 +37,13 @@ def _attends(node: onnx.NodeProto) -> bool:
 class Padding:
     """Of one input. With a cache, a tensor has only the last of the mask's tokens."""
 
-    def __init__(self, side: Side, feeds: Feeds, outputs: Feeds | None = None) -> None:
-        self._side, self.feeds, self._outputs = side, feeds, outputs
-        self.name = next((n for n in mask_inputs(side, feeds) if not feeds[n].all()), "")
+    def __init__(self, models: Models, feeds: Feeds, outputs: Feeds | None = None) -> None:
+        """`outputs` are the reference's, if they are known."""
+        self._side, self.feeds = models.old, feeds
+        self._outputs = outputs if models.has_graph else None
+        # One of the two may keep its attention out of sight, in a function.
+        masks = mask_inputs(models.old, feeds) or mask_inputs(models.new, feeds)
+        self.name = next((name for name in masks if not feeds[name].all()), "")
         self.peers: list[Padding] = []  # Those that are put to the test in one session.
         self._is_real: bool | None = None
 
