@@ -106,7 +106,7 @@ class Losses:
         if (found := self._noise(expected, value)) is None:  # An output that is no plain tensor.
             gap = metrics.gap(expected, value)
             snr = noise.decibels(1, gap.error**2)
-            cause = "other values" * (snr < used.least_snr)
+            cause = "other values" if snr < used.least_snr else ""
             return Layer(segment, snr, used.least_snr, not cause, cause, gap.problem), None
         layer = self.held(segment, found, is_scaled=self._is_scaled(found, used, expected, value))
         if layer.passes and segment.is_lossy and segment.new.end in self._unmixed:
@@ -131,11 +131,10 @@ class Losses:
         may_hide = found.noise * limits.OWN_UNITS > found.signal * used.most_gain_error**2
         if may_hide and found.gain is None and expected.ndim > 1:
             channels = 1 if expected.ndim > 3 else expected.ndim - 1
-            others = tuple(axis for axis in range(expected.ndim) if axis != channels)
+            axes = tuple(axis for axis in range(expected.ndim) if axis != channels)
             with np.errstate(all="ignore"):
-                bare = Noise(
-                    *(a - a.mean(others, np.float32, keepdims=True) for a in (expected, actual))
-                )
+                old, new = (a - a.mean(axes, np.float32, keepdims=True) for a in (expected, actual))
+            bare = Noise(old, new)
             found.gain = bare.gain if bare.signal * limits.OWN_UNITS > found.signal else None
         return may_hide and abs((found.gain or 1) - 1) > used.most_gain_error
 
