@@ -5,9 +5,13 @@ import numpy as np
 import pytest
 
 import normfold
+from normfold.graph.editable_model import EditableModel
+from normfold.inputs.sizes import Implied
 from normfold.io.load import load
 from normfold.options import Settings
+from normfold.runners.model import ModelRunner
 from normfold.runners.runtime import Runtime
+from normfold.verify.gate import Rigour, gate
 from tests.helpers import graph, noise
 
 RMS = "q = Mul(h, h) v = ReduceMean<axes=[-1]>(q) e = Add(v, eps) s = Sqrt(e) y = Div(h, s)"
@@ -99,3 +103,18 @@ def test_overflow_below_zero_on_a_later_input_is_found():
         model, inputs=inputs, precision="float16-safe", strict=True
     ).report.notes
     assert any("reference overflows float16 at Mul 's'" in note for note in notes)
+
+
+def test_overflow_is_found_in_a_reference_whose_nodes_are_not_sorted():
+    def model(middle):
+        body = f"{middle} y = Cast<to=1>(r) h = Cast<to=10>(x)"
+        return graph(f"(float[n,16] x) => (float[n,16] y) {{ {body} }}", k=np.float16(512))
+
+    old, new = (
+        load(model("q = Mul(h, k) r = Div(q, k)")),
+        load(model("q = Div(h, k) r = Mul(q, k)")),
+    )
+    with Runtime(Settings.of({"inputs": {"x": noise(4, 16) * 1000}})) as runtime:
+        sides = (ModelRunner(runtime, "cpu", side) for side in (old, new))
+        outcome = gate(*sides, Implied.of(EditableModel(old).facts), Rigour(layers=False))
+    assert outcome.agrees and "overflows float16 at Mul 'q'" in outcome.notes[-1]

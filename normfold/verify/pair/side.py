@@ -12,6 +12,7 @@ import onnx
 
 from normfold.errors import RunError
 from normfold.graph.dataflow import Dataflow
+from normfold.graph.editable_model import EditableModel
 from normfold.io import protos
 from normfold.io.tensors import Array
 from normfold.ops import table
@@ -108,17 +109,24 @@ class Models:
 
     @cached_property
     def new(self) -> Side:
-        return Side(self.candidate, self.fed)
+        return self._side(self.candidate)
 
     @cached_property
     def old(self) -> Side:
         """The candidate's graph stands in for a reference that has none."""
         model = self.candidate.beside(self.reference)
-        return Side(model, self.fed) if model else self.new
+        return self._side(model) if model else self.new
 
     @property
     def has_graph(self) -> bool:
         return self.reference.graph() is not None
+
+    def _side(self, runner: ModelRunner) -> Side:
+        """Converters append their Casts, and runtimes take nodes in any order."""
+        side = Side(runner, self.fed)
+        if all(side.position.get(name, -1) < min(at) for name, at in side.readers.items()):
+            return side
+        return Side(runner.of(EditableModel(runner.model).snapshot(as_declared=True)), self.fed)
 
 
 @dataclass(frozen=True)
