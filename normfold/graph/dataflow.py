@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -15,9 +15,14 @@ from normfold.graph.halves import half_types, has_halves
 from normfold.graph.nodes import CASTS, DATA_OPERANDS, LAYOUT_OPS
 from normfold.io import protos, tensors
 from normfold.io.stored_model import StoredModel
+from normfold.ops import table
+from normfold.ops.record import Trait
 from normfold.options import Feeds
 
 _FEW = 4  # Numbers in a constant that holds settings, such as a Slice's ends. More are weights.
+
+Crossing = Callable[[onnx.NodeProto, str], bool]
+"""Whether a walk goes on through a node to one of its tensors."""
 
 
 class Dataflow:
@@ -36,15 +41,15 @@ class Dataflow:
         self.dynamic = set(self.inputs)  # Not the same on every run.
         self.varying = set(self.inputs)  # Depends on the inputs' elements, not only their shapes.
         for index, (node, reads) in enumerate(zip(self.nodes, self.reads)):
-            outputs = list(filter(None, node.output))
-            self.position.update(dict.fromkeys(outputs, index))
+            outputs, op_type = [name for name in node.output[:] if name], node.op_type
+            for name in outputs:
+                self.position[name] = index
             for name in reads:
                 self.readers[name].append(index)
-            is_random = node.op_type in protos.RANDOM_OPS - {"Dropout"}
-            if is_random or self.dynamic.intersection(reads):
+            is_random = op_type in protos.RANDOM_OPS and op_type != "Dropout"
+            if is_random or not self.dynamic.isdisjoint(reads):
                 self.dynamic.update(outputs)
-            data = DATA_OPERANDS.get(node.op_type)
-            if is_random or self.varying.intersection(reads[:data]):
+            if is_random or not self.varying.isdisjoint(reads[: DATA_OPERANDS.get(op_type)]):
                 self.varying.update(outputs)
 
     @cached_property
@@ -111,17 +116,47 @@ class Dataflow:
         graph.ClearField("value_info")
         return Dataflow(model, (outer & self.dynamic).union(info.name for info in body.input))
 
-    def behind(self, outputs: Iterable[str], stops: Container[str]) -> tuple[list[int], set[str]]:
+    def behind(
+        self, outputs: Iterable[str], stops: Container[str], through: Container[str] = ()
+    ) -> tuple[list[int], set[str]]:
         """The nodes that compute the outputs, and the stops or inputs from which they start."""
-        ends = set(outputs)
+        ends, indices, starts = set(outputs), set[int](), set[str]()
+        for name in (pending := list(ends)):
+            if (index := self.position.get(name)) is None:
+                if name in self.inputs:
+                    starts.add(name)
+            elif name in stops and name not in ends and name not in through:
+                starts.add(name)
+            elif index not in indices:
+                indices.add(index)
+                pending += self.reads[index]
+        return sorted(indices), {name for name in starts if self.position.get(name) not in indices}
 
-        def producer(name: str) -> int | None:
-            return None if name in stops and name not in ends else self.position.get(name)
+    def maker(self, name: str) -> onnx.NodeProto:
+        """The node that computes a tensor; an empty one for an input or a weight."""
+        return self.nodes[self.position[name]] if name in self.position else onnx.NodeProto()
 
-        indices, sources = extract.behind(sorted(ends), producer, self.reads.__getitem__)
-        made = {name for index in indices for name in self.nodes[index].output}
-        starts = {name for name in sources if name in self.inputs or name in self.position}
-        return sorted(indices), starts - made
+    def lineage(self, name: str, traits: Trait) -> list[str]:
+        """A tensor, and the first inputs behind it for as long as their ops have such a trait."""
+        names = [name]
+        while traits in table.of(node := self.maker(names[-1])):
+            names.append(node.input[0])
+        return names
+
+    def reached(
+        self, names: Iterable[str], crosses: Crossing | None = None, *, backward: bool = False
+    ) -> Iterator[str]:
+        """These tensors, and then those that are made from them, or they from, nearest first."""
+        seen = set(pending := list(dict.fromkeys(names)))
+        for name in pending:
+            yield name
+            makers = [self.position[name]] if name in self.position else []
+            for index in makers if backward else self.readers.get(name, ()):
+                node = self.nodes[index]
+                for other in self.reads[index] if backward else node.output:
+                    if other and other not in seen and (crosses is None or crosses(node, other)):
+                        seen.add(other)
+                        pending.append(other)
 
     def piece(self, indices: Iterable[int], like: Feeds, outputs: Iterable[str]) -> StoredModel:
         """Some nodes as a model whose inputs have the types of these values."""

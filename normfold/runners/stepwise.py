@@ -220,8 +220,7 @@ class LongSession:
             piece = flow.piece(stretch.nodes, like, outputs)
             return self._runtime.session(piece, self._provider, budget=self._budget)
         if (key := (id(stretch), _lengths(like))) not in self._sessions:
-            opening = self._runtime.session(
-                flow.piece(stretch.nodes, like, outputs), self._provider
-            )
+            piece = flow.piece(stretch.nodes, like, outputs)
+            opening = self._runtime.session(piece, self._provider, budget=self._budget)
             self._sessions[key] = self._cleanup.enter_context(opening)
         return nullcontext(self._sessions[key])

@@ -1,10 +1,11 @@
 """Say what a verdict rests on, and each thing once."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from normfold.records import Comparison, Fidelity, Verdict
+from normfold.ops.record import Trait
+from normfold.records import Fidelity, Verdict
 from normfold.verify import limits
 from normfold.verify.measure import metrics, noise
 from normfold.verify.measure.alone import Finding
@@ -17,59 +18,44 @@ def of_layers(found: list[Finding]) -> Outcome:
     """Each exact layer; of the lossy ones those that fail, or else the closest to its limit."""
     lossy = [(item, item.loss) for item in found if item.loss and item.loss.snr < noise.MOST_DB]
     shown = [item.comparison for item in found if not item.loss or not item.agrees]
-    if all(item.agrees for item, _ in lossy):
-        ranked = sorted(lossy, key=lambda pair: pair[1].snr - pair[1].limit)
-        shown += [item.comparison for item, loss in ranked if not loss.cause][:1]
-    kinds: dict[str, list[float]] = defaultdict(list)
-    for item, loss in lossy:
-        kinds[f"{item.kind} in {loss.format}"] += [] if loss.cause else [item.error**2]
+    plain = [(item, loss) for item, loss in lossy if not loss.cause]
+    if plain and all(item.agrees for item, _ in lossy):
+        shown.append(min(plain, key=lambda pair: pair[1].snr - pair[1].limit)[0].comparison)
     feeds = next((item.feeds for item in found if item.feeds), None)
-    return Outcome(shown, feeds=feeds, losses=[loss for _, loss in lossy], spread=_spread(kinds))
+    spread = _spread(item for item, _ in plain)
+    return Outcome(shown, feeds=feeds, losses=[loss for _, loss in lossy], spread=spread)
 
 
-def _spread(kinds: dict[str, list[float]]) -> str:
-    totals = Counter({kind: sum(shares) for kind, shares in kinds.items() if shares})
-    whole = sum(totals.values())
-    parts = (
-        f"{own / whole:.0%} in {len(kinds[kind])} × {kind}"
-        for kind, own in totals.most_common(_KINDS_SHOWN)
-    )
-    return ", ".join(parts)
+def _spread(found: Iterable[Finding]) -> str:
+    """The share of the noise that each kind of layer has, by its main op and its format."""
+    kinds: dict[str, list[float]] = defaultdict(list)
+    for item in found:
+        old = item.segment.old
+        main = old.having(Trait.LINEAR | Trait.NORM | Trait.ATTENTION) or old.nodes
+        op_type = main[-1].op_type if main else "rounding"
+        kinds[f"{op_type} in {item.segment.format.label}"].append(item.error**2)
+    whole = sum(map(sum, kinds.values()))
+    largest = sorted(kinds.items(), key=lambda kind: -sum(kind[1]))[:_KINDS_SHOWN]
+    return ", ".join(f"{sum(own) / whole:.0%} in {len(own)} × {kind}" for kind, own in largest)
 
 
-def add_causes(outcome: Outcome, *, is_made_up: bool) -> None:
-    """To the finding that the verdict will quote."""
+def blame_made_up_inputs(outcome: Outcome) -> None:
+    """In the finding that the verdict will quote."""
     found = outcome.comparisons
-    if (quoted := first(found, Verdict.DIFFER) or first(found, Verdict.INCONCLUSIVE)) is None:
-        return
-    if (
-        is_made_up
-        and quoted.scope in ("loss", "output", "shipped")
-        and "--inputs" not in quoted.detail
-    ):
+    quoted = first(found, Verdict.DIFFER) or first(found, Verdict.INCONCLUSIVE)
+    if quoted and quoted.scope in ("loss", "output", "shipped") and "--inputs" not in quoted.detail:
         cause = "the inputs were made up, which may be the cause, so try real --inputs"
         quoted.detail = metrics.joined(quoted.detail, cause)
 
 
-def spread_out(outcome: Outcome, missed: Iterable[Comparison]) -> list[Comparison]:
-    """Outputs that have lost too much, with why no layer is named for it."""
-    missed = list(missed)
-    if outcome.spread and outcome.agrees:
-        cause = f"each layer passes, so the loss is spread out: their noise is {outcome.spread}"
-        for item in missed:
-            item.detail = metrics.joined(item.detail, cause * item.is_of_an_output)
-    return missed
-
-
-def optimizer_costs(plain: list[Fidelity], shipped: list[Fidelity]) -> Iterator[str]:
-    for before, after in zip(plain, shipped):
-        if before.snr is None or after.snr is None or after.snr > limits.FLOAT16_DB:
+def optimizer_costs(plain: dict[str, Fidelity], shipped: dict[str, Fidelity]) -> Iterator[str]:
+    for name in shipped:
+        before, after = plain[name].snr, shipped[name].snr
+        if before is None or after is None or after > limits.FLOAT16_DB:
             continue
-        if after.snr < before.snr - limits.RANGE_RELIEF_DB:
-            yield (
-                f"At onnxruntime's default optimization level, '{after.output}' has "
-                f"{after.snr:.1f} dB instead of {before.snr:.1f}."
-            )
+        if after < before - limits.RANGE_RELIEF_DB:
+            level = "At onnxruntime's default optimization level"
+            yield f"{level}, '{name}' has {after:.1f} dB instead of {before:.1f}."
 
 
 def grouped(notes: Iterable[str]) -> list[str]:

@@ -3,7 +3,7 @@
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from normfold.errors import RunError
@@ -11,21 +11,17 @@ from normfold.io import tensors
 from normfold.ops import table
 from normfold.ops.record import Trait
 from normfold.options import Feeds
-from normfold.providers import HOME
 from normfold.records import Comparison, Loss, Verdict
 from normfold.runners import half
 from normfold.verify import limits
-from normfold.verify.inputs import thresholds
 from normfold.verify.inputs.layer_inputs import LayerInputs
 from normfold.verify.inputs.thresholds import Threshold
-from normfold.verify.measure import metrics, noise, padding, tables, ties
-from normfold.verify.measure.formats import Format
+from normfold.verify.measure import formats, metrics, noise, padding, pieces, tables
 from normfold.verify.measure.losses import Layer, Losses
-from normfold.verify.measure.metrics import Gap
 from normfold.verify.measure.noise import Noise
-from normfold.verify.measure.padding import Padding
-from normfold.verify.measure.pieces import ReferenceFails, compare_pieces
-from normfold.verify.pair.sides import Segment, Sides
+from normfold.verify.measure.pieces import Trial
+from normfold.verify.pair.side import Segment, Stretch
+from normfold.verify.pair.sides import Sides
 from normfold.verify.pair.walk import Walk
 
 
@@ -33,10 +29,10 @@ from normfold.verify.pair.walk import Walk
 class Finding:
     """About one segment. `layer` is what a lossy one loses, and `feeds` show a failure."""
 
+    segment: Segment
     comparison: Comparison
     layer: Layer | None = None
     loss: Loss | None = None
-    kind: str = ""  # Its main op.
     feeds: Feeds = field(default_factory=dict)
     is_probed: bool = False
     # What a search for witnesses has to go on.
@@ -59,148 +55,119 @@ class Finding:
 class Alone:
     """A layer gets the limit of its own number formats, whatever those of the others are."""
 
-    def __init__(self, sides: Sides, losses: Losses, hidden: Padding) -> None:
-        self._sides, self._losses, self._padding = sides, losses, hidden
-        self._provider = sides.candidate.provider
-        self._changed_rows = cache(self._compared_rows)  # Many segments may read one table.
+    def __init__(self, sides: Sides, losses: Losses) -> None:
+        self._sides, self._losses = sides, losses
+        self._sound_epsilons: set[tuple[float, ...]] = set()
+        # Many segments may read one table.
+        self._changed_rows = cache(partial(tables.changed_rows, sides))
 
     def compare(
         self, segment: Segment, walk: Walk, *, within: Segment | None = None, probing: bool = True
     ) -> Finding:
         """`within` is a failing segment in this one, whose error no tolerance may then cover."""
-        used = self._losses.format(segment)
-        # A fixed range takes no other values, and each reader of a scaled stream holds all of it.
-        is_fixed = self._losses.has_fixed_range(segment)
-        takes_probes = used is Format.FLOAT32 or not (
-            is_fixed or segment.starts[limits.SMALL_COUNT :]
-        )
-        inputs = LayerInputs(self._sides, segment, used, within or segment)
-        if (changed := self._changed_table(segment, used)) is not None:
-            return Finding(changed)
-        if used is Format.FLOAT32:
-            found = self._exactly(segment, inputs, is_tolerant=not within, probing=probing)
+        old, new, is_fixed = segment.old, segment.new, segment.has_fixed_range
+        rows = self._of_tables(segment)
+        if rows and rows.comparison.verdict is Verdict.DIFFER:
+            return rows
+        # Each reader of a scaled stream holds all of it, so one stands for all with the same ε.
+        is_wide = len(new.starts) > limits.SMALL_COUNT
+        inputs = LayerInputs(self._sides, segment, within or segment)
+        if segment.is_lossy:
+            layer = walk.loss(segment)
+            is_known = is_wide and inputs.epsilons in self._sound_epsilons
+            # A fixed range takes no other values.
+            if layer.passes and probing and not is_fixed and not is_known:
+                layer = self._on_aimed_probes(layer, inputs, only_epsilon=is_wide)
+                if layer.passes and is_wide:
+                    self._sound_epsilons.add(inputs.epsilons)
+            found = of_layer(layer)
         else:
-            layer = walk.measured(segment)
-            if layer is None or not layer.passes:
-                layer = self._losses.layer(segment, {n: walk.value(n) for n, _ in segment.starts})
-            if layer.passes and probing and takes_probes:
-                layer = self._on_aimed_probes(layer, inputs)
-            found = self.of_layer(layer)
+            found = self._exactly(segment, inputs, is_tolerant=not within, probing=probing)
         found.is_probed = inputs.has_signals
-        found.unprobed = list(inputs.unprobed(is_probed=takes_probes, is_fixed=is_fixed))
-        if used is Format.FLOAT32 or self._is_rebuilt(segment):
-            found.read_inputs = self._sides.old.inputs.intersection(segment.old_starts)
-        if not found.agrees and (ops := self._sides.ops(segment)):
-            found.comparison.detail = metrics.joined(
-                found.comparison.detail, f"in the candidate: {ops}"
-            )
-        return found
+        is_aimed = not segment.is_lossy or not (is_fixed or is_wide)
+        found.unprobed = list(inputs.unprobed(is_probed=is_aimed, is_fixed=is_fixed))
+        if not segment.is_lossy or _working_ops(old) != _working_ops(new):
+            found.read_inputs = old.side.inputs.intersection(old.starts)
+        if not found.agrees and new.indices:
+            ops = f"in the candidate: {_described(new)}"
+            found.comparison.detail = metrics.joined(found.comparison.detail, ops)
+        return rows if rows and found.agrees else found
 
-    def is_aimed(self, segment: Segment) -> bool:
-        """Whether a witness may have something new to say about it."""
-        old, new = self._sides.old, self._sides.new
-        differing = thresholds.differing(old, segment.old_nodes, new, segment.nodes)
-        return bool(differing) or not old.inputs.isdisjoint(segment.old_starts)
-
-    def of_layer(self, layer: Layer) -> Finding:
-        verdict = Verdict.AGREE if layer.passes else Verdict.DIFFER
-        if layer.cause == noise.CLIPPED and self._sides.settings.inputs is None:
-            verdict = Verdict.INCONCLUSIVE  # A calibrated range need not fit made-up inputs.
-        name, figures = layer.segment.old_end, (layer.snr, layer.limit, verdict, layer.cause)
-        loss = Loss(name, self._provider, layer.format.label, *figures)
-        facts = [loss.describe(), f"{layer.cause}: {layer.figures}" * (not layer.passes)]
-        if verdict is Verdict.INCONCLUSIVE:
-            facts.append("static ranges can be judged only on realistic --inputs")
-        found = Comparison("loss", name, self._provider, verdict, detail=metrics.joined(*facts))
-        ops = [self._sides.old.nodes[index] for index in layer.segment.old_nodes]
-        heavy = [op for op in ops if Trait.LINEAR | Trait.NORM | Trait.ATTENTION in table.of(op)]
-        return Finding(found, layer, loss, (heavy or ops)[-1].op_type if ops else "rounding")
-
-    def _subject(self, segment: Segment) -> Comparison:
-        return Comparison("layer", segment.old_end, self._provider, Verdict.INCONCLUSIVE)
-
-    def _changed_table(self, segment: Segment, used: Format) -> Comparison | None:
-        old, new = self._sides.old, self._sides.new
-        lookups = tables.lookups(old, segment.old_nodes), tables.lookups(new, segment.nodes)
-        found = self._changed_rows(*lookups, used is not Format.FLOAT32) if all(lookups) else None
-        return found and metrics.judge(self._subject(segment), *found)
-
-    def _compared_rows(
-        self, old: tuple[int, ...], new: tuple[int, ...], is_lossy: bool
-    ) -> tuple[Gap, float] | None:
-        before = tables.read_by(self._sides.reference, self._sides.old, old)
-        after = tables.read_by(self._sides.candidate, self._sides.new, new)
-        return tables.changed_rows(before, after, is_lossy=is_lossy)
-
-    def _is_rebuilt(self, segment: Segment) -> bool:
-        """Whether it has other ops, beyond those that change a number format."""
-        old, new = (
-            Counter(
-                node.op_type
-                for node in map(flow.nodes.__getitem__, indices)
-                if Trait.CAST | Trait.QUANTIZED not in table.of(node)
-                and not flow.dynamic.isdisjoint(node.output)
-            )
-            for flow, indices in (
-                (self._sides.old, segment.old_nodes),
-                (self._sides.new, segment.nodes),
-            )
-        )
-        return old != new
+    def _of_tables(self, segment: Segment) -> Finding | None:
+        """If one differs in some rows, or cannot be compared in all."""
+        lookups = [tables.lookups(own.side, own.indices) for own in (segment.old, segment.new)]
+        try:
+            changed = self._changed_rows(*lookups, segment.is_lossy) if all(lookups) else None
+        except RunError as error:
+            detail = f"its lookup table has changed, and cannot be read row by row: {error}"
+            return Finding(segment, replace(_subject(segment), detail=detail))
+        return changed and Finding(segment, metrics.judge(_subject(segment), *changed))
 
     def _exactly(
         self, segment: Segment, inputs: LayerInputs, *, is_tolerant: bool, probing: bool
     ) -> Finding:
-        real, subject = inputs.real, self._subject(segment)
-        like = inputs.of_each_side(real)
-        pieces = self._sides.old_piece(segment, like[0]), self._sides.new_piece(segment, like[1])
+        old, new = map(Stretch.alone, (segment.old, segment.new), inputs.of_each_side(inputs.real))
+        limit = min(formats.limit(old.model), formats.limit(new.model))
 
-        def blanked(expected: Any, actual: Any) -> Any:
-            if segment.end in self._losses.lists:
-                return ties.in_order(expected, actual)
-            return padding.blanked(expected, actual, self._padding.where(expected))
+        def excused(expected: Any, actual: Any) -> Any:
+            ordered = self._sides.in_order(segment.new.end, expected, actual)
+            return padding.blanked(expected, ordered, self._sides.padding.where(expected))
 
-        probed = [real, *(inputs.probes((pieces[0].model, pieces[1].model)) if probing else ())]
-        flipped = inputs.with_other_branches(probed)
-        failure = None
-        for samples in [[*probed, *flipped]] * bool(flipped) + [probed, [real]]:
-            old, new = zip(*map(inputs.of_each_side, samples))
-            try:
-                result, feeds = compare_pieces(
-                    pieces,
-                    ([*old], [*new]),
-                    subject,
-                    1 if inputs.has_signals else None,
-                    tolerance=self._sides.settings.tolerance if is_tolerant else None,
-                    blanked=blanked,
-                )
-            except ReferenceFails as error:  # Perhaps it refuses only what was made up.
-                failure = error
-                continue
-            if result.verdict is Verdict.AGREE:
-                return Finding(result)
-            if result.verdict is Verdict.DIFFER:
-                result.detail = metrics.joined(result.detail, inputs.described(feeds))
-            return Finding(result, feeds=feeds)
-        return Finding(replace(subject, detail=str(failure)), feeds=like[0])
+        def trial(samples: list[Feeds]) -> Trial:
+            before, after = map(list, zip(*map(inputs.of_each_side, samples)))
+            tolerance = self._sides.settings.tolerance if is_tolerant else None
+            noise_at = 1 if inputs.has_signals else None
+            return Trial(old, new, before, after, limit, noise_at, (), tolerance, excused)
 
-    def _on_aimed_probes(self, layer: Layer, inputs: LayerInputs) -> Layer:
+        probed = [inputs.real, *(inputs.probes((old.model, new.model)) if probing else ())]
+        choices = [probed + inputs.with_other_branches(probed), probed, probed[:1]]
+        result, feeds = pieces.compare(map(trial, choices), _subject(segment))
+        if result.verdict is Verdict.DIFFER:
+            result.detail = metrics.joined(result.detail, inputs.described(feeds))
+        return Finding(segment, result, feeds={} if result.verdict is Verdict.AGREE else feeds)
+
+    def _on_aimed_probes(self, layer: Layer, inputs: LayerInputs, *, only_epsilon: bool) -> Layer:
         """In float32, as a format's rounding on inputs that were made up says nothing."""
-        segment = layer.segment
-        if not (aimed := inputs.at_other_constants()):
-            return layer
-        old, new = zip(*(inputs.of_each_side(feeds) for _, _, feeds in aimed))
-        pieces = self._sides.old_piece(segment, old[0]), self._sides.new_piece(segment, new[0])
+        segment, aimed = layer.segment, inputs.at_other_constants(only_epsilon=only_epsilon)
+        samples = zip(*(inputs.of_each_side(feeds) for _, _, feeds in aimed))
         with suppress(RunError):
-            before, after = (
-                piece.runtime.run(half.in_float32(piece.model), HOME, samples)
-                for piece, samples in zip(pieces, (old, new))
-            )
-            for (cause, figures, _), a, b in zip(aimed, before, after):
-                expected, actual = a[segment.old_end], b[segment.end]
+            results = [
+                pieces.outputs(own.alone(feeds[0]), list(feeds), half.in_float32)
+                for own, feeds in zip((segment.old, segment.new), samples)
+            ]
+            for (cause, figures, _), (expected,), (actual,) in zip(aimed, *results):
                 is_usable = tensors.is_float(expected) and not tensors.has_nan(expected)
                 if is_usable and expected.shape == actual.shape:
                     found = self._losses.held(segment, Noise(expected, actual))
                     if not found.passes:
                         return replace(found, cause=cause, figures=figures)
         return layer
+
+
+def of_layer(layer: Layer) -> Finding:
+    verdict, side = Verdict.AGREE if layer.passes else Verdict.DIFFER, layer.segment.new.side
+    facts = [] if layer.passes else [f"{layer.cause}: {layer.figures}"]
+    if layer.cause == noise.CLIPPED and side.settings.inputs is None:
+        verdict = Verdict.INCONCLUSIVE  # A calibrated range need not fit made-up inputs.
+        facts.append("static ranges can be judged only on realistic --inputs")
+    name, label = layer.segment.old.end, layer.segment.format.label
+    loss = Loss(name, side.provider, label, layer.snr, layer.limit, verdict, layer.cause)
+    detail = metrics.joined(loss.describe(), *facts)
+    found = Comparison("loss", name, side.provider, verdict, detail=detail)
+    return Finding(layer.segment, found, layer, loss)
+
+
+def _subject(segment: Segment) -> Comparison:
+    return Comparison("layer", segment.old.end, segment.new.side.provider, Verdict.INCONCLUSIVE)
+
+
+def _working_ops(own: Stretch) -> Counter[str]:
+    """Without those that only change a number format."""
+    active = (node for node in own.nodes if not own.side.dynamic.isdisjoint(node.output))
+    return Counter(n.op_type for n in active if Trait.CAST | Trait.QUANTIZED not in table.of(n))
+
+
+def _described(own: Stretch) -> str:
+    nodes = [node for node in own.nodes if own.side.varying.intersection(node.output)] or own.nodes
+    nodes = [node for node in nodes if node.op_type != "Cast"] or nodes
+    return ", ".join(f"{node.op_type} '{node.name or node.output[0]}'" for node in nodes[:4])

@@ -3,23 +3,22 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import onnx
 
-from normfold.errors import RunError
 from normfold.graph.dataflow import Dataflow
 from normfold.io.tensors import Array
 from normfold.ops import table as ops
 from normfold.ops.record import Trait
 from normfold.records import Worst
-from normfold.runners.model import ModelRunner
 from normfold.verify import limits
-from normfold.verify.measure import formats, metrics, precision
+from normfold.verify.measure import formats, metrics
 from normfold.verify.measure.formats import Format
 from normfold.verify.measure.metrics import Gap
+from normfold.verify.pair.side import Side
+from normfold.verify.pair.sides import Sides
 
 _PACKED = "GatherBlockQuantized"
 _RESCALING = ("Cast", "Identity", "DequantizeLinear", "Mul", "Div")
@@ -31,13 +30,14 @@ _AT_ONCE = 1 << 20  # Elements.
 class Table:
     """`reader` gives rows by their numbers, unpacked and scaled as the model reads them."""
 
-    reader: ModelRunner
+    name: str
+    reader: Side
     dims: tuple[int, ...]
-    alike: int = 0  # The wide tables with as many rows, which a tool may have merged into one.
+    alike: int  # The wide tables with as many rows, which a tool may have merged into one.
 
     def pieces(self, step: int) -> Iterator[Array]:
         """With one row for each set of the last axis."""
-        with self.reader.open() as running:
+        with self.reader.runner.open() as running:
             for start in range(0, self.dims[0], step):
                 wanted = np.arange(start, min(start + step, self.dims[0]), dtype=np.int64)[None]
                 (values,) = running.run({_ROWS: wanted}).values()
@@ -56,12 +56,11 @@ def lookups(flow: Dataflow, indices: Iterable[int]) -> tuple[int, ...]:
     return tuple(found.values())
 
 
-def read_by(runner: ModelRunner, flow: Dataflow, indices: Iterable[int]) -> list[Table]:
-    found = [
-        Table(_reader(runner, flow, at), _dims(flow.nodes[at].input[0], flow)) for at in indices
-    ]
-    counts = Counter(table.dims[0] for table in found if _is_wide(table.dims))
-    return [replace(table, alike=counts[table.dims[0]]) for table in found]
+def _read_by(side: Side, indices: Iterable[int]) -> list[Table]:
+    names = {index: side.nodes[index].input[0] for index in indices}
+    shapes = {name: _dims(name, side) for name in names.values()}
+    counts = Counter(dims[0] for dims in shapes.values() if _is_wide(dims))
+    return [Table(n, _reader(side, at), shapes[n], counts[shapes[n][0]]) for at, n in names.items()]
 
 
 def _is_wide(dims: tuple[int, ...]) -> bool:
@@ -73,17 +72,14 @@ def _dims(name: str, flow: Dataflow) -> tuple[int, ...]:
         return ()
     if (stored := flow.stored(name)) is not None:
         return tuple(stored.dims) if stored.data_type != stored.STRING else ()
-    if (
-        name not in flow.position
-        or (node := flow.nodes[flow.position[name]]).op_type != "Transpose"
-    ):
+    if (node := flow.maker(name)).op_type != "Transpose":
         return ()
     dims = _dims(node.input[0], flow)
     order = next((a.ints for a in node.attribute if dims), range(len(dims))[::-1])
     return tuple(dims[axis] for axis in order)
 
 
-def _reader(runner: ModelRunner, flow: Dataflow, lookup: int) -> ModelRunner:
+def _reader(flow: Side, lookup: int) -> Side:
     chain, end = [lookup], flow.nodes[lookup].output[0]
     while len(readers := flow.readers.get(end, [])) == 1:
         node = flow.nodes[readers[0]]
@@ -99,16 +95,22 @@ def _reader(runner: ModelRunner, flow: Dataflow, lookup: int) -> ModelRunner:
         node.input[1] = _ROWS
     else:
         node.CopyFrom(onnx.helper.make_node("Gather", [node.input[0], _ROWS], node.output))
-    return runner.of(piece)
+    return Side(flow.runner.of(piece), [_ROWS])
 
 
-def changed_rows(old: list[Table], new: list[Table], *, is_lossy: bool) -> tuple[Gap, float] | None:
-    """The gap and the limit of the first new table that is like an old one but for some rows."""
-    for table in new:
-        found = [_compared(other, table, is_lossy) for other in old]
-        faults = [item for item in found if item is not None]
-        if faults and all(gap.error for gap, _ in faults):
-            return faults[0]
+def changed_rows(
+    sides: Sides, old_lookups: Iterable[int], lookups: Iterable[int], is_lossy: bool
+) -> tuple[Gap, float] | None:
+    """The gap and the limit of the first new table that is like an old one but for some rows.
+
+    Raises `RunError` if the runtime does not read one of them row by row.
+    """
+    others = _read_by(sides.old, old_lookups)
+    for table in _read_by(sides.new, lookups):
+        if not any(sides.is_same_constant(table.name, other.name) for other in others):
+            faults = list(filter(None, (_compared(other, table, is_lossy) for other in others)))
+            if faults and all(gap.error for gap, _ in faults):
+                return faults[0]
     return None
 
 
@@ -119,13 +121,12 @@ def _compared(old: Table, new: Table, is_lossy: bool) -> tuple[Gap, float] | Non
         return None
     (peak, rms, most_apart, rms_apart), worst = found
     if is_lossy:
-        stated = formats.of_model(old.reader.model) | formats.of_model(new.reader.model)
-        used = formats.coarsest({Format.FLOAT16, *stated})
+        used = formats.coarsest({Format.FLOAT16}.union(*old.reader.formats, *new.reader.formats))
         limit, kept = used.step, rms_apart * 10 ** (used.least_snr / 20) < rms
         # One scale for a whole table leaves its faint rows few levels.
         changed = ~kept & (rms_apart > limit * peak.max())
     else:
-        limit = max(metrics.PIECE_LIMITS[precision.of(side.reader.model)] for side in (old, new))
+        limit = max(formats.limit(side.reader.model) for side in (old, new))
         changed = most_apart > limit * peak.max()
         kept = ~changed & (peak > 0)
     if not changed.any():
@@ -137,33 +138,20 @@ def _compared(old: Table, new: Table, is_lossy: bool) -> tuple[Gap, float] | Non
 
 
 def _rows(old: Table, new: Table) -> tuple[Array, Worst] | None:
-    """For each row, the reference's size and the difference, as peak and as RMS.
-
-    None if the runtime does not read a table in this way.
-    """
+    """For each row, the reference's size and the difference, as peak and as RMS."""
     step = max(1, _AT_ONCE // math.prod(old.dims[1:]))
     figures, worst, widest, first = [], Worst([], 0, 0), 0.0, 0
-    with suppress(RunError), np.errstate(all="ignore"):
-        for a, b in zip(old.pieces(step), new.pieces(step), strict=True):
-            if a.shape != b.shape:
-                return None
-            size, apart = np.abs(a), np.abs(a - b)
-            if not np.isfinite(apart.max()):
-                size, apart = np.where(np.isfinite(a), size, 0), _apart(a, b)
-            figures.append([size.max(1), _rms(size), apart.max(1), _rms(apart)])
-            row, column = np.unravel_index(apart.argmax(), apart.shape)
-            if apart[row, column] > widest:
-                place = [first + int(row), int(column)][: len(old.dims)]
-                worst = Worst(place, float(a[row, column]), float(b[row, column]))
-                widest = apart[row, column]
-            first += len(a)
-        return np.concatenate(figures, 1), worst
-    return None
-
-
-def _apart(old: Array, new: Array) -> Array:
-    apart = np.nan_to_num(np.abs(old - new), nan=math.inf, posinf=math.inf)
-    return np.where((old == new) | (np.isnan(old) & np.isnan(new)), 0, apart)
+    for a, b in zip(old.pieces(step), new.pieces(step), strict=True):
+        if a.shape != b.shape:
+            return None
+        apart, size = metrics.differences(a, b)
+        figures.append([size.max(1), _rms(size), apart.max(1), _rms(apart)])
+        row, column = np.unravel_index(apart.argmax(), apart.shape)
+        if apart[row, column] > widest:
+            place, widest = [first + int(row), int(column)][: len(old.dims)], apart[row, column]
+            worst = Worst(place, float(a[row, column]), float(b[row, column]))
+        first += len(a)
+    return np.concatenate(figures, 1), worst
 
 
 def _rms(rows: Array) -> Array:

@@ -18,7 +18,7 @@ from normfold.records import Comparison, Verdict
 from normfold.runners import bodies, half
 from normfold.runners.model import ModelRunner
 from normfold.runners.runtime import Runtime
-from normfold.verify.measure import metrics, precision
+from normfold.verify.measure import formats, metrics
 
 _ELEMENTS = 4096  # Of each tensor. A wrong factor or order shows in nearly any.
 
@@ -43,7 +43,7 @@ class RecodingCheck:
         worst = max(gaps, key=lambda name: gaps[name].error, default="the changed tensors")
         subject = Comparison("rewrite", worst, providers.of(HOME).name, Verdict.INCONCLUSIVE)
         subject.detail = "against its old self"
-        limit = metrics.PIECE_LIMITS[precision.of(self._model.source)]
+        limit = formats.limit(self._model.source)
         return metrics.judge(subject, gaps.get(worst, metrics.Gap()), limit)
 
     def _sampled(self, forms: Mapping[ir.Value, Form]) -> dict[ir.Value, Array]:
