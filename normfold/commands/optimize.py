@@ -179,7 +179,7 @@ def _check(
             further += judging.judge(report, runtime, old, new, implied, rigour)
             if doubt and report:
                 report.verdict, report.explanation = Verdict.INCONCLUSIVE, doubt
-    if any(o.candidate_fails for o in (*outcomes, *further)):  # The input runs, and this does not.
+    if any(o.candidate_fails or o.is_noise for o in (*outcomes, *further)):
         raise ParityError(report)
     return outcomes
 

@@ -65,6 +65,7 @@ class Op:
     bounds: tuple[float, float] | None = None  # Of its result.
     scaled: Container[int] = ()  # The inputs for which f(k·x) = k·f(x), with k > 0.
     exact: Container[int] = ()  # Those that it rounds or compares, or takes as positions or phases.
+    sizes: Container[int] = ()  # Those whose values say how long to make its result.
     weights: tuple[int, int] | None = None  # The inputs that scale and that shift its result.
     output_scale: int | None = None  # The input that is the scale of the codes that it gives.
     weight_codes: tuple[int, int] | None = None  # The inputs that are a weight and its zero point.

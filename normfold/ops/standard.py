@@ -85,6 +85,8 @@ LINES = {
     ),
     "GridSample RoiAlign MaxRoiPool Upsample": Op(exact=(1,)),
     "OneHot": Op(exact=(0, 1)),
+    "Range ConstantOfShape": Op(sizes=EVERY_INPUT),
+    "Expand Tile Pad": Op(sizes=(1,)),
     # What a difference does on its way through.
     "Softmax LogSoftmax Relu Clip Max Sub Div LpNormalization": Op(Trait.FORGETS),
     "Softmax Exp Sigmoid": Op(Trait.SATURATES),
@@ -93,6 +95,6 @@ LINES = {
     "Div Sub BitwiseAnd": Op(Trait.COUNT_THRESHOLD),
     "Slice": Op(Trait.SIZE_THRESHOLD),
     "Trilu TopK": Op(Trait.SIZE_THRESHOLD, size_axis=-1),
-    "Resize": Op(exact=(1, 2), size_axis=-1),
+    "Resize": Op(exact=(1, 2), sizes=(2, 3), size_axis=-1),
     "ArgMax ArgMin TopK Hardmax Round Floor Ceil": Op(Trait.BREAKS_TIES),
 }

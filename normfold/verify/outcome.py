@@ -23,6 +23,7 @@ class Outcome:
     spread: str = ""  # Which kinds of layer those come from.
     fidelity: list[Fidelity] = field(default_factory=list)
     candidate_fails: bool = False  # It does not run, although the reference does.
+    is_noise: bool = False  # Next to nothing is left of one of its outputs.
 
     @property
     def agrees(self) -> bool:

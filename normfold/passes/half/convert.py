@@ -13,7 +13,7 @@ from normfold.passes.half import biases, constants, kept, risks
 from normfold.passes.half.causes import Cause
 from normfold.passes.half.flow import Flow
 from normfold.passes.half.hazards import Hazards, is_narrowed
-from normfold.passes.half.origins import Origin
+from normfold.passes.half.origins import Origin, Origins
 from normfold.passes.half.ranges import measured
 from normfold.passes.half.roles import SKIP_SUM
 from normfold.passes.jobs import Context, Job, Proposal
@@ -32,7 +32,8 @@ def convert(context: Context) -> Iterator[Job]:
         if _computes_in_float32(node, flow)
     }
     ports = _half_ports(flow, hazards, causes) if recipe.float16_io else set()
-    plan = _Growth(flow, {node for node, cause in causes.items() if not cause}, ports).plan()
+    safe = {node for node, cause in causes.items() if not cause}
+    plan = _Growth(flow, hazards.resolution.origins, safe, ports).plan()
     biases.round_with_weights(plan, flow, ranges)
     risks.record_conversion(context, flow, ranges, causes, plan)
     yield Job(lambda: Proposal([], recoding=plan) if plan else None)
@@ -60,13 +61,17 @@ def _half_ports(flow: Flow, hazards: Hazards, causes: dict[ir.Node, Cause | None
 class _Growth:
     """Decides which of the `safe` nodes are narrowed. The `ports` are float16 in any case."""
 
-    def __init__(self, flow: Flow, safe: set[ir.Node], ports: set[ir.Value]) -> None:
+    def __init__(
+        self, flow: Flow, origins: Origins, safe: set[ir.Node], ports: set[ir.Value]
+    ) -> None:
         self._flow, self._safe, self._plan = flow, safe, Recoding()
         main = flow.main
         self._plan.held |= {value: _HALF for value in main.inputs if value in ports}
         self._plan.wanted |= {(main, i): _HALF for i, v in enumerate(main.outputs) if v in ports}
-        read = (v for node in safe if flow.is_layer(node) for v in nodes.data_operands(node))
-        self._leading = flow.behind([*read, *ports], flow.dynamic)  # On the way to a heavy layer.
+        ends = (node for node in safe if flow.is_layer(node) or origins.is_of_a_stream(node))
+        read = (value for node in ends for value in nodes.data_operands(node))
+        # What is on the way to a heavy layer, or inside a residual block.
+        self._leading = flow.behind([*read, *ports], flow.dynamic)
         self._narrowed: set[ir.Node] = set()
 
     def plan(self) -> Recoding:

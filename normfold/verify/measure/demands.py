@@ -12,6 +12,10 @@ from normfold.verify.measure.figures import Figures
 from normfold.verify.outcome import Outcome
 from normfold.verify.pair.side import Models
 
+_OTHER_TIMING = (
+    "its timing follows from rounded durations, and has moved, "
+    "so it cannot be compared sample by sample"
+)
 _NO_LAYERS = (
     "this reference has no layers, and outputs alone do not tell a healthy conversion from a "
     "broken one; give --min-snr, --min-cosine or --min-top1"
@@ -41,6 +45,12 @@ def judge(outcome: Outcome, models: Models, figures: Figures, demands: Sequence[
             own.detail = figure.describe() if figure else ""
     if models.coarse:
         outcome.notes += explain.optimizer_costs(plain, by_scope.get("shipped", {}))
+        outcome.notes += (
+            f"The length of '{name}' follows from rounded durations, and may be another. "
+            "Its figures are from the inputs on which it is the same."
+            for name in plain
+            if name in models.new.timed
+        )
     cause = ""
     if outcome.spread and passes:
         cause = f"each layer passes, so the loss is spread out: their noise is {outcome.spread}"
@@ -62,5 +72,8 @@ def judge(outcome: Outcome, models: Models, figures: Figures, demands: Sequence[
         is_lost = item.snr is not None and item.snr < limits.HOPELESS_DB
         if not models.has_graph and not demands:
             add("output", item, Verdict.INCONCLUSIVE, _NO_LAYERS)
+        elif models.has_graph and item.output in models.new.timed and (is_lost or item.snr is None):
+            add("output", item, Verdict.INCONCLUSIVE, _OTHER_TIMING)
         elif models.has_graph and is_lost and figures.holds_measurements(item.output):
             add("output", item, Verdict.INCONCLUSIVE, f"it has only {item.describe()}")
+            outcome.is_noise = True

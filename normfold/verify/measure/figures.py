@@ -55,10 +55,11 @@ class Figures:
         self._sums = cache(self._summed)
 
     def breakage(self, name: str, expected: Any, actual: Any) -> Gap:
-        """What no number format excuses. The number of detections may change."""
+        """What no number format excuses. The number of detections may change, and a duration."""
         is_alike = not isinstance(expected, np.ndarray) or expected.shape == np.shape(actual)
-        if not is_alike and name in self._side.lists:
-            return Gap()
+        if not is_alike and (name in self._side.lists or name in self._side.timed):
+            is_sound = np.ndim(actual) == np.ndim(expected) and not tensors.has_nan(actual)
+            return Gap() if is_sound or not np.size(actual) else metrics.gap(expected, actual)
         fills = noise.fills(expected, actual) if is_alike and tensors.is_float(expected) else None
         actual = actual if fills is None else np.where(fills, expected, actual)
         return found if (found := metrics.gap(expected, actual)).problem else Gap()

@@ -24,6 +24,7 @@ from normfold.runners.runner import Runner
 from normfold.verify.measure import formats
 from normfold.verify.measure.formats import Format, Precision
 
+_MEASURING = ("Shape", "Size")
 _SELECTIONS = ("NonMaxSuppression", "TopK")
 
 
@@ -51,10 +52,24 @@ class Side(Dataflow):
         kept = self.reached(ranked, lambda node, _: Trait.LAYOUT | Trait.CAST in table.of(node))
         return set(self.reached(name for node in picking for name in node.output)).difference(kept)
 
+    @cached_property
+    def timed(self) -> set[str]:
+        """The tensors whose length follows from coarse values, as from rounded durations."""
+        rounded = set(self.reached(self._coarse(), lambda node, _: node.op_type not in _MEASURING))
+        sizing = (
+            node
+            for node in self.nodes
+            if any(at in table.of(node).sizes and n in rounded for at, n in enumerate(node.input))
+        )
+        return set(self.reached(node.output[0] for node in sizing))
+
     def coarse_outputs(self) -> set[str]:
         """Those with such a format anywhere behind them, in a weight too."""
+        return self.outputs.keys() & self.reached(self._coarse())
+
+    def _coarse(self) -> list[str]:
         made = (name for node in compress(self.nodes, self.formats) for name in node.output)
-        return self.outputs.keys() & self.reached([*self.halves, *made])
+        return [*self.halves, *made]
 
     def overflow(self, feeds: Feeds) -> str:
         """A clause that names the op at which float16 first passes 65504, if it does.

@@ -355,3 +355,29 @@ def test_ops_of_onnxruntime_are_converted_too():
     model = between_layers("g2 = com.microsoft.BiasGelu(h, b) m = Relu(g2)", b=noise(16))
     model.opset_import.add(domain="com.microsoft", version=1)
     assert op_types(converted(model, strict=True).model).count("Cast") == 2
+
+
+def test_length_that_follows_from_rounded_durations():
+    body = """h = MatMul(x, W) e = Exp(h) w = Mul(e, slow) d = Ceil(w)
+        all = ReduceSum<keepdims=0>(d) n = Cast<to=7>(all)
+        i = Range(zero, n, one) f = Cast<to=1>(i) y = Sin(f)"""
+    model = graph(f"(float[99,16] x) => (float[t] y) {{ {body} }}", W=W, slow=20.0, zero=0, one=1)
+    result = converted(model)
+    assert "MatMul" in halves(result.model)
+    assert any("rounded durations" in note for note in result.report.notes)
+    wrong = graph(f"(float[99,16] x) => (float[t] y) {{ {body} }}", W=W, slow=21.0, zero=0, one=1)
+    assert normfold.check(wrong, result.model, lossy=True).verdict == "differ"
+
+
+def test_noise_is_not_written(cli, tmp_path):
+    """Each layer is as good as float16 allows, and their difference is all rounding."""
+    body = "a = MatMul(x, W) b = MatMul(u, V) y = Sub(a, b)"
+    model = graph(
+        f"(float[n,16] x, float[n,16] u) => (float[n,16] y) {{ {body} }}", W=W, V=W + 1e-6
+    )
+    onnx.save(model, tmp_path / "a.onnx")
+    np.savez(inputs := tmp_path / "x.npz", x=noise(9, 16), u=noise(9, 16))
+    status, said = cli(
+        "optimize", tmp_path / "a.onnx", "--precision", "float16", "--inputs", inputs
+    )
+    assert status == 3 and "it has only" in said and not (tmp_path / "a.opt.onnx").exists()
