@@ -13,7 +13,7 @@ from normfold.verify.outcome import Outcome
 from normfold.verify.pair.side import Models
 
 _OTHER_TIMING = (
-    "its timing follows from rounded durations, and has moved, "
+    "its timing follows from rounded durations, and may have moved, "
     "so it cannot be compared sample by sample"
 )
 _NO_LAYERS = (

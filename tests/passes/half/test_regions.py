@@ -51,7 +51,7 @@ def between_layers(middle, ports="float[n,16] x", **weights):
         ("k = Mul(h, a) m = Sin(k)", "id, position or phase"),
         ("k = Add(h, far) c = Greater(k, far) m = Where(c, h, a)", "id, position or phase"),
         ("k = Mul(h, h) e = Add(k, tiny) m = Log(e)", "power, root or divisor"),
-        ("k = Abs(h) e = Add(k, tiny) m = Div(a, e)", "power, root or divisor"),
+        ("k = Abs(h) e = Add(k, far) m = Div(a, e)", "power, root or divisor"),
         ("k = ReduceSum(h, first) m = Add(h, k)", "sum over an open axis"),
         ("k = CumSum(h, zero) m = Relu(k)", "sum over an open axis"),
         ("k = Exp(h) m = Mul(k, a)", "exponential"),
