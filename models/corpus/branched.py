@@ -12,7 +12,7 @@ from models.corpus.exporting import dynamo, randomised, script
 from models.corpus.inputs import image
 
 
-def _timm() -> Any:
+def import_timm() -> Any:
     """timm imports torchvision for its data pipeline, which building a model does not use."""
     stand_ins = {}
     if "timm" not in sys.modules and find_spec("torchvision") is None:
@@ -32,7 +32,7 @@ def _timm() -> Any:
 
 def branched(name: str, merged: bool) -> Net:
     """If `merged`, by its authors' own code."""
-    timm = _timm()
+    timm = import_timm()
     model = timm.create_model(name, num_classes=100)
     for key, parameter in model.named_parameters():
         if key.endswith("gamma"):  # Layer scales start near zero, which would hide a bad merge.
