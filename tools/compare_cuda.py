@@ -1,61 +1,104 @@
-"""Each corpus model on CUDA: whether its result agrees there, and how much faster it is."""
+"""Full-size nets in float16 on CUDA: normfold beside onnxruntime's converter and optimizer.
+
+Each step keeps what it has done in FOLDER, and a second call goes on from there. Only `time`
+needs a GPU, and it should have the machine to itself.
+"""
 
 import argparse
-import statistics
-import tempfile
-from collections.abc import Iterator
+import json
+import os
+import signal
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
-import normfold
-from models.corpus.catalog import MODELS, built, inputs_of
-from tools import lossy_pairs
-from tools.tables import print_table
+from tools.cuda import forms, nets
+from tools.cuda.race import Race, Results, Settings
+from tools.cuda.standings import print_standings
+from tools.cuda.workers import Crew
 
-HEADER = ("Model", "optimize", "check", "Speed-up")
-
-
-def in_float16(source: Path, folder: Path) -> Path:
-    """By onnxruntime's converter, as most float16 files are made."""
-    lossy_pairs.float16(source, folder / source.name, {})
-    return folder / source.name
+STEPS = ("export", "prepare", "time", "table")
 
 
-def trial(name: str, float16: bool, seconds: float, provider: str) -> tuple[str, str, float | None]:
-    """The two verdicts, and the speed-up where both models run."""
-    options = {"provider": provider, "inputs": inputs_of(built(name))}
-    with tempfile.TemporaryDirectory() as folder:
-        source = in_float16(built(name), Path(folder)) if float16 else built(name)
-        path = Path(folder, "result.onnx")
-        try:
-            result = normfold.optimize(source, **options)
-        except normfold.ParityError as error:
-            return error.report.verdict, "", None
-        result.save(path)
-        checked = normfold.check(source, path, eval=True, **options)
-        try:
-            speedup = normfold.bench(source, path, seconds=seconds, **options).timings[1].speedup
-        except normfold.ParityError:
-            speedup = None
-    return result.report.verdict, checked.verdict, speedup
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("folder", type=Path)
+    add("nets", nargs="*", default=list(nets.NETS), help=", ".join(nets.NETS))
+    add("--step", choices=STEPS, action="append", help="repeatable; default: all")
+    add(
+        "--variant", action="append", default=[], help="more flags, as in --variant='--skip layout'"
+    )
+    add("--without", choices=forms.FORMS[1:], action="append", default=[], help="leave a form out")
+    add("--again", action="store_true", help="prepare the CUDA forms anew, and time anew")
+    add("--kernels", action="store_true", help="list where the time of the CUDA forms goes")
+    add("--no-capture", action="store_true", help="time no CUDA graphs")
+    add("--results", type=Path, help="default: FOLDER/results.json")
+    add("--provider", choices=["cuda", "cpu"], default="cuda")
+    add("--processes", type=int, default=os.cpu_count())
+    add("--together", type=int, default=4, help="nets on the card at once, of up to 15 GB each")
+    add("--seconds", type=float, default=0.02, help="for each of a time's three rounds")
+    add("--patience", type=float, default=120, help="seconds to write or load one form")
+    return parser
 
 
-def rows(names: list[str], float16: bool, seconds: float, provider: str) -> Iterator[list[str]]:
-    speedups = []
-    for name in names:
-        *verdicts, speedup = trial(name, float16, seconds, provider)
-        speedups += [speedup] if speedup else []
-        yield [name, *verdicts, f"{speedup:.2f}×" if speedup else ""]
-    yield ["Geometric mean", "", "", f"{statistics.geometric_mean(speedups or [1]):.3f}×"]
-    yield ["Median", "", "", f"{statistics.median(speedups or [1]):.3f}×"]
+def _read(path: Path) -> dict[str, Results]:
+    return dict(json.loads(path.read_text("utf-8"))) if path.exists() else {}
+
+
+def time_all(names: list[str], settings: Settings, together: int, path: Path) -> None:
+    """Adds each net to the file as soon as it is timed."""
+    table, crew, start = _read(path), Crew(), time.monotonic()
+    races = {name: Race(name, settings, crew) for name in names}
+    pool = ThreadPoolExecutor(together)
+    try:
+        running = {pool.submit(race.run): name for name, race in races.items()}
+        for done in as_completed(running):
+            done.result()
+            table[running[done]] = races[running[done]].results
+            path.write_text(json.dumps(table), "utf-8")
+            print(f"{running[done]}: timed after {time.monotonic() - start:.0f} s", flush=True)
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+        crew.close()
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = _parser()
+    arguments = parser.parse_intermixed_args(argv)
+    folder, names, steps = arguments.folder, arguments.nets, arguments.step or STEPS
+    if unknown := [name for name in names if name not in nets.NETS]:
+        parser.error(f"no net is named {unknown[0]}")
+    chosen = [form for form in forms.FORMS if form not in arguments.without]
+    chosen += [f"{forms.OURS} {flags}" for flags in arguments.variant]
+    path = arguments.results or folder / "results.json"
+    if "prepare" in steps and arguments.again:
+        for name in names:
+            for form in filter(forms.is_ours, chosen):
+                forms.forget(folder, name, form)
+    if "export" in steps or "prepare" in steps:
+        wanted = chosen if "prepare" in steps else []
+        forms.write_all(folder, names, wanted, arguments.processes, arguments.patience)
+    if "time" in steps:
+        is_cuda = arguments.provider == "cuda"
+        settings = Settings(
+            folder,
+            tuple(chosen),
+            arguments.provider,
+            arguments.seconds,
+            arguments.patience,
+            captures=is_cuda and not arguments.no_capture,
+            profiles=is_cuda and arguments.kernels,
+        )
+        timed = {} if arguments.again else _read(path)
+        time_all([name for name in names if name not in timed], settings, arguments.together, path)
+    if "table" in steps:
+        table = _read(path)
+        print_standings({name: table[name] for name in names if name in table})
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=list(MODELS))
-    parser.add_argument("--float16", action="store_true", help="convert each model first")
-    parser.add_argument("--seconds", type=float, default=1)
-    parser.add_argument("--provider", default="cuda")
-    arguments = parser.parse_args()
-    print_table(
-        HEADER, rows(arguments.models, arguments.float16, arguments.seconds, arguments.provider)
-    )
+    # A paused worker would outlive a plain termination.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("stopped"))
+    main()
