@@ -3,7 +3,7 @@ import onnx
 import pytest
 
 from normfold.cli.main import main
-from tests.helpers import case_of
+from tests.helpers import case_of, why_no_cuda
 
 
 @pytest.fixture
@@ -41,3 +41,9 @@ def external(wide, tmp_path):
         wide.copy(), path, save_as_external_data=True, location="weights.bin", size_threshold=64
     )
     return path
+
+
+@pytest.fixture
+def gpu():
+    if reason := why_no_cuda():
+        pytest.skip(reason)

@@ -2,12 +2,15 @@
 
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 import onnx
 
 import normfold
+from normfold.options import Settings
+from normfold.runners.runtime import Runtime
 from tests.cases import judge
 from tests.cases.builder import Builder
 from tests.cases.registry import Case, Expect
@@ -99,3 +102,9 @@ def decoder(window=1024, ids="int64", **parts):
     constants = {"zero": 0, "one": 1, "last": [1], "window": window, "none": 0.0, "fill": -1e9}
     constants |= {"table": noise(500, 8) / 2, "rates": 0.5 ** np.arange(8)}
     return graph(text.format(ids=ids, **lines), **constants | parts)
+
+
+@cache
+def why_no_cuda():
+    with Runtime(Settings.of({"provider": "cuda"})) as runtime:
+        return runtime.missing_provider()

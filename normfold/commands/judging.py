@@ -51,13 +51,19 @@ def judge(
     if reference_provider not in (None, HOME):
         where += f", against {reference_provider}"
     _conclude(report, comparisons, where, isinstance(reference, StoredModel))
-    if any(providers.of(name).is_plain_cpu for name in runtime.settings.providers):
-        sides = (side for side in (reference, candidate) if isinstance(side, StoredModel))
-        if ops := sorted({op for side in sides for op in kernels.missing(side.proto)}):
-            report.explanation += (
-                f" The CPU ran the standard expansions of {', '.join(ops)}, not their kernels."
-            )
+    say_what_stood_in(report, runtime, [reference, candidate])
     return outcomes
+
+
+def say_what_stood_in(
+    report: Report, runtime: Runtime, sides: Sequence[StoredModel | Runner]
+) -> None:
+    models = (side.proto for side in sides if isinstance(side, StoredModel))
+    ops = ", ".join(sorted({op for model in models for op in kernels.missing(model)}))
+    sentence = f" The CPU ran the standard expansions of {ops}, not their kernels."
+    is_on_cpu = any(providers.of(name).is_plain_cpu for name in runtime.settings.providers)
+    if ops and is_on_cpu and sentence not in report.explanation:
+        report.explanation += sentence
 
 
 def refuse(report: Report, runtime: Runtime, found: list[Comparison]) -> None:

@@ -53,6 +53,8 @@ def _deeds(report: Report) -> Iterator[str]:
         yield "scaled what float16 cannot hold"
     if "convert" in rules:
         yield "converted to float16"
+    if rules.keys() & {"lower", "biases", "layout"}:
+        yield "wrote onnxruntime's own ops"
     if report.mode_changes:
         yield "switched to eval mode"
 

@@ -1,10 +1,11 @@
 """Where a model runs, and where a result no longer runs as well as its input did."""
 
+import re
 from collections.abc import Mapping
 
 from normfold.targets import onnxruntime
 from normfold.targets.catalog import FAMILIES
-from normfold.targets.target import Target, Traits
+from normfold.targets.target import Target, Traits, version_of
 
 NARROWED = "Unlike the input, the result"  # How that note begins; the summary leads with it.
 
@@ -17,6 +18,11 @@ def oldest_onnxruntime(model: Traits, before: Traits | None = None) -> str:
     lost = {version: _lost(releases[version], model, before) for version in loading}
     good = (version for version in loading if lost[version] <= lost[loading[-1]])
     return next(good, f"newer than {list(releases)[-1]}")
+
+
+def release_of(target: Target) -> str:
+    """The one that a target was resolved for. Its own ops may be wrong in an older one."""
+    return ".".join(map(str, min(map(version_of, re.findall(r":([\d.]+)", target.name)))))
 
 
 def narrowed(before: Traits, after: Traits) -> str | None:

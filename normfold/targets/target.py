@@ -133,7 +133,7 @@ def intersect(targets: Sequence[Target]) -> Target:
         risks=tuple(dict.fromkeys(rule for target in targets for rule in target.risks)),
         lost_kernels=frozenset(kernel for target in targets for kernel in target.lost_kernels),
         costs={op: partial(worst, op) for target in targets for op in target.costs},
-        timings=targets[0].timings,
+        timings=targets[0].timings if all(t.timings for t in targets) else None,
         fusions=frozenset(fusion for target in targets for fusion in target.fusions),
         unstable_ops=frozenset(op for target in targets for op in target.unstable_ops),
         precisions={name: why for target in targets for name, why in target.precisions.items()},

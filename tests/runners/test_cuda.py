@@ -1,6 +1,5 @@
 """`pytest -m cuda` runs the tests that need a GPU. The others here check what happens without."""
 
-from functools import cache
 from types import SimpleNamespace
 
 import numpy as np
@@ -16,25 +15,13 @@ from normfold.runners.child import onnxruntime_engine as engine
 from normfold.runners.runtime import Runtime
 from tests.cases import REGISTRY
 from tests.cases.builder import F16, F32, standardize
-from tests.helpers import DEMO, ROOT, case_of, graph, noise, reasons
+from tests.helpers import DEMO, ROOT, case_of, graph, noise, reasons, why_no_cuda
 from tools.cuda import limits
 
 SMALL_MODELS = [DEMO, *sorted((ROOT / "models" / "corpus" / "prebuilt").glob("*.onnx"))]
 LOSES_ITS_KERNEL = "trap_gn_inner_affine"  # An InstanceNormalization, at opset 23.
 # The CUDA provider refuses training_mode=1, and the second case overflows on made-up inputs.
 NOT_ON_CUDA = ("trap_train_bn", "trap_fp16_fold_overflow", LOSES_ITS_KERNEL)
-
-
-@cache
-def why_no_cuda():
-    with Runtime(Settings.of({"provider": "cuda"})) as runtime:
-        return runtime.missing_provider()
-
-
-@pytest.fixture
-def gpu():
-    if reason := why_no_cuda():
-        pytest.skip(reason)
 
 
 def assert_agrees_on_cuda(model, **options):

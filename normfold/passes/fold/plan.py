@@ -39,7 +39,8 @@ class Folder:
 
     def __init__(self, context: Context, barriers: set[ir.Node]) -> None:
         self._facts, self._costs, self._barriers = context.facts, context.costs, barriers
-        self._folds_any_scale = context.recipe.fold_scales
+        # No quantizer comes after a lowering.
+        self._folds_any_scale = context.recipe.fold_scales or bool(context.target.own_ops)
         self._dead_ends: DeadEnds = {}
         self._picks = KnownPicks(context.facts)
         self._too_lossy: dict[Hashable, Refusal] = {}  # By the way and the value to replace.

@@ -3,6 +3,7 @@
 On CUDA a Conv adds its bias with a slow kernel of its own, which can take longer than the Conv.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -15,13 +16,14 @@ from normfold.graph.patch import Constant, Made, Operand, Patch, copy_of, make
 from normfold.io import tensors
 from normfold.io.tensors import Array
 from normfold.passes import weights
+from normfold.passes.half.ranges import measured
 from normfold.passes.jobs import Context, Job, Proposal, alone
 from normfold.passes.lower import sums
 from normfold.passes.lower.pricing import Pricing
 from normfold.remarks import Refusal
 
 CONV_SITES = "conv bias, dense conv, depthwise conv"
-_MOST_GROWTH = 2  # Of a bias in float16. The sum that it is added to grows alike, and loses a bit.
+_MOST_GROWTH = 2  # Of the sum that a Conv rounds before it adds its bias: one bit.
 
 
 def conv_axes(conv: ir.Node, pricing: Pricing) -> tuple[int, ...]:
@@ -129,10 +131,16 @@ def _as_a_max(conv: ir.Node, context: Context) -> Patch | None:
         return None
     new = old + weight.reshape(*weight.shape[:2], -1).sum(2) @ shift
     dtype = facts.dtype(y) or ir.DataType.FLOAT
-    if dtype in tensors.HALF_TYPES and np.linalg.norm(new) > _MOST_GROWTH * np.linalg.norm(old):
+    size = context.shared(measured).get(y) if context.recipe.converts else None
+    usual = size.rms if size is not None and size.peak else 1  # A trained layer's unit.
+    if _rms(new) > _MOST_GROWTH * math.hypot(_rms(old), usual):
         return None
     inputs: dict[int, Operand] = {0: make("Max", found[0], floor), 2: weights.rounded(new, dtype)}
     return Patch({y: Made(copy_of(conv, inputs))})
+
+
+def _rms(values: Array) -> float:
+    return float(np.sqrt(np.square(values).mean()))
 
 
 def _shifted(value: ir.Value, facts: Facts) -> tuple[Operand, Array] | None:

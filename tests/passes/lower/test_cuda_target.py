@@ -1,0 +1,275 @@
+"""What --target onnxruntime-cuda writes, each beside a near miss. On a GPU its kernels run too."""
+
+from collections import Counter
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+import normfold
+from normfold.targets import cuda
+from normfold.targets.timings import Timings
+from tests.cases import REGISTRY, judge
+from tests.helpers import graph, noise, op_types, reasons
+
+TARGET = "onnxruntime-cuda"
+IMAGE, ROWS = "float[n,32,56,56]", "float[n,t,256]"
+PADDED = "Conv<pads=[1,1,1,1]>"
+NUMBERS = {
+    "K": noise(32, 32, 3, 3) / 17,
+    "L": noise(32, 32, 3, 3, seed=1) / 17,
+    "P": noise(32, 32, 1, 1) / 6,
+    "Q": noise(32, 64, 1, 1) / 8,
+    "b": noise(32) / 4,
+    "dead": np.resize([-40.0, 0], 32),
+    "gain": 1 + noise(32, 1, 1) / 5,
+    "shift": noise(32, 1, 1, seed=2) / 5,
+    "ones": np.ones(32),
+    "W": noise(256, 256) / 16,
+    "V": noise(256, 256, seed=1) / 16,
+    "U": noise(256, 2560) / 16,
+    "c": noise(256) / 4,
+    "u": noise(2560) / 4,
+    "G": 1 + noise(256) / 5,
+    "half": 0.5,
+    "one": 1.0,
+    "three": 3.0,
+    "root2": 2**0.5,
+    "inverse": 2**-0.5,
+    "cubic": 0.044715,
+    "slope": (2 / np.pi) ** 0.5,
+    "twice": [1.0, 1, 2, 2],
+    "first": [0],
+    "sixteen": [16],
+    "channels": [1],
+}
+
+
+def group_norm(groups, result="m"):
+    return f"""sizes = Constant<value_ints=[0,{groups},-1]>() g = Reshape(h, sizes)
+        scale = Constant<value_floats=[{",".join(["1.0"] * groups)}]>() zero = Sub(scale, scale)
+        i = InstanceNormalization(g, scale, zero) s = Shape(h) r = Reshape(i, s)
+        k = Mul(r, gain) {result} = Add(k, shift)"""
+
+
+def gelu(x="h", result="y"):
+    return f"d = Div({x}, root2) e = Erf(d) p = Add(e, one) q = Mul({x}, p) {result} = Mul(q, half)"
+
+
+class Site(NamedTuple):
+    x: str
+    body: str
+    ops: dict  # How many of these the result has in float16.
+    opset: int = 17
+
+
+DENSE = "a = MatMul(x, W) h = Add(a, c)"
+SITES = {
+    "gelu": Site(ROWS, f"{DENSE} {gelu()}", {"BiasGelu": 1, "Add": 0}),
+    "gelu in another order": Site(
+        ROWS,
+        f"{DENSE} d = Mul(inverse, h) e = Erf(d) k = Mul(e, half) p = Add(half, k) y = Mul(p, h)",
+        {"BiasGelu": 1},
+    ),
+    "no gelu": Site(ROWS, f"{DENSE} {gelu().replace('root2', 'three')}", {"Erf": 1}),
+    "gelu by tanh": Site(
+        ROWS,
+        f"""{DENSE} k = Pow(h, three) m = Mul(k, cubic) s = Add(h, m) z = Mul(s, slope)
+        e = Tanh(z) p = Add(e, one) q = Mul(h, half) y = Mul(q, p)""",
+        {"FastGelu": 1, "Add": 0},
+    ),
+    "gelu as one op": Site(ROWS, f"{DENSE} y = Gelu(h)", {"BiasGelu": 1}, 20),
+    "silu": Site(ROWS, f"{DENSE} s = Sigmoid(h) y = Mul(h, s)", {"QuickGelu": 1}),
+    "a gate is no silu": Site(ROWS, f"{DENSE} s = Sigmoid(h) y = Mul(a, s)", {"Sigmoid": 1}),
+    "split gelu": Site(
+        ROWS,
+        f"a = MatMul(x, U) h = Add(a, u) v, g = Split<axis=2>(h) {gelu('g', 'k')} y = Mul(v, k)",
+        {"BiasSplitGelu": 1},
+    ),
+    "split gelu of the first half": Site(
+        ROWS,
+        f"a = MatMul(x, U) h = Add(a, u) g, v = Split<axis=2>(h) {gelu('g', 'k')} y = Mul(v, k)",
+        {"BiasSplitGelu": 0},
+    ),
+    "split gelu of another width": Site(
+        ROWS,
+        f"{DENSE} v, g = Split<axis=2>(h) {gelu('g', 'k')} y = Mul(v, k)",
+        {"BiasSplitGelu": 0},
+    ),
+    "skip norm": Site(
+        ROWS,
+        f"{DENSE} r = MatMul(x, V) k = Tanh(r) s = Add(k, h) y = LayerNormalization(s, G, c)",
+        {"SkipLayerNormalization": 1, "Add": 0},
+    ),
+    "skip norm that gives its sum": Site(
+        ROWS,
+        f"""{DENSE} r = MatMul(x, V) k = Tanh(r) s = Add(h, k) m = RMSNormalization(s, G)
+        o = MatMul(m, V) y = Add(o, s)""",
+        {"SkipSimplifiedLayerNormalization": 1, "Add": 1},
+        23,
+    ),
+    "skip that is broadcast": Site(
+        ROWS,
+        f"{DENSE} k = Tanh(h) r = ReduceMean<axes=[1]>(k) s = Add(k, r)"
+        " y = LayerNormalization(s, G)",
+        {"Add": 2},
+    ),
+    "norm of a raw input": Site(
+        ROWS,
+        "s = Add(x, c) m = LayerNormalization(s, G) y = MatMul(m, W)",
+        {"LayerNormalization": 1},
+    ),
+    "group norm": Site(
+        IMAGE,
+        f"h = {PADDED}(x, K, b) {group_norm(8)} o = Sigmoid(m) a = Mul(m, o) y = {PADDED}(a, L)",
+        {"GroupNorm": 1, "NhwcConv": 2, "Transpose": 2, "QuickGelu": 0},
+    ),
+    "group norm of one channel to a group": Site(
+        IMAGE, f"h = {PADDED}(x, K, b) {group_norm(32, 'y')}", {"GroupNorm": 0}
+    ),
+    "skip group norm": Site(
+        IMAGE,
+        f"""v = {PADDED}(x, L) w = Relu(v) a = {PADDED}(w, K, b) h = Add(a, v) {group_norm(8)}
+        o = {PADDED}(m, L) y = Add(o, h)""",
+        {"SkipGroupNorm": 1, "Transpose": 2},
+    ),
+    "residual block": Site(
+        IMAGE,
+        f"v = {PADDED}(x, L) w = Relu(v) a = {PADDED}(w, K, b) s = Add(a, v) y = Relu(s)",
+        {"BiasDropout": 1, "Add": 0},
+    ),
+    "max": Site(
+        IMAGE, f"h = {PADDED}(x, K, b) r = Relu(h) y = Conv(r, P, b)", {"Max": 1, "Relu": 0}
+    ),
+    "max before padding": Site(
+        IMAGE, f"h = {PADDED}(x, K, b) r = Relu(h) y = {PADDED}(r, L, b)", {"Max": 0}
+    ),
+    "max of a batch norm": Site(
+        IMAGE,
+        f"""v = {PADDED}(x, K) w = Relu(v) h = BatchNormalization(w, b, b, b, ones) r = Relu(h)
+        o = Conv(r, P) y = Add(o, w)""",
+        {"Max": 1, "BatchNormalization": 0},
+    ),
+    "biases of two branches": Site(
+        IMAGE,
+        f"v = {PADDED}(x, L) w = Relu(v) h = {PADDED}(w, K, b) k = Conv(v, P, b) y = Add(h, k)",
+        {"BiasDropout": 1, "Add": 0},
+    ),
+    "bias before an instance norm": Site(
+        IMAGE, f"h = {PADDED}(x, K, b) y = InstanceNormalization(h, ones, b)", {"Add": 0, "Sub": 0}
+    ),
+    "layout through joins and cuts": Site(
+        IMAGE,
+        f"""h = {PADDED}(x, K) g = Relu(h) v = {PADDED}(g, L) j = Concat<axis=1>(g, v)
+        k = Conv(j, Q) z = Resize(k, , twice) lo, hi = Split<axis=1>(z)
+        cut = Slice(z, first, sixteen, channels) m = Mul(hi, cut) w = Concat<axis=-3>(m, lo)
+        o = {PADDED}(w, L) s = Shape(z) y = Reshape(o, s)""",
+        {"NhwcConv": 4, "Transpose": 2},
+    ),
+    "linear resize keeps its layout": Site(
+        IMAGE,
+        f"""h = {PADDED}(x, K) g = Relu(h) v = {PADDED}(g, L) w = Relu(v) k = {PADDED}(w, K)
+        y = Resize<mode="linear">(k, , twice)""",
+        {"NhwcConv": 3, "Transpose": 2},
+    ),
+    "one light conv is not worth transposes": Site(
+        IMAGE, "y = Conv(x, P, b)", {"Conv": 1, "Sub": 1, "Transpose": 0}
+    ),
+}
+
+
+def built(site):
+    words = set(site.body.replace("(", " ").replace(")", " ").replace(",", " ").split())
+    used = {name: value for name, value in NUMBERS.items() if name in words}
+    # Behind the last layer nothing is float16, so one more follows.
+    body = (
+        f"{site.body} t = Transpose<perm=[0,2,1]>(y) z_ = MatMul(y, t)"
+        if site.x == ROWS
+        else site.body
+    )
+    result = "float[n,t,t] z_" if site.x == ROWS else "float[n,c,h,w] y"
+    return graph(f"({site.x} x) => ({result}) {{ {body} }}", site.opset, **used)
+
+
+def lowered(model, **options):
+    result = normfold.optimize(model, **{"target": TARGET, "strict": True} | options)
+    assert judge.validity_errors(result.model) == []
+    assert not {"check-failed", "check-impossible"} & set(reasons(result))
+    assert all(item.verdict == "agree" for item in result.report.comparisons)
+    return result
+
+
+@pytest.mark.parametrize("name", SITES)
+def test_site(name):
+    counts = Counter(op_types(lowered(built(SITES[name]), precision="float16").model))
+    assert {op: counts[op] for op in SITES[name].ops} == SITES[name].ops
+
+
+@pytest.mark.parametrize("name", SITES)
+def test_site_in_float32(name):
+    assert lowered(built(SITES[name])).report
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("precision", [None, "float16"])
+@pytest.mark.parametrize("name", SITES)
+def test_site_on_cuda(name, precision, gpu):
+    assert (
+        "on cuda"
+        in lowered(built(SITES[name]), precision=precision, provider="cuda").report.explanation
+    )
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", ["skip norm", "skip norm that gives its sum", "group norm"])
+def test_loud_inputs_on_cuda(name, gpu):
+    """Their squares pass float16's range."""
+    model = built(SITES[name])
+    x = noise(*((2, 32, 56, 56) if SITES[name].x == IMAGE else (2, 9, 256))) * 1000
+    result = lowered(model, precision="float16", provider="cuda", inputs={"x": x})
+    assert result.report.fidelity[0].snr > 45
+
+
+@pytest.mark.parametrize("name", list(REGISTRY)[::3])
+def test_case_lowers(name):
+    result = normfold.optimize(REGISTRY[name]().model, target=TARGET)
+    assert result.report.verdict != "differ" and "check-failed" not in reasons(result)
+
+
+@pytest.mark.parametrize("precision", [None, "float16"])
+def test_max_is_left_where_it_would_cost_precision(precision):
+    """Behind a Max the dead channels hold 40, which the next bias would have to cancel."""
+    model = built(Site(IMAGE, f"h = {PADDED}(x, K, dead) r = Relu(h) y = Conv(r, P)", {}))
+    assert "Max" not in op_types(lowered(model, precision=precision).model)
+
+
+def test_old_release_gets_no_skip_norm_in_float16():
+    model = built(SITES["skip norm"])
+    old = lowered(model, target=f"{TARGET}:1.24", precision="float16")
+    assert "SkipLayerNormalization" not in op_types(old.model)
+    assert "SkipLayerNormalization" in op_types(lowered(model, target=f"{TARGET}:1.24").model)
+    assert old.report.candidate.oldest_onnxruntime <= "1.24"
+
+
+def test_the_verdict_says_that_no_cuda_kernel_ran():
+    report = lowered(built(SITES["group norm"]), precision="float16").report
+    assert "expansions of GroupNorm, NhwcConv" in report.explanation
+
+
+@pytest.mark.parametrize("target", ["onnxruntime", [TARGET, "tensorrt"]])
+def test_any_other_target_keeps_the_result_standard(target):
+    result = normfold.optimize(built(SITES["group norm"]), target=target, precision="float16")
+    assert {node.domain for node in result.model.graph.node} == {""}
+
+
+def test_layout_can_be_skipped():
+    assert "NhwcConv" not in op_types(lowered(built(SITES["max"]), skip="layout").model)
+
+
+def test_timings_follow_the_nearest_shape():
+    time = Timings(cuda.TABLE).time
+    measured = time("elementwise", "Relu", "float16", 32, 256, 56)
+    assert time("elementwise", "Relu", "float16", 64, 256, 56) == pytest.approx(2 * measured - 1)
+    assert (
+        time("conv bias", "FusedConv with bias and Relu", "float16", 1, 64, 56, 256, 1, 1, 1) > 1e9
+    )
