@@ -53,7 +53,7 @@ def _vision(name: str) -> _Built:
         if hasattr(module, "running_var") and not norm_kind(module):
             _shake(module)
             module.momentum = 1.0
-    return randomised(net, {"x": image(4, 224, 224)})[0], _images(224, 32)
+    return randomised(net, {"x": image(32, 224, 224)})[0], _images(224, 32)
 
 
 def _language(kind: str, shapes: list[tuple[int, int]], **sizes: int) -> _Built:

@@ -48,6 +48,8 @@ def learn_node(node: ir.Node, facts: Facts) -> None:
                 facts.learn_nonzero(dim)
     if nodes.op(node) in ("Pad", "Conv"):
         _learn_growth(node, facts)
+    if nodes.op(node) == "Conv":
+        _learn_kept_sizes(node, facts)
     if constants.is_constant(node, facts.constants):
         facts.constants.update(node.outputs)
     elif (entries := shape_values.infer(node, facts)) is not None:
@@ -69,6 +71,21 @@ def _learn_growth(node: ir.Node, facts: Facts) -> None:
         for old, new, first, last in zip(before, after, pads, pads[len(before) :]):
             if new != old and not isinstance(new, int):
                 facts.grown[new] = old, first + last
+
+
+def _learn_kept_sizes(conv: ir.Node, facts: Facts) -> None:
+    before, kernel, after = (
+        (facts.shape(v) or ())[2:] for v in (*nodes.operands(conv)[:2], conv.outputs[0])
+    )
+    count = len(kernel)
+    pads = nodes.attribute(conv, "pads", [0] * 2 * count)
+    strides, dilations = (
+        nodes.attribute(conv, name, [1] * count) for name in ("strides", "dilations")
+    )
+    for axis, (old, size, new) in enumerate(zip(before, kernel, after)):
+        reach = dilations[axis] * (size - 1) if isinstance(size, int) else None
+        if strides[axis] == 1 and pads[axis] + pads[count + axis] == reach:
+            facts.learn_kept(new, old)
 
 
 def _learn_graph(graph: ir.Graph, owner: ir.Node | None, facts: Facts) -> None:

@@ -36,6 +36,7 @@ class Facts:
         self.implied: dict[Dim, int] = {}
         self.required: dict[Dim, int] = {}  # Those that a weight dictates; a broadcast only hints.
         self.grown: dict[Dim, tuple[Dim, int]] = {}  # A length that is another plus a number.
+        self.kept: dict[Dim, Dim] = {}  # A length that a Conv has kept, by the one before.
         self._nonzero: set[int] = set()  # Symbols that never stand for 0.
         self._broadcasts: dict[frozenset[Dim], Dim] = {}
         self._members: dict[Dim, frozenset[Dim]] = {}
@@ -65,6 +66,24 @@ class Facts:
 
     def may_be_zero(self, dim: Dim) -> bool:
         return dim == 0 or not self._nonzero.issuperset(dims.parts(dim).symbols)
+
+    def have_one_shape(self, first: ir.Value, second: ir.Value) -> bool:
+        """Also if a Conv with just enough padding lies between them."""
+        a, b = self.shape(first), self.shape(second)
+        if a is None or b is None:
+            return False
+        return list(map(self._earliest, a)) == list(map(self._earliest, b))
+
+    def _earliest(self, dim: Dim) -> Dim:
+        if dim in self.kept or dim not in self._members:
+            return self.kept.get(dim, dim)
+        first, *others = set(map(self._earliest, self._members[dim]))
+        self.kept[dim] = dim if others else first
+        return self.kept[dim]
+
+    def learn_kept(self, new: Dim, old: Dim) -> None:
+        if not isinstance(new, int):
+            self.kept[new] = self._earliest(old)
 
     def current(self, value: ir.Value) -> ir.Value:
         """The value that edits have put in this one's place."""

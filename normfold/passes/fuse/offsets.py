@@ -51,6 +51,13 @@ def of_rows(norm: ir.Node) -> Sets:
     )
 
 
+def of_instances(norm: ir.Node) -> Sets:
+    def ratio(array: Array) -> float:
+        return _largest_ratio(array, tuple(range(2, array.ndim)), nodes.epsilon(norm))
+
+    return Sets(nodes.operand(norm), ratio)
+
+
 def are_bounded(inputs: list[Sets], context: Context) -> list[bool]:
     """For each norm, whether its mean is shown to stay within a few deviations of zero.
 

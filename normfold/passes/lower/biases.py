@@ -3,7 +3,6 @@
 On CUDA a Conv adds its bias with a slow kernel of its own, which can take longer than the Conv.
 """
 
-import math
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -12,18 +11,12 @@ import onnx_ir as ir
 
 from normfold.graph import nodes
 from normfold.graph.facts.facts import Facts
-from normfold.graph.patch import Constant, Made, Operand, Patch, copy_of, make
-from normfold.io import tensors
-from normfold.io.tensors import Array
-from normfold.passes import weights
-from normfold.passes.half.ranges import measured
+from normfold.graph.patch import Made, Patch, copy_of, make
 from normfold.passes.jobs import Context, Job, Proposal, alone
-from normfold.passes.lower import sums
+from normfold.passes.lower import floors, sums
 from normfold.passes.lower.pricing import Pricing
-from normfold.remarks import Refusal
 
 CONV_SITES = "conv bias, dense conv, depthwise conv"
-_MOST_GROWTH = 2  # Of the sum that a Conv rounds before it adds its bias: one bit.
 
 
 def conv_axes(conv: ir.Node, pricing: Pricing) -> tuple[int, ...]:
@@ -52,12 +45,6 @@ def _planned(
     return alone(rule(node, context))
 
 
-def _per_channel(values: Array, like: ir.Value, facts: Facts) -> Constant:
-    dtype, rank = facts.dtype(like), facts.rank(like)
-    assert dtype is not None and rank is not None
-    return weights.rounded(values.reshape(-1, *[1] * (rank - 2)), dtype)
-
-
 def _as_an_add(conv: ir.Node, context: Context) -> Patch | None:
     """Conv(x, W, b) == Conv(x, W) + b."""
     facts, pricing, y = context.facts, context.shared(Pricing), conv.outputs[0]
@@ -72,7 +59,7 @@ def _as_an_add(conv: ir.Node, context: Context) -> Patch | None:
         return Patch({y: Made(copy_of(conv, {2: None}))})
     if bare + pricing.one_pass(y) >= whole and not _has_company(y, facts):
         return None
-    return Patch({y: make("Add", Made(copy_of(conv, {2: None})), _per_channel(bias, y, facts))})
+    return Patch({y: make("Add", Made(copy_of(conv, {2: None})), sums.per_channel(bias, y, facts))})
 
 
 def _has_company(y: ir.Value, facts: Facts) -> bool:
@@ -94,7 +81,7 @@ def _summed(add: ir.Node, context: Context) -> Patch | None:
         return None
     found = [sums.biased(v, 1, facts) if nodes.sole_reader(v) is add else None for v in terms]
     if found[0] and found[1] and terms[0] is not terms[1]:
-        total = _per_channel(np.add(found[0][1], found[1][1], dtype=np.float64), result, facts)
+        total = sums.per_channel(np.add(found[0][1], found[1][1], dtype=np.float64), result, facts)
         return Patch({result: make("Add", make("Add", found[0][0], found[1][0]), total)})
     for own, other in zip(found, terms[::-1]):
         shape = facts.shape(other)
@@ -103,62 +90,15 @@ def _summed(add: ir.Node, context: Context) -> Patch | None:
             return Patch(
                 {
                     result: make(
-                        "Add", own[0], make("Add", other, _per_channel(own[1], result, facts))
+                        "Add", own[0], make("Add", other, sums.per_channel(own[1], result, facts))
                     )
                 }
             )
     return None
 
 
-def _as_a_max(conv: ir.Node, context: Context) -> Patch | None:
-    """Conv(Relu(x + b)) == Conv(Max(x, −b)) + W·b, if the Conv does not pad."""
-    facts, y, relu = context.facts, conv.outputs[0], nodes.operand(conv).producer()
-    if relu is None or nodes.op(relu) != "Relu" or nodes.sole_reader(relu.outputs[0]) is not conv:
-        return None
-    pads = any(nodes.attribute(conv, "pads", ())) or "SAME" in nodes.attribute(conv, "auto_pad", "")
-    is_plain = not pads and nodes.attribute(conv, "group", 1) == 1 and facts.opset >= 8
-    source = nodes.operand(relu)
-    if not is_plain or nodes.sole_reader(source) is not relu or not facts.rank(source):
-        return None
-    if (found := _shifted(source, facts)) is None:
-        return None
-    floor = _per_channel(-found[1], source, facts)
-    shift = -tensors.read(floor.tensor).astype(np.float64).reshape(-1)
-    try:
-        weight = weights.exact(conv.inputs[1], facts)
-        old = weights.exact(nodes.optional_operand(conv, 2), facts)
-    except Refusal:
-        return None
-    new = old + weight.reshape(*weight.shape[:2], -1).sum(2) @ shift
-    dtype = facts.dtype(y) or ir.DataType.FLOAT
-    size = context.shared(measured).get(y) if context.recipe.converts else None
-    usual = size.rms if size is not None and size.peak else 1  # A trained layer's unit.
-    if _rms(new) > _MOST_GROWTH * math.hypot(_rms(old), usual):
-        return None
-    inputs: dict[int, Operand] = {0: make("Max", found[0], floor), 2: weights.rounded(new, dtype)}
-    return Patch({y: Made(copy_of(conv, inputs))})
-
-
-def _rms(values: Array) -> float:
-    return float(np.sqrt(np.square(values).mean()))
-
-
-def _shifted(value: ir.Value, facts: Facts) -> tuple[Operand, Array] | None:
-    """x and b, if the value is x + b. Of a BatchNorm, x is its scaled input."""
-    node = value.producer()
-    if node is None or nodes.op(node) != "BatchNormalization":
-        return sums.biased(value, 1, facts)
-    vectors = [facts.small(item) for item in node.inputs[1:]]
-    if nodes.is_training(node) or any(v is None or v.ndim != 1 for v in vectors):
-        return None
-    gain, bias, mean, variance = (np.asarray(vector, np.float64) for vector in vectors)
-    scale = gain / np.sqrt(variance + nodes.epsilon(node))
-    scaled = make("Mul", nodes.operand(node), _per_channel(scale, value, facts))
-    return scaled, bias - mean * scale
-
-
 _RULES = {
-    "Conv": (_as_a_max, _as_an_add),
+    "Conv": (floors.as_a_max, _as_an_add),
     "Add": (_summed,),
     "InstanceNormalization": (_cancelled,),
 }
@@ -176,4 +116,4 @@ def _as_a_sub(add: ir.Node, facts: Facts) -> Patch | None:
     found = sums.biased(y, 1, facts) if (facts.rank(y) or 0) > 2 else None
     if found is None or nodes.op(found[0].producer()) != "Conv":
         return None
-    return Patch({y: make("Sub", found[0], _per_channel(-found[1], y, facts))})
+    return Patch({y: make("Sub", found[0], sums.per_channel(-found[1], y, facts))})

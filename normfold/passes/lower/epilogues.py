@@ -106,7 +106,7 @@ def _residual(add: ir.Node, context: Context) -> Patch | None:
     """Without its training mode, BiasDropout is x + bias + skip in one pass."""
     facts, pricing, y = context.facts, context.shared(Pricing), add.outputs[0]
     x, skip, bias = sums.parts(y, -1, facts)
-    if skip is None or bias is None or facts.shape(skip) != facts.shape(y):
+    if skip is None or bias is None or not facts.have_one_shape(skip, y):
         return None
     if not pricing.allows("BiasDropout", y):
         return None

@@ -50,7 +50,7 @@ def _of_rows(norm: ir.Node, context: Context) -> Patch | None:
     if any(map(nodes.is_used, norm.outputs[1:])) or not all(map(facts.is_constant, affine)):
         return None
     found = sums.parts(x, -1, facts)
-    if found.other is not None and facts.shape(found.other) != shape:
+    if found.other is not None and not facts.have_one_shape(found.other, x):
         found = Sum(x, None, None)
     gives_sum = found.x is not x and nodes.sole_reader(x) is not norm
     price = partial(pricing.time, _SITES)
@@ -107,15 +107,14 @@ def _of_groups(norm: ir.Node, context: Context) -> Patch | None:
     is_legal = pricing.allows("SkipGroupNorm", x, groups=nodes.attribute(norm, "groups"))
     if found.other is None or shape is None or not is_legal:
         return None
-    forms = {
-        shape: "SkipGroupNorm with bias and sum",
-        (shape[0], 1, 1, shape[-1]): "SkipGroupNorm with a skip per channel",
-    }
+    if facts.have_one_shape(found.other, x):
+        form = "SkipGroupNorm with bias and sum"
+    elif facts.shape(found.other) == (shape[0], 1, 1, shape[-1]):
+        form = "SkipGroupNorm with a skip per channel"
+    else:
+        return None
     price, image = partial(pricing.time, "group norm"), pricing.image(x, is_last=True)
-    form = forms.get(facts.shape(found.other) or ())
-    if not form or price(form, x, *image) >= price("GroupNorm", x, *image) + _adds(
-        found, x, pricing
-    ):
+    if price(form, x, *image) >= price("GroupNorm", x, *image) + _adds(found, x, pricing):
         return None
     bias = [] if found.bias is None else [constant(found.bias, facts.dtype(x) or ir.DataType.FLOAT)]
     gives_sum = nodes.sole_reader(x) is not norm

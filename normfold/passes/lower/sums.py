@@ -6,7 +6,9 @@ import onnx_ir as ir
 
 from normfold.graph import nodes
 from normfold.graph.facts.facts import Facts
+from normfold.graph.patch import Constant
 from normfold.io.tensors import Array
+from normfold.passes import weights
 
 
 class Sum(NamedTuple):
@@ -48,7 +50,14 @@ def parts(value: ir.Value, axis: int, facts: Facts) -> Sum:
             and (found := biased(term, axis, facts))
         ):
             terms[at], bias = found
-    whole = [term for term in terms if facts.shape(term) == facts.shape(value)]
+    whole = [term for term in terms if facts.have_one_shape(term, value)]
     if not whole:
         return Sum(x, None, None if x is value else bias)
     return Sum(whole[0], terms[1 - terms.index(whole[0])], bias)
+
+
+def per_channel(values: Array, like: ir.Value, facts: Facts) -> Constant:
+    """To go with a tensor that has its channels first."""
+    dtype, rank = facts.dtype(like), facts.rank(like)
+    assert dtype is not None and rank is not None
+    return weights.rounded(values.reshape(-1, *[1] * (rank - 2)), dtype)

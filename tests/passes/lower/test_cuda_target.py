@@ -158,6 +158,23 @@ SITES = {
     "bias before an instance norm": Site(
         IMAGE, f"h = {PADDED}(x, K, b) y = InstanceNormalization(h, ones, b)", {"Add": 0, "Sub": 0}
     ),
+    "few large sets": Site(
+        "float[1,32,512,512]",
+        "h = Conv(x, P) y = InstanceNormalization(h, ones, b)",
+        {"GroupNorm": 1},
+    ),
+    "many sets": Site(
+        "float[16,32,32,32]",
+        "h = Conv(x, P) y = InstanceNormalization(h, ones, b)",
+        {"GroupNorm": 0},
+    ),
+    "residual block of open sizes": Site(
+        "float[n,32,h,w]",
+        f"""c1 = {PADDED}(x, K) r1 = Relu(c1) c2 = {PADDED}(r1, L) r2 = Relu(c2)
+        c3 = {PADDED}(r2, K) r3 = Relu(c3) v = {PADDED}(r3, L) w = Relu(v)
+        a = {PADDED}(w, K, b) s = Add(a, v) y = Relu(s)""",
+        {"BiasDropout": 1},
+    ),
     "layout through joins and cuts": Site(
         IMAGE,
         f"""h = {PADDED}(x, K) g = Relu(h) v = {PADDED}(g, L) j = Concat<axis=1>(g, v)
