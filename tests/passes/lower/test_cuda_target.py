@@ -25,6 +25,7 @@ NUMBERS = {
     "gain": 1 + noise(32, 1, 1) / 5,
     "shift": noise(32, 1, 1, seed=2) / 5,
     "ones": np.ones(32),
+    "wide": np.linspace(1, 4, 32),
     "W": noise(256, 256) / 16,
     "V": noise(256, 256, seed=1) / 16,
     "U": noise(256, 2560) / 16,
@@ -149,6 +150,12 @@ SITES = {
         f"""v = {PADDED}(x, K) w = Relu(v) h = BatchNormalization(w, b, b, b, ones) r = Relu(h)
         o = Conv(r, P) y = Add(o, w)""",
         {"Max": 1, "BatchNormalization": 0},
+    ),
+    "positive scale before padding": Site(
+        IMAGE,
+        f"""v = {PADDED}(x, K) w = Relu(v) h = BatchNormalization(w, ones, b, b, wide) r = Relu(h)
+        o = {PADDED}(r, L) y = Add(o, w)""",
+        {"Max": 0, "Mul": 0, "BatchNormalization": 0},
     ),
     "biases of two branches": Site(
         IMAGE,
