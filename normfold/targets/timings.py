@@ -10,6 +10,7 @@ from typing import Any
 _LAUNCH = 1.0  # Microseconds that the tiniest kernel takes.
 # How the time grows with an axis, where that is not in proportion.
 _POWERS = {"side": 2, "filters": 0, "kernel": 0, "stride": 0, "groups": 0, "key heads": 0}
+_KINDS = ("kernel", "groups")  # A 1 here takes another kernel than any other number.
 
 
 class Timings:
@@ -29,10 +30,10 @@ class Timings:
         `dtype` is as in a `TensorType`. A form that did not run takes forever.
         """
 
-        def distance(entry: tuple[Sequence[int], Sequence[str], Any]) -> float:
-            return sum(
-                math.log((a + 1) / (b + 1)) ** 2 for a, b in zip(entry[0], axes, strict=True)
-            )
+        def distance(entry: tuple[Sequence[int], Sequence[str], Any]) -> tuple[bool, float]:
+            pairs = list(zip(entry[0], axes, entry[1], strict=True))
+            is_other_kernel = any((a == 1) != (b == 1) for a, b, name in pairs if name in _KINDS)
+            return is_other_kernel, sum(math.log((a + 1) / (b + 1)) ** 2 for a, b, _ in pairs)
 
         entries = self._entries(sites, form, "float32" if dtype == "float" else dtype)
         shape, names, time = min(entries, key=distance, default=((), (), None))

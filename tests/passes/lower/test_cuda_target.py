@@ -25,6 +25,7 @@ NUMBERS = {
     "gain": 1 + noise(32, 1, 1) / 5,
     "shift": noise(32, 1, 1, seed=2) / 5,
     "ones": np.ones(32),
+    "signs": np.resize([2.0, 2, 2, -2], 32),
     "wide": np.linspace(1, 4, 32),
     "W": noise(256, 256) / 16,
     "V": noise(256, 256, seed=1) / 16,
@@ -147,7 +148,7 @@ SITES = {
     ),
     "max of a batch norm": Site(
         IMAGE,
-        f"""v = {PADDED}(x, K) w = Relu(v) h = BatchNormalization(w, b, b, b, ones) r = Relu(h)
+        f"""v = {PADDED}(x, K) w = Relu(v) h = BatchNormalization(w, signs, b, b, wide) r = Relu(h)
         o = Conv(r, P) y = Add(o, w)""",
         {"Max": 1, "BatchNormalization": 0},
     ),
