@@ -58,6 +58,7 @@ PASSES = (
     Pass("rescale", "half.wide_rows:even_out_rows"),
     Pass("rescale", "half.rescale:rescale"),
     Pass("convert", "half.convert:convert", relation=Relation.ROUNDED),
+    Pass("attention", "lower.attention:write_attention", "write attention as one op on CUDA", relation=Relation.LOWERED),
     Pass("lower", "lower.group_norms:write_group_norms", relation=Relation.LOWERED),
     Pass("biases", "lower.biases:move_biases", "give each Conv's bias its cheapest form on CUDA", relation=Relation.LOWERED),
     Pass("layout", "lower.channels_last:carry_channels_last", "carry the channels last on CUDA", relation=Relation.LOWERED),

@@ -20,6 +20,8 @@ _SKIP_NORMS = ("SkipLayerNormalization", "SkipSimplifiedLayerNormalization")
 _GROUP_NORMS = ("GroupNorm", "SkipGroupNorm")
 _GELUS = ("Gelu", "BiasGelu", "FastGelu", "QuickGelu", "BiasSplitGelu")
 _OWN_OPS = frozenset({*_SKIP_NORMS, *_GROUP_NORMS, *_GELUS, "NhwcConv", "BiasDropout"})
+# Before 1.20 the bias of a MultiHeadAttention cannot be broadcast over the heads.
+_ATTENTION_OPS = frozenset({"MultiHeadAttention", "RotaryEmbedding"})
 _MOST_TO_A_GROUP = 512  # Channels. One block of threads takes a whole group, two to a thread.
 _SPLIT_WIDTHS = (2560, 5120, 6144, 10240, 12288)  # The kernel is compiled for these alone.
 _OLD_SPLIT_WIDTHS = (2560, 5120, 10240)
@@ -62,7 +64,7 @@ _OLD_RULES = (
 def _on_cuda(version: str, release: Target) -> Target:
     return replace(
         release,
-        own_ops=_OWN_OPS,
+        own_ops=_OWN_OPS | _ATTENTION_OPS if version_of(version) >= (1, 20) else _OWN_OPS,
         rules=(*release.rules, *_RULES, *(_OLD_RULES if version_of(version) < (1, 30) else ())),
         # The CPU's own kernels are still needed, for the checks.
         lost_kernels=frozenset(k for k in release.lost_kernels if k.kind != "blocked CPU"),

@@ -34,6 +34,8 @@ def infer(node: ir.Node, facts: Facts) -> list[Typed]:
             found = [(tensor.dtype, tensors.dims(tensor))]
         elif nodes.onnxruntime_norm(node) not in ("", "EmbedLayerNormalization"):
             found = _onnxruntime_norm(node, facts)
+        elif node.op_type == "MultiHeadAttention" and Trait.ATTENTION in table.of(node):
+            found = _multi_head_attention(node, facts)
         elif Trait.KEEPS_SHAPE in table.of(node):
             found = [(facts.dtype(nodes.operand(node)), _first(node, facts))]
         elif Trait.LIKE_ITS_INPUT in table.of(node):
@@ -325,6 +327,16 @@ def _onnxruntime_norm(node: ir.Node, facts: Facts) -> list[Typed]:
     if node.op_type == "SimplifiedLayerNormalization":
         return [(facts.dtype(gain), own[1])]
     return [own, own] if "Group" in node.op_type else [own, unknown, unknown, own]
+
+
+def _multi_head_attention(node: ir.Node, facts: Facts) -> list[Typed]:
+    """The values have their heads in the last axis, or in the second of four."""
+    queries, values = nodes.operand(node), nodes.optional_operand(node, 2)
+    rows, shape = facts.shape(queries), None if values is None else facts.shape(values)
+    if not rows or not shape:
+        return [(facts.dtype(queries), None)]
+    width = dims.product(shape[1::2]) if len(shape) == 4 else shape[-1]
+    return [(facts.dtype(queries), (*rows[:2], width))]
 
 
 def _either(first: ir.Value, second: ir.Value, facts: Facts) -> Typed:

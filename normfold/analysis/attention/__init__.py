@@ -1,0 +1,1 @@
+"""Recognise softmax(s·QKᵀ + bias)·V, and the rotary positions before it."""

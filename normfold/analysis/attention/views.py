@@ -1,0 +1,135 @@
+"""Follow a tensor through the ops that only move, repeat or scale its elements."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import onnx_ir as ir
+
+from normfold.analysis import layout as layouts
+from normfold.analysis.attention.sizes import Sizes
+from normfold.analysis.layout import Factor, Layout
+from normfold.graph import nodes
+from normfold.graph.facts import dims
+from normfold.graph.facts.facts import Facts
+
+
+@dataclass(frozen=True)
+class View:
+    """A tensor that holds the elements of another, but for a scale.
+
+    Along a factor that its layout lacks they are repeated. With a `part`, it has a further factor,
+    and only one index of that is meant: so it is with one projection for queries, keys and values.
+    """
+
+    value: ir.Value
+    layout: Layout
+    scale: float = 1.0
+    part: tuple[Factor, int] | None = None
+
+    @property
+    def order(self) -> layouts.Axis:
+        """Its factors as they lie in memory, less that of its `part`."""
+        return tuple(f for f in layouts.flat(self.layout) if not self.part or f is not self.part[0])
+
+
+def scaling(node: ir.Node, facts: Facts) -> tuple[ir.Value, float] | None:
+    """x and k, if the node computes k·x for a constant number k above 0."""
+    if nodes.op(node) not in ("Mul", "Div"):
+        return None
+    x, other = nodes.operands(node)
+    if node.op_type == "Mul" and facts.scalar(x) is not None:
+        x, other = other, x
+    number = facts.scalar(other)
+    if number is None or not 0 < number < float("inf"):
+        return None
+    return x, number if node.op_type == "Mul" else 1 / number
+
+
+def earlier(view: View, sizes: Sizes, *, scaled: bool = True) -> list[View]:
+    """The view, and each tensor behind it that it is a view of."""
+    found = [view]
+    while (node := found[-1].value.producer()) is not None:
+        before = _before(node, found[-1], sizes)
+        if before is None or (before.scale != 1 and not scaled):
+            break
+        found.append(before)
+    return found
+
+
+def later(view: View, sizes: Sizes) -> Iterator[View]:
+    """The view, and what its only readers make of it by Reshapes and Transposes."""
+    yield view
+    while (node := nodes.sole_reader(view.value)) and nodes.op(node) in nodes.LAYOUT_OPS:
+        if (layout := after(node, view.layout, sizes)) is None:
+            return
+        yield (view := View(node.outputs[0], layout))
+
+
+def after(node: ir.Node, layout: Layout, sizes: Sizes) -> Layout | None:
+    if node.op_type == "Transpose":
+        return layouts.after(node, layout, sizes.facts)
+    is_known = sizes.facts.shape(node.outputs[0]) is not None
+    return layouts.regroup(layout, sizes.shape(node.outputs[0])) if is_known else None
+
+
+def _before(node: ir.Node, view: View, sizes: Sizes) -> View | None:
+    facts, kind, layout = sizes.facts, nodes.op(node), view.layout
+    if scaled := scaling(node, facts):
+        x, number = scaled
+        is_alike = facts.rank(x) == len(layout)
+        return replace(view, value=x, scale=view.scale * number) if is_alike else None
+    if not node.inputs or (x := nodes.optional_operand(node, 0)) is None or not facts.rank(x):
+        return None
+    shape = sizes.shape(x)
+    if kind == "Transpose":
+        order = nodes.permutation(node, len(layout))
+        return replace(view, value=x, layout=tuple(layout[order.index(a)] for a in sorted(order)))
+    if kind in nodes.LAYOUT_OPS:
+        regrouped = layouts.regroup(layout, shape)
+        return None if regrouped is None else replace(view, value=x, layout=regrouped)
+    if kind == "Expand":
+        axes = tuple(a if dim != 1 else () for a, dim in zip(layout[-len(shape) :], shape))
+        is_proved = layouts.shape(axes) == shape
+        return replace(view, value=x, layout=axes) if is_proved else None
+    if view.part is None and (picked := _picked(node, view.value, facts)):
+        axis, index, count = picked
+        which = Factor(count)
+        rest = layout[axis:] if kind == "Gather" else layout[axis + 1 :]
+        whole = (which,) if kind == "Gather" else (which, *layout[axis])
+        return View(x, (*layout[:axis], whole, *rest), view.scale, (which, index))
+    return None
+
+
+def _picked(node: ir.Node, value: ir.Value, facts: Facts) -> tuple[int, int, int] | None:
+    """The axis, the index and the count, if the value is one of several equal parts of an input."""
+    whole, shape = facts.shape(nodes.operand(node)) or (), facts.shape(value) or ()
+    kind, axis = nodes.op(node), nodes.attribute(node, "axis", 0)
+    if kind == "Gather" and facts.rank(nodes.operand(node, 1)) == 0:
+        index, count = facts.scalar(node.inputs[1]), whole[axis]
+        if index is None or not isinstance(count, int) or count < 2:
+            return None
+        return axis % len(whole), int(index) % count, count
+    if kind == "Split" and len(node.outputs) > 1:
+        is_even = all(facts.shape(part) == shape for part in node.outputs)
+        is_fixed = is_even and len(shape) == len(whole) and isinstance(shape[axis], int)
+        return (axis % len(whole), value.index() or 0, len(node.outputs)) if is_fixed else None
+    if (cut := span(node, facts)) is not None and cut[1].step == 1 and cut[1]:
+        axis, taken = cut
+        count = dims.exact_quotient(whole[axis], len(taken))
+        if isinstance(count, int) and count > 1 and taken.start % len(taken) == 0:
+            return axis, taken.start // len(taken), count
+    return None
+
+
+def span(node: ir.Node, facts: Facts) -> tuple[int, range] | None:
+    """The axis and the indices that a Slice takes, if it goes forward along one fixed axis."""
+    if nodes.op(node) != "Slice" or not (shape := facts.shape(nodes.operand(node))):
+        return None
+    starts, ends = facts.ints(node, "starts", 1), facts.ints(node, "ends", 2)
+    axes, steps = facts.ints(node, "axes", 3), facts.ints(node, "steps", 4)
+    if not starts or not ends or len(starts) != 1 or axes is None or steps is None:
+        return None
+    axis, step = (axes[0] if axes else 0) % len(shape), steps[0] if steps else 1
+    if not isinstance(length := shape[axis], int) or step < 1:
+        return None
+    return axis, range(length)[starts[0] : ends[0] : step]
