@@ -49,6 +49,7 @@ LINES = {
     "Attention MultiHeadAttention GroupQueryAttention QAttention SparseAttention": Op(
         Trait.ATTENTION | Trait.FORGETS | Trait.SATURATES
     ),
+    "RotaryEmbedding": Op(Trait.LIKE_ITS_INPUT | Trait.KEEPS_SHAPE),
     # Quantization.
     "QuantizeLinear": Op(Trait.QUANTIZED | Trait.QUANTIZER, output_scale=1),
     "DequantizeLinear QAttention QEmbedLayerNormalization": Op(Trait.QUANTIZED),

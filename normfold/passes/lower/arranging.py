@@ -37,12 +37,15 @@ class Arranger:
         self._splits: dict[tuple[ir.Value, int, int], Step] = {}
 
     def arranged(self, view: View, target: Layout) -> Operand:
-        """Repeated along the factors that the view lacks."""
-        x, source = self._part(view)
-        if set(view.order) == set(layouts.flat(target)):
+        return self.spread(*self._part(view), target)
+
+    def spread(self, x: Operand, source: Layout, target: Layout) -> Operand:
+        """Repeated along the factors that the source lacks."""
+        own = set(layouts.flat(source))
+        if own == set(layouts.flat(target)):
             return self.moved(x, source, target)
         split = tuple((factor,) for factor in layouts.flat(target))
-        had = tuple(axis if axis[0] in view.order else () for axis in split)
+        had = tuple(axis if axis[0] in own else () for axis in split)
         lacking = tuple(() if axis in had else axis for axis in split)
         return self.moved(
             make("Expand", self.moved(x, source, had), self.shape(lacking)), split, target

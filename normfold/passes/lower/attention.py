@@ -1,9 +1,7 @@
 """The pass that writes each attention as one MultiHeadAttention, where that is faster."""
 
 import math
-from collections import defaultdict
-from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -15,13 +13,14 @@ from normfold.analysis.attention.find import Attention
 from normfold.analysis.attention.views import View
 from normfold.analysis.layout import Axis, Layout
 from normfold.graph import nodes
-from normfold.graph.patch import Made, Operand, Patch, make, make_own
+from normfold.graph.patch import Operand, Patch, make, make_own
 from normfold.passes.fuse.relayout import Inexpressible, relayout
-from normfold.passes.jobs import Context, Job, Proposal, alone
+from normfold.passes.jobs import Context, Job, Proposal
 from normfold.passes.lower import arranging, attention_masks
-from normfold.passes.lower.arranging import Arranger, Lengths
+from normfold.passes.lower.arranging import Arranger
 from normfold.passes.lower.attention_masks import Mask
 from normfold.passes.lower.pricing import Pricing
+from normfold.passes.lower.sharing import Shared
 from normfold.remarks import Reason, Refusal
 
 _OP = "MultiHeadAttention"
@@ -38,53 +37,36 @@ class _Roles(NamedTuple):
     length: Axis
 
 
-@dataclass
-class _Written:
-    """What the sites of a model have in common."""
-
-    lengths: Lengths = field(default_factory=dict)
-    bias: Operand | None = None  # That of the latest proposal.
-
-
 def write_attention(context: Context) -> Iterator[Job]:
     if not context.target.own_ops:
         return
-    written, copies = _Written(), defaultdict[Hashable, list[tuple[ir.Node, Made]]](list)
+    shared = Shared(_OP)
     for softmax in context.walk("Lowering", lambda node: nodes.op(node) == "Softmax"):
         if (around := path.through(softmax, context.facts)) is None:
             continue
         site = context.findings.site("Attention", softmax.outputs[0])
-        yield (job := Job(partial(_propose, around, written, context), [site]))
-        for node in job.added:
-            if node.op_type == _OP and isinstance(written.bias, Made):
-                key = node.graph, attention_masks.identity(written.bias)
-                copies[key].append((node, written.bias))
-    # Each site was checked with a copy of its own.
-    order = {node: at for at, node in enumerate(context.nodes())}
-    for group in copies.values():
-        if len(group) > 1:
-            readers = sorted((node for node, _ in group), key=order.__getitem__)
-            patch = Patch({nodes.operand(node, _BIAS): group[0][1] for node in readers})
-            yield Job(partial(alone, patch))
+        yield (job := Job(partial(_propose, around, shared, context), [site]))
+        shared.note(job)
+    yield from shared.merges(context)
 
 
-def _propose(around: path.Path, written: _Written, context: Context) -> Proposal:
+def _propose(around: path.Path, shared: Shared, context: Context) -> Proposal:
     found = find.attention(around, context.facts)
     try:
-        patch = _patch(found, written, context)
+        patch = _patch(found, shared, context)
     except Inexpressible:
         raise Refusal(Reason.SHAPE_UNKNOWN, "too many of its sizes are open") from None
     return Proposal([patch], "fused", _OP)
 
 
-def _patch(found: Attention, written: _Written, context: Context) -> Patch:
+def _patch(found: Attention, shared: Shared, context: Context) -> Patch:
     batch, heads, length = roles = _roles(found)
     dtype = _require_kernel(found, context)
     q_layout, out_layout = ((batch, length, heads + last) for last in (found.depth, found.width))
     k_layout, v_layout = _key_layouts(found, roles)
     q = arranging.nearest(found.queries, q_layout)
     k, v = arranging.nearest(found.keys, k_layout), arranging.nearest(found.values, v_layout)
-    arranger = Arranger([q, k], written.lengths, context.facts)
+    arranger = Arranger([q, k], shared.lengths, context.facts)
     mask = attention_masks.of(found, (*roles, found.positions), dtype, arranger)
     _require_gain(found, roles, mask, context.shared(Pricing))
 
@@ -102,7 +84,7 @@ def _patch(found: Attention, written: _Written, context: Context) -> Patch:
     )
     if mask.has_weights is not None:
         result = _flagged(result, found.width, mask.has_weights, mask, roles, arranger)
-    written.bias = mask.bias
+    shared.proposed = {_BIAS: mask.bias}
     return Patch({found.result.value: arranger.moved(result, out_layout, found.result.layout)})
 
 

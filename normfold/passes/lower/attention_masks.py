@@ -1,7 +1,6 @@
 """Turn all that an attention does to its scores into one bias, as MultiHeadAttention takes it."""
 
 import math
-from collections.abc import Hashable
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +11,7 @@ from normfold.analysis.attention.find import Attention, Term
 from normfold.analysis.layout import Layout
 from normfold.graph import nodes
 from normfold.graph.facts.facts import Facts
-from normfold.graph.patch import Constant, Made, Operand, constant, ints, make
+from normfold.graph.patch import Operand, constant, ints, make
 from normfold.io import tensors
 from normfold.passes.fuse.relayout import relayout
 from normfold.passes.lower.arranging import Arranger
@@ -70,17 +69,6 @@ def of(found: Attention, target: Layout, dtype: ir.DataType, arranger: Arranger)
         bias = make("Expand", bias, arranger.shape(wanted))
     mask.bias = relayout(bias, wide, full, ())
     return mask
-
-
-def identity(operand: Operand | None) -> Hashable:
-    """Equal for two operands that are written alike."""
-    if isinstance(operand, Constant):
-        array = tensors.read(operand.tensor)
-        return array.dtype, array.shape, array.tobytes()
-    if isinstance(operand, Made):
-        step = operand.step
-        return step.op_type, repr(step.attributes), operand.position, *map(identity, step.inputs)
-    return operand
 
 
 def _hidden(term: Term, facts: Facts) -> tensors.Array | None:
