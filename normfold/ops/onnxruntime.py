@@ -48,6 +48,7 @@ LINES = {
     "Attention MultiHeadAttention GroupQueryAttention RotaryEmbedding FusedMatMul": Op(
         Trait.FLOAT16
     ),
+    "RotaryEmbedding": Op(Trait.LIKE_ITS_INPUT | Trait.KEEPS_SHAPE),
     # Quantization.
     "QuantizeLinear": Op(Trait.QUANTIZED | Trait.QUANTIZER, output_scale=1),
     "DequantizeLinear QAttention QEmbedLayerNormalization": Op(Trait.QUANTIZED),
