@@ -13,7 +13,7 @@ from normfold.ops.record import Trait
 from normfold.ops.table import standard_ops
 
 _LONGEST = 12  # Nodes on either side of the Softmax. Exporters write up to eight.
-_ELEMENTWISE = nodes.ARITHMETIC | standard_ops(Trait.UNARY) | {"Where", "Max", "Min", "Clip"}
+_ELEMENTWISE = nodes.ARITHMETIC | standard_ops(Trait.UNARY) | {"Where", "Pow", "Max", "Min", "Clip"}
 _CROSSED = nodes.LAYOUT_OPS | nodes.CASTS | _ELEMENTWISE | {"Softmax"}
 
 

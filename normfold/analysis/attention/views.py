@@ -45,6 +45,21 @@ def scaling(node: ir.Node, facts: Facts) -> tuple[ir.Value, float] | None:
     return x, number if node.op_type == "Mul" else 1 / number
 
 
+def tie_behind(value: ir.Value, sizes: Sizes) -> None:
+    """An edited tensor keeps its old symbols, which the ops that now make it may not have."""
+    facts = sizes.facts
+    while (node := value.producer()) is not None:
+        scaled, kind = scaling(node, facts), nodes.op(node)
+        if not scaled and kind not in nodes.LAYOUT_OPS | {"Expand"}:
+            return
+        before = scaled[0] if scaled else nodes.operand(node)
+        if kind == "Transpose" and (shape := facts.shape(before)):
+            moved = (shape[axis] for axis in nodes.permutation(node, len(shape)))
+            for old, new in zip(facts.shape(value) or (), moved):
+                sizes.tie(old, new)
+        value = before
+
+
 def earlier(view: View, sizes: Sizes, *, scaled: bool = True) -> list[View]:
     """The view, and each tensor behind it that it is a view of."""
     found = [view]

@@ -22,10 +22,21 @@ def is_in_order(view: View, target: Layout) -> bool:
     return view.order == tuple(f for f in layouts.flat(target) if f in view.order)
 
 
+def earliest(trail: list[View]) -> list[View]:
+    """The views to start from, the best last: whole tensors, whose open sizes can be read."""
+    whole = [view for view in trail if view.part is None]
+    return list(filter(_shows_its_sizes, whole)) or whole
+
+
+def _shows_its_sizes(view: View) -> bool:
+    return all(len(dims.parts(size).symbols) < 2 for size in layouts.shape(view.layout))
+
+
 def nearest(trail: list[View], target: Layout) -> View:
     """The earliest view. It is a part of a larger tensor only if that saves a Transpose."""
-    whole = [view for view in trail if view.part is None][-1]
-    return trail[-1] if is_in_order(trail[-1], target) and not is_in_order(whole, target) else whole
+    whole = earliest(trail)[-1]
+    parts = [v for v in trail if v.part and _shows_its_sizes(v) and is_in_order(v, target)]
+    return parts[-1] if parts and not is_in_order(whole, target) else whole
 
 
 class Arranger:

@@ -18,7 +18,7 @@ from normfold.passes.fuse.relayout import Inexpressible, relayout
 from normfold.passes.jobs import Context, Job, Proposal
 from normfold.passes.lower import arranging, attention_masks
 from normfold.passes.lower.arranging import Arranger
-from normfold.passes.lower.attention_masks import Mask
+from normfold.passes.lower.attention_masks import Flags, Mask
 from normfold.passes.lower.pricing import Pricing
 from normfold.passes.lower.sharing import Shared
 from normfold.remarks import Reason, Refusal
@@ -72,7 +72,7 @@ def _patch(found: Attention, shared: Shared, context: Context) -> Patch:
 
     queries = arranger.arranged(q, q_layout)
     if mask.reads_scores is not None:
-        queries = _flagged(queries, found.depth, mask.reads_scores, mask, roles, arranger)
+        queries = _flagged(queries, found.depth, mask.reads_scores, roles, arranger)
     inputs = [queries, arranger.arranged(k, k_layout), arranger.arranged(v, v_layout)]
     result: Operand = make_own(
         _OP,
@@ -83,13 +83,9 @@ def _patch(found: Attention, shared: Shared, context: Context) -> Patch:
         **({"unidirectional": 1} if mask.is_causal else {}),
     )
     if mask.has_weights is not None:
-        result = _flagged(result, found.width, mask.has_weights, mask, roles, arranger)
+        result = _flagged(result, found.width, mask.has_weights, roles, arranger)
     shared.proposed = {_BIAS: mask.bias}
     return Patch({found.result.value: arranger.moved(result, out_layout, found.result.layout)})
-
-
-def _whole(trail: list[View]) -> View:
-    return [view for view in trail if view.part is None][-1]
 
 
 def _roles(found: Attention) -> _Roles:
@@ -107,7 +103,9 @@ def _roles(found: Attention) -> _Roles:
     batch = tuple(factor for factor in rows if factor in with_keys and factor not in heads)
     # Heads that share their keys are only more queries, and then no key need be repeated. That
     # takes Transposes of the queries and the result, unless all heads share them.
-    stored = {*_whole(found.keys).order, *_whole(found.values).order}
+    stored = {
+        f for trail in (found.keys, found.values) for f in arranging.earliest(trail)[-1].order
+    }
     distinct = tuple(factor for factor in heads if factor in stored)
     folded = _Roles(batch, distinct, tuple(f for f in rows if f not in batch + distinct))
     if not distinct or len(_key_layouts(found, folded)[0]) == 4:
@@ -128,18 +126,16 @@ def _key_layouts(found: Attention, roles: _Roles) -> list[Layout]:
     return min(last, first, key=transposes)
 
 
-def _flagged(
-    x: Operand, size: Axis, flags: Operand, mask: Mask, roles: _Roles, arranger: Arranger
-) -> Operand:
+def _flagged(x: Operand, size: Axis, flags: Flags, roles: _Roles, arranger: Arranger) -> Operand:
     """Queries or results, times the flag of their row."""
     batch, heads, length = roles
     pieces = attention_masks.pieces
     split = tuple(
-        axis for group in (batch, length, heads) for axis in pieces(group, [mask.flagged])
+        axis for group in (batch, length, heads) for axis in pieces(group, [flags.layout])
     )
-    had = tuple(axis if axis in mask.flagged else () for axis in split)
+    had = tuple(axis if axis in flags.layout else () for axis in split)
     layout = (batch, length, heads + size)
-    spread = relayout(flags, mask.flagged, (*had, ()), ())
+    spread = relayout(flags.values, flags.layout, (*had, ()), ())
     product = make("Mul", arranger.moved(x, layout, (*split, size)), spread)
     return arranger.moved(product, (*split, size), layout)
 
@@ -171,4 +167,6 @@ def _require_gain(found: Attention, roles: _Roles, mask: Mask, pricing: Pricing)
     kind = ", causal" if mask.is_causal else "" if mask.bias is None else ", added mask"
     flags = [flag for flag in (mask.reads_scores, mask.has_weights) if flag is not None]
     if price(_OP + kind, like, *axes) + len(flags) * pricing.one_pass(like) >= before:
-        raise Refusal(Reason.NO_FASTER_FORM, f"{_OP} is no faster at its sizes and in its type")
+        is_half = found.sizes.facts.dtype(like) == ir.DataType.FLOAT16
+        remedy = "" if is_half else "--precision float16 may change that"
+        raise Refusal(Reason.NO_FASTER_FORM, f"{_OP} is no faster at its sizes", remedy)

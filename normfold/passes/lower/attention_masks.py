@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -22,15 +23,21 @@ _MAX_MASK = 1 << 24  # Elements of a stored mask that are looked at.
 _DEEP = {ir.DataType.FLOAT16: -(2.0**14), ir.DataType.FLOAT: -(2.0**100)}
 
 
+class Flags(NamedTuple):
+    """0 or 1 for each row of scores."""
+
+    values: Operand
+    layout: Layout
+
+
 @dataclass
 class Mask:
-    """The flags are 0 or 1 for each row of scores, and have the layout `flagged`."""
+    """What stands for the terms of an attention. The flags make up for what a bias cannot do."""
 
     bias: Operand | None = None
     is_causal: bool = False
-    reads_scores: Operand | None = None  # 0 where a Where has replaced them all by its fill.
-    has_weights: Operand | None = None  # 0 where a guard has made zeros of them all.
-    flagged: Layout = ()
+    reads_scores: Flags | None = None  # 0 where a Where has replaced them all by its fill.
+    has_weights: Flags | None = None  # 0 where a guard has made zeros of them all.
 
 
 def of(found: Attention, target: Layout, dtype: ir.DataType, arranger: Arranger) -> Mask:
@@ -44,24 +51,25 @@ def of(found: Attention, target: Layout, dtype: ir.DataType, arranger: Arranger)
     owned = [_own_layout(term, found) for term in terms]
     groups = [pieces(group, owned) for group in target]
     split = tuple(axis for group in groups for axis in group)
-    had = {factor for layout in owned for factor in layouts.flat(layout)}
-    joint = tuple(axis if had.intersection(axis) else () for axis in split)
+    joint = _held(split, owned)
     placed = [_placed(term, own, split, found, arranger) for term, own in zip(terms, owned)]
     bias = _sum(terms, placed, dtype, facts)
 
-    mask, keys = Mask(flagged=joint[: -len(groups[-1])]), range(-len(groups[-1]), 0)
+    mask, keys = Mask(), range(-len(groups[-1]), 0)
     least = sum(_least(term, facts) for term in terms)
     if found.is_guarded and least < np.finfo(dtype.numpy()).min:
         is_finite = make("Greater", _most(bias, keys, facts), constant(-np.inf, dtype))
-        mask.has_weights = make("Cast", is_finite, to=dtype)
+        mask.has_weights = Flags(make("Cast", is_finite, to=dtype), joint[: keys.start])
     if any(_may_fill_a_row(term, found) for term in terms):
-        mask.reads_scores = _most(_kept(terms, placed, dtype), keys, facts)
+        filled = _held(split, [own for term, own in zip(terms, owned) if term.fill is not None])
+        kept = _most(_kept(terms, placed, dtype), keys, facts)
+        mask.reads_scores = Flags(kept, filled[: keys.start])
     if least < _DEEP[dtype]:
         bias = _squeezed(bias, dtype)
 
     # The kernel broadcasts the whole batch and all the heads, and nothing else.
-    full = tuple(g if at > 1 or had.intersection(g) else () for at, g in enumerate(target))
-    wide = tuple(axis if set(axis) <= set(layouts.flat(full)) else () for axis in split)
+    full = (*_held(target[:2], owned), *target[2:])
+    wide = _held(split, [full])
     lone = [axis for axis in target[:2] if axis in joint]
     proved = [axis for term, own in zip(terms, owned) for axis in _proved(term, own, found)]
     wanted = tuple(() if axis in lone or axis in proved else axis for axis in wide)
@@ -69,6 +77,12 @@ def of(found: Attention, target: Layout, dtype: ir.DataType, arranger: Arranger)
         bias = make("Expand", bias, arranger.shape(wanted))
     mask.bias = relayout(bias, wide, full, ())
     return mask
+
+
+def _held(layout: Layout, holders: list[Layout]) -> Layout:
+    """With a size of 1 for each axis of which the holders have no factor."""
+    had = {factor for holder in holders for factor in layouts.flat(holder)}
+    return tuple(axis if had.intersection(axis) else () for axis in layout)
 
 
 def _hidden(term: Term, facts: Facts) -> tensors.Array | None:
@@ -141,7 +155,7 @@ def _placed(
     term: Term, own: Layout, split: Layout, found: Attention, arranger: Arranger
 ) -> Operand:
     x: Operand = term.value
-    target = tuple(axis if set(axis) <= set(layouts.flat(own)) else () for axis in split)
+    target = _held(split, [own])
     if own == target:
         return x
     # A Reshape can copy a size that may be 1, but can neither split it nor name it as a number.

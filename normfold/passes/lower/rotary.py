@@ -18,7 +18,7 @@ from normfold.graph.facts.facts import Facts
 from normfold.graph.patch import Operand, Patch, constant, ints, make, make_own
 from normfold.passes.fuse.relayout import Inexpressible, relayout
 from normfold.passes.jobs import Context, Job, alone
-from normfold.passes.lower.arranging import Arranger
+from normfold.passes.lower.arranging import Arranger, earliest
 from normfold.passes.lower.pricing import Pricing
 from normfold.passes.lower.sharing import Shared, spelling
 from normfold.remarks import Refusal
@@ -73,8 +73,8 @@ def _patch(found: Rotation, y: ir.Value, shared: Shared, context: Context) -> Pa
     trail = views.earlier(View(found.x, layout), sizes, scaled=False)
     layout = layouts.resolved(layout)
     order, depth = layouts.flat(layout), layout[-1]
-    whole = (view for view in trail if view.part is None and len(view.order) == len(order))
-    *_, x = (view for view in whole if view.order[-len(depth) :] == depth)
+    whole = (view for view in earliest(trail) if len(view.order) == len(order))
+    *_, x = trail[0], *(view for view in whole if view.order[-len(depth) :] == depth)
     owned = [_table_layout(table, layout, sizes) for table in (found.cos, found.sin)]
     # The tables get a row for each token, so that every request starts at position 0.
     rows = x.order[: -len(depth)]
