@@ -1,0 +1,250 @@
+"""Attention and rotary positions for CUDA, each beside a near miss. On a GPU the kernels run too."""
+
+from collections import Counter
+from functools import cache, partial
+
+import numpy as np
+import pytest
+
+import normfold
+from normfold.io.load import load
+from normfold.options import Settings
+from normfold.passes.lower import attention as lowering
+from normfold.runners.runtime import Runtime
+from tests.cases import attention as cases
+from tests.cases import judge
+from tests.cases.attention import ATTENTIONS, ROTATIONS, SIZE, plain
+from tests.cases.builder import F16, F32, Builder
+from tests.helpers import noise, op_types, reasons
+
+TARGET, OP = "onnxruntime-cuda", "MultiHeadAttention"
+SITES = ATTENTIONS | ROTATIONS
+# The batch, the queries and the keys. Kernels are chosen by whether each is a multiple of 8, and go
+# through the keys in blocks of up to 128.
+SIZES = [(3, 5, 7), (1, 1, 13), (2, 8, 13), (2, 13, 16), (3, 8, 8), (2, 264, 264), (2, 264, 267)]
+MASKS = {
+    "none": lambda keys, row: keys >= 0,
+    "left padding": lambda keys, row: keys >= len(keys) * (row + 2) // 5,
+    "holes": lambda keys, row: (keys + row) % 3 != 1,
+    "all padding": lambda keys, row: keys >= (0 if row % 2 else len(keys)),
+}
+
+
+class _Builder(Builder):
+    """Declares inputs without feeding them. `like` is the type whose fills it uses."""
+
+    def __init__(self, dtype, like):
+        super().__init__("attention", dtype=dtype)
+        self.like, self.declared = like, {}
+
+    def input(self, *dims, name="x", values=None):
+        self.declared[name] = dims
+        return (
+            super().input(*dims, name=name, values=values)
+            if "one" not in dims
+            else self._one(dims, name)
+        )
+
+    def _one(self, dims, name):
+        super().input(1, *dims[1:], name=name)
+        self.inputs[-1].type.tensor_type.shape.dim[0].dim_param = "one"
+        return name
+
+
+def built(build, dtype=F16, like=None):
+    g = _Builder(dtype, like or dtype)
+    return g.model(build(g)), g.declared
+
+
+def lowered(build, dtype=F16, **options):
+    return normfold.optimize(built(build, dtype)[0], **{"target": TARGET} | options)
+
+
+@cache
+def at_any_cost(name, dtype):
+    """In float32 the table would leave most of these."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(lowering, "_require_gain", lambda *_: None)
+        return lowered(SITES[name], dtype)
+
+
+def counts(result):
+    return Counter(op_types(result.model))
+
+
+def feeds_for(declared, batch, length, keys, mask):
+    sizes = {"N": batch, "T": length, "H": keys, "W": keys - length, "one": 1}
+    feeds = {}
+    for seed, (name, dims) in enumerate(declared.items()):
+        shape = [sizes.get(dim, dim) for dim in dims]
+        feeds[name] = noise(*shape, seed=seed).astype(F16)
+        if name == "mask":
+            rows = np.array([MASKS[mask](np.arange(keys), row) for row in range(shape[0])])
+            rows = rows.reshape(shape[0], *[1] * (len(shape) - 2), keys)
+            feeds[name] = np.broadcast_to(rows, shape).copy()
+    return feeds
+
+
+def typed(feeds, dtype):
+    return {name: a if a.dtype == bool else a.astype(dtype) for name, a in feeds.items()}
+
+
+def assert_like_the_primitives(name, dtype, provider):
+    """Which run in float32 on the CPU."""
+    result, (reference, declared) = at_any_cost(name, dtype), built(SITES[name], F32, dtype)
+    assert result.report and not reasons(result), result.report.explanation
+    assert counts(result)[OP] and not counts(result)["Softmax"]
+    runs = [
+        (*sizes, mask) for sizes in SIZES for mask in (MASKS if "mask" in declared else ["none"])
+    ]
+    samples = [feeds_for(declared, *run) for run in runs]
+    expected = judge.run(reference, [typed(feeds, F32) for feeds in samples])
+    with Runtime(Settings.of({"provider": provider})) as runtime:
+        actual = runtime.run(load(result.model), provider, [typed(f, dtype) for f in samples])
+    wrong = [
+        (run, float(gap))
+        for run, wanted, found in zip(runs, expected, actual)
+        for a, b in zip(wanted, found.values())
+        if not (gap := np.abs(a - b).max() / (np.abs(a).max() or 1))
+        <= judge.TOLERANCE[np.dtype(dtype).name]
+    ]
+    assert wrong == []
+
+
+@pytest.mark.parametrize("dtype", [F16, F32])
+@pytest.mark.parametrize("name", SITES)
+def test_keeps_its_results(name, dtype):
+    assert_like_the_primitives(name, dtype, "cpu")
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", [F16, F32])
+@pytest.mark.parametrize("name", SITES)
+def test_keeps_its_results_on_cuda(name, dtype, gpu):
+    assert_like_the_primitives(name, dtype, "cuda")
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", SITES)
+def test_passes_its_checks_on_cuda(name, gpu):
+    result = lowered(SITES[name], provider="cuda")
+    assert result.report and not reasons(result), result.report.explanation
+
+
+@pytest.mark.parametrize("name", sorted(SITES.keys() - {"cache", "heads in the batch", "windows"}))
+def test_leaves_no_transposes(name):
+    assert not counts(at_any_cost(name, F16))["Transpose"]
+
+
+@pytest.mark.parametrize("name", ROTATIONS)
+def test_rotation_is_one_op(name):
+    result = at_any_cost(name, F16)
+    turns = [node for node in result.model.graph.node if node.op_type == "RotaryEmbedding"]
+    assert len(turns) == 2 and not counts(result)["Neg"]
+    assert turns[0].input[2:] == turns[1].input[2:]
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        partial(cases.rotated, rotate=partial(cases.rotate_halves, sign="Identity")),
+        partial(cases.rotated, rotate=cases.rotate_pairs),
+        partial(cases.rotated, widen=cases.each_twice),
+        partial(cases.rotated, widen=lambda g, x, size: g.Concat(x, g.Abs(x), axis=-1)),
+        partial(cases.stored_tables, columns=SIZE - 1),
+    ],
+)
+def test_other_mixes_are_no_rotation(build):
+    result = lowered(build)
+    assert result.report and not counts(result)["RotaryEmbedding"]
+    assert all(item.verdict == "agree" for item in result.report.comparisons)
+
+
+def attention_nodes(name):
+    return [node for node in at_any_cost(name, F16).model.graph.node if node.op_type == OP]
+
+
+@pytest.mark.parametrize(
+    ("name", "has_bias", "is_causal"),
+    [("causal", False, True), ("nearly causal", True, False), ("zeros", False, False)],
+)
+def test_a_mask_is_dropped_only_if_derived(name, has_bias, is_causal):
+    (node,) = attention_nodes(name)
+    assert (len(node.input) > 3) == has_bias
+    assert any(item.name == "unidirectional" for item in node.attribute) == is_causal
+
+
+def test_layers_share_one_mask():
+    first, second = attention_nodes("two layers")
+    assert first.input[5] == second.input[5]
+    assert counts(at_any_cost("two layers", F16))["Expand"] == 1
+
+
+@pytest.mark.parametrize("name", ["cache", "one head of keys"])
+def test_keys_are_not_repeated(name):
+    (node,) = attention_nodes(name)
+    assert {item.name: item.i for item in node.attribute}["num_heads"] < cases.HEADS
+
+
+def measured_scores(g):
+    sizes = []
+
+    def measure(g, scores):
+        sizes.append(g.Gather(g.Shape(scores), 3))
+        return scores
+
+    return [plain(g, measure), *sizes]
+
+
+def test_scores_are_not_kept_for_their_size():
+    result = lowered(measured_scores)
+    assert result.report and counts(result)[OP] == 1 and not counts(result)["MatMul"]
+
+
+def given_weights(g):
+    kept = []
+    return [plain(g, after=lambda g, weights: kept.append(weights) or weights), *kept]
+
+
+NEAR_MISSES = {
+    "soft cap": (partial(plain, before=lambda g, x: g.Mul(g.Tanh(x), 5.0)), "target-lacks-op"),
+    "mild fill": (
+        partial(plain, before=lambda g, x: g.Where(cases.visible(g), x, -5.0)),
+        "target-lacks-op",
+    ),
+    "other guard": (
+        partial(plain, before=cases.infinite, after=partial(cases.guard, fill=0.5)),
+        "activation-shared",
+    ),
+    "squared weights": (partial(plain, after=lambda g, x: g.Pow(x, 2.0)), "target-lacks-op"),
+    "along the queries": (lambda g: cases.attend(g, *cases.qkv(g), axis=2), "target-lacks-op"),
+    "weights given out": (given_weights, "activation-shared"),
+    "heads of 12": (partial(plain, size=12), "no-faster-form"),
+    "heads of 512": (partial(plain, size=512), "no-faster-form"),
+}
+
+
+@pytest.mark.parametrize("name", NEAR_MISSES)
+def test_near_miss_stays_with_a_reason(name):
+    build, reason = NEAR_MISSES[name]
+    result = lowered(build)
+    assert reasons(result) == [reason] and not counts(result)[OP]
+
+
+def test_stays_where_the_table_says_it_is_slower():
+    assert reasons(lowered(partial(plain, size=64, keys=128, length=128), F32)) == [
+        "no-faster-form"
+    ]
+
+
+def test_stays_for_an_onnxruntime_that_cannot_broadcast_the_bias():
+    assert reasons(lowered(plain, target=f"{TARGET}:1.19")) == ["target-lacks-op"]
+
+
+def test_skip_leaves_it():
+    assert reasons(lowered(plain, skip="attention")) == ["skipped"]
+
+
+def test_inspect_counts_it():
+    report = normfold.inspect(built(cases.two_layers)[0], target=TARGET)
+    assert [(site.kind, site.form) for site in report.sites] == [("Attention", OP)] * 2
