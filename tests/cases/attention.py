@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from tests.cases.builder import F32, ints
+from tests.cases.builder import elem_type, ints
 
 HEADS, SIZE, SWAP = 4, 16, [0, 2, 1, 3]
 
@@ -43,12 +43,16 @@ def visible(g, *dims):
     return g.input(*(dims or ("N", 1, 1, "H")), name="mask", values=[np.ones(1, bool)] * 2)
 
 
+def own_type(g):
+    return elem_type(g.dtype)
+
+
 def lowest(g):
     return float(np.finfo(g.like).min)
 
 
 def added(g, scores, *dims):
-    hidden = g.Cast(g.Not(visible(g, *dims)), to=1 if g.dtype == F32 else 10)
+    hidden = g.Cast(g.Not(visible(g, *dims)), to=own_type(g))
     return g.Add(scores, g.Mul(hidden, lowest(g)))
 
 
@@ -141,6 +145,14 @@ def two_layers(g):
     return attend(g, heads(g, attend(g, q, k, v, mask)), k, v, mask)
 
 
+def loud_keys(g):
+    """They fit in float16 only once they are scaled."""
+    q, _, v = qkv(g)
+    k = g.Mul(g.Cast(g.input("N", "H", HEADS * SIZE, name="loud"), to=1), np.float32(2**17))
+    k = g.Mul(heads(g, g.Relu(k)), np.float32(2**-17))
+    return attend(g, q, g.Cast(k, to=own_type(g)), v)
+
+
 def fixed(g, bias):
     return plain(g, lambda g, scores: g.Add(scores, bias), keys=8, length=8)
 
@@ -172,7 +184,7 @@ ATTENTIONS = {
     "softmax in float32": partial(
         plain,
         before=lambda g, x: g.Cast(added(g, x), to=1),
-        after=lambda g, x: g.Cast(x, to=1 if g.dtype == F32 else 10),
+        after=lambda g, x: g.Cast(x, to=own_type(g)),
     ),
     "causal": partial(fixed, bias=triangle(8)),
     "nearly causal": partial(fixed, bias=triangle(8, above=1)),
@@ -184,6 +196,7 @@ ATTENTIONS = {
     "one head of keys, guarded": partial(grouped, shared=1, before=infinite, after=guard),
     "cache": cached,
     "grouped, guarded": partial(grouped, before=infinite, after=guard),
+    "loud keys": loud_keys,
     "two layers": two_layers,
 }
 

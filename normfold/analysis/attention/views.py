@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -11,11 +12,19 @@ from normfold.analysis.layout import Factor, Layout
 from normfold.graph import nodes
 from normfold.graph.facts import dims
 from normfold.graph.facts.facts import Facts
+from normfold.io.tensors import FLOAT_TYPES
+
+
+class Cast(NamedTuple):
+    """A change of type. The `scale` comes first, as it may be what makes the numbers fit."""
+
+    to: ir.DataType
+    scale: float = 1.0
 
 
 @dataclass(frozen=True)
 class View:
-    """A tensor that holds the elements of another, but for a scale.
+    """A tensor that holds the elements of another, but for a scale and a `cast`.
 
     Along a factor that its layout lacks they are repeated. With a `part`, it has a further factor,
     and only one index of that is meant: so it is with one projection for queries, keys and values.
@@ -25,6 +34,7 @@ class View:
     layout: Layout
     scale: float = 1.0
     part: tuple[Factor, int] | None = None
+    cast: Cast | None = None
 
     @property
     def order(self) -> layouts.Axis:
@@ -50,7 +60,7 @@ def tie_behind(value: ir.Value, sizes: Sizes) -> None:
     facts = sizes.facts
     while (node := value.producer()) is not None:
         scaled, kind = scaling(node, facts), nodes.op(node)
-        if not scaled and kind not in nodes.LAYOUT_OPS | {"Expand"}:
+        if not scaled and kind not in nodes.LAYOUT_OPS | {"Expand", "Cast"}:
             return
         before = scaled[0] if scaled else nodes.operand(node)
         if kind == "Transpose" and (shape := facts.shape(before)):
@@ -91,9 +101,14 @@ def _before(node: ir.Node, view: View, sizes: Sizes) -> View | None:
     facts, kind, layout = sizes.facts, nodes.op(node), view.layout
     if scaled := scaling(node, facts):
         x, number = scaled
-        is_alike = facts.rank(x) == len(layout)
-        return replace(view, value=x, scale=view.scale * number) if is_alike else None
-    if not node.inputs or (x := nodes.optional_operand(node, 0)) is None or not facts.rank(x):
+        if facts.rank(x) != len(layout):
+            return None
+        if view.cast:
+            return replace(view, value=x, cast=Cast(view.cast.to, view.cast.scale * number))
+        return replace(view, value=x, scale=view.scale * number)
+    if not kind or not node.inputs or node.inputs[0] is None:
+        return None
+    if not facts.rank(x := nodes.operand(node)):
         return None
     shape = sizes.shape(x)
     if kind == "Transpose":
@@ -106,7 +121,12 @@ def _before(node: ir.Node, view: View, sizes: Sizes) -> View | None:
         axes = tuple(a if dim != 1 else () for a, dim in zip(layout[-len(shape) :], shape))
         is_proved = layouts.shape(axes) == shape
         return replace(view, value=x, layout=axes) if is_proved else None
-    if view.part is None and (picked := _picked(node, view.value, facts)):
+    if view.part or view.cast:
+        return None
+    if kind == "Cast" and (dtype := facts.dtype(view.value)) and facts.dtype(x) in FLOAT_TYPES:
+        is_own = dtype in FLOAT_TYPES and nodes.sole_reader(view.value)
+        return replace(view, value=x, cast=Cast(dtype)) if is_own else None
+    if picked := _picked(node, view.value, facts):
         axis, index, count = picked
         which = Factor(count)
         rest = layout[axis:] if kind == "Gather" else layout[axis + 1 :]

@@ -10,7 +10,7 @@ from normfold.analysis.layout import Axis, Layout
 from normfold.graph.facts import dims
 from normfold.graph.facts.dims import Dim
 from normfold.graph.facts.facts import Facts
-from normfold.graph.patch import Made, Operand, Step, ints, make
+from normfold.graph.patch import Made, Operand, Step, constant, ints, make
 from normfold.passes.fuse.relayout import Inexpressible, relayout
 
 Lengths: TypeAlias = dict[tuple[ir.Graph | None, Dim], Operand]
@@ -48,7 +48,11 @@ class Arranger:
         self._splits: dict[tuple[ir.Value, int, int], Step] = {}
 
     def arranged(self, view: View, target: Layout) -> Operand:
-        return self.spread(*self._part(view), target)
+        x, source = self._part(view)
+        if view.cast and (dtype := self._facts.dtype(view.value)):
+            x = x if view.cast.scale == 1 else make("Mul", x, constant(view.cast.scale, dtype))
+            x = make("Cast", x, to=view.cast.to)
+        return self.spread(x, source, target)
 
     def spread(self, x: Operand, source: Layout, target: Layout) -> Operand:
         """Repeated along the factors that the source lacks."""

@@ -10,7 +10,6 @@ import onnx_ir as ir
 from normfold.analysis import layout as layouts
 from normfold.analysis.attention import find, path
 from normfold.analysis.attention.find import Attention
-from normfold.analysis.attention.views import View
 from normfold.analysis.layout import Axis, Layout
 from normfold.graph import nodes
 from normfold.graph.patch import Operand, Patch, make, make_own
@@ -24,7 +23,6 @@ from normfold.passes.lower.sharing import Shared
 from normfold.remarks import Reason, Refusal
 
 _OP = "MultiHeadAttention"
-_BIAS = 5  # Its input `attention_bias`.
 # With any other size of a head it runs the same kernels as the primitives.
 _HEAD_STEP, _LARGEST_HEAD = 8, 256
 
@@ -40,7 +38,7 @@ class _Roles(NamedTuple):
 def write_attention(context: Context) -> Iterator[Job]:
     if not context.target.own_ops:
         return
-    shared = Shared(_OP)
+    shared = Shared()
     for softmax in context.walk("Lowering", lambda node: nodes.op(node) == "Softmax"):
         if (around := path.through(softmax, context.facts)) is None:
             continue
@@ -70,9 +68,10 @@ def _patch(found: Attention, shared: Shared, context: Context) -> Patch:
     mask = attention_masks.of(found, (*roles, found.positions), dtype, arranger)
     _require_gain(found, roles, mask, context.shared(Pricing))
 
-    queries = arranger.arranged(q, q_layout)
+    queries, common = arranger.arranged(q, q_layout), [mask.bias]
     if mask.reads_scores is not None:
         queries = _flagged(queries, found.depth, mask.reads_scores, roles, arranger)
+        common.append(mask.reads_scores.values)
     inputs = [queries, arranger.arranged(k, k_layout), arranger.arranged(v, v_layout)]
     result: Operand = make_own(
         _OP,
@@ -84,8 +83,9 @@ def _patch(found: Attention, shared: Shared, context: Context) -> Patch:
     )
     if mask.has_weights is not None:
         result = _flagged(result, found.width, mask.has_weights, roles, arranger)
-    shared.proposed = {_BIAS: mask.bias}
-    return Patch({found.result.value: arranger.moved(result, out_layout, found.result.layout)})
+        common.append(mask.has_weights.values)
+    result = arranger.moved(result, out_layout, found.result.layout)
+    return shared.offer(Patch({found.result.value: result}), common)
 
 
 def _roles(found: Attention) -> _Roles:

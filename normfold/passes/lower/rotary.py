@@ -16,7 +16,7 @@ from normfold.analysis.layout import Axis, Factor, Layout
 from normfold.graph import nodes
 from normfold.graph.facts.facts import Facts
 from normfold.graph.patch import Operand, Patch, constant, ints, make, make_own
-from normfold.passes.fuse.relayout import Inexpressible, relayout
+from normfold.passes.fuse.relayout import Inexpressible
 from normfold.passes.jobs import Context, Job, alone
 from normfold.passes.lower.arranging import Arranger, earliest
 from normfold.passes.lower.pricing import Pricing
@@ -52,7 +52,7 @@ def _before_transpose(norm: ir.Node, facts: Facts) -> Patch | None:
 def write_rotations(context: Context) -> Iterator[Job]:
     if _OP not in context.target.own_ops:
         return
-    shared = Shared(_OP)
+    shared = Shared()
     for node in context.walk("Lowering", lambda node: nodes.op(node) == "Add"):
         if found := rotation.ending_in(node, context.facts):
             patch = None
@@ -73,7 +73,7 @@ def _patch(found: Rotation, y: ir.Value, shared: Shared, context: Context) -> Pa
     trail = views.earlier(View(found.x, layout), sizes, scaled=False)
     layout = layouts.resolved(layout)
     order, depth = layouts.flat(layout), layout[-1]
-    whole = (view for view in earliest(trail) if len(view.order) == len(order))
+    whole = (view for view in earliest(trail) if len(view.order) == len(order) and not view.cast)
     *_, x = trail[0], *(view for view in whole if view.order[-len(depth) :] == depth)
     owned = [_table_layout(table, layout, sizes) for table in (found.cos, found.sin)]
     # The tables get a row for each token, so that every request starts at position 0.
@@ -81,9 +81,8 @@ def _patch(found: Rotation, y: ir.Value, shared: Shared, context: Context) -> Pa
     varying = [at for at, f in enumerate(rows) if any(f in layouts.flat(own) for own in owned)]
     start, stop = (varying[0], varying[-1] + 1) if varying else (len(rows), len(rows))
     batch, tokens, heads = rows[:start], rows[start:stop], rows[stop:]
-    axes = (pricing.size(layouts.size(axis)) for axis in (batch, tokens, heads, depth))
+    typical = [pricing.size(layouts.size(axis)) for axis in (batch, tokens, heads, depth)]
     price = partial(pricing.time, "rotary")
-    typical = tuple(axes)
     if price(f"onnxruntime's {_OP}", y, *typical) >= price("primitives, heads first", y, *typical):
         return None
 
@@ -95,12 +94,11 @@ def _patch(found: Rotation, y: ir.Value, shared: Shared, context: Context) -> Pa
         is_full = sizes.shape(table)[:-1] == layouts.shape(own)
         full = half if is_full else make("Expand", half, arranger.shape((*own, ())))
         tables.append(arranger.spread(full, (*own, pairs), (tokens, pairs)))
-    shared.proposed = dict(enumerate(tables, 2))
     flat = batch, tokens, heads + depth
     turned = make_own(
         _OP, arranger.arranged(x, flat), ints([0]), *tables, interleaved=int(found.is_interleaved)
     )
-    return Patch({y: relayout(turned, flat, layout, [(x.value, layouts.resolved(x.layout))])})
+    return shared.offer(Patch({y: arranger.moved(turned, flat, layout)}), tables)
 
 
 def _table_layout(table: ir.Value, layout: Layout, sizes: Sizes) -> tuple[Axis, ...]:
@@ -140,8 +138,9 @@ def _columns_of(node: ir.Node, taken: list[int], facts: Facts) -> Operand | None
         return _columns(x, [at % width for at in taken], facts)
     if kind == "Gather" and is_last:
         indices = facts.small(others[0])
-        is_list = indices is not None and indices.ndim == 1
-        return _columns(x, (indices[taken] % width).tolist(), facts) if is_list else None
+        if indices is None or indices.ndim != 1:
+            return None
+        return _columns(x, (indices[taken] % width).tolist(), facts)
     if kind in nodes.RESHAPES and before[:-2] == after[:-1] and (once := _repeated(x, facts)):
         column = make("Gather", once, ints(0), axis=-1)
         places = [at // width for at in taken]

@@ -4,41 +4,45 @@ Each site is written with a copy of its own, so that its check starts from the m
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from functools import partial
 
 import onnx_ir as ir
 
-from normfold.graph import nodes
-from normfold.graph.patch import Constant, Made, Operand, Patch
+from normfold.graph.patch import Constant, Made, Operand, Patch, Step
 from normfold.io import tensors
 from normfold.passes.jobs import Context, Job, alone
 from normfold.passes.lower.arranging import Lengths
 
 
 class Shared:
-    """For the sites of one pass, which all write one op."""
+    """For the sites of one pass."""
 
-    def __init__(self, op_type: str) -> None:
-        self._op_type = op_type
+    def __init__(self) -> None:
         self.lengths: Lengths = {}
-        self.proposed: dict[int, Operand | None] = {}  # Inputs of the op in the latest proposal.
-        self._copies: dict[Hashable, list[tuple[ir.Node, int, Made]]] = defaultdict(list)
+        self._steps: list[Step] = []
+        self._offered: list[Made] = []
+        self._copies: dict[Hashable, dict[ir.Value, Made]] = defaultdict(dict)
+
+    def offer(self, patch: Patch, operands: Iterable[Operand | None]) -> Patch:
+        """The patch for a site, and its operands that other sites may have too."""
+        self._steps = patch.steps()
+        self._offered = [operand for operand in operands if isinstance(operand, Made)]
+        return patch
 
     def note(self, job: Job) -> None:
-        """For a job that the driver has done."""
-        for node in job.added:
-            for at, operand in self.proposed.items():
-                if node.op_type == self._op_type and isinstance(operand, Made):
-                    self._copies[node.graph, spelling(operand)].append((node, at, operand))
+        """For the job of the latest offer, once the driver has done it."""
+        written = dict(zip(self._steps, job.added))
+        for operand in self._offered if job.added else ():
+            value = written[operand.step].outputs[operand.position]
+            self._copies[value.graph, spelling(operand)][value] = operand
 
     def merges(self, context: Context) -> Iterator[Job]:
-        order = {node: at for at, node in enumerate(context.nodes())}
+        order = {value: at for at, node in enumerate(context.nodes()) for value in node.outputs}
         for copies in self._copies.values():
-            copies.sort(key=lambda copy: order[copy[0]])
-            if len(copies) > 1:
-                patch = Patch({nodes.operand(node, at): copies[0][2] for node, at, _ in copies})
-                yield Job(partial(alone, patch))
+            values = sorted(copies, key=order.__getitem__)
+            if len(values) > 1:
+                yield Job(partial(alone, Patch(dict.fromkeys(values, copies[values[0]]))))
 
 
 def spelling(operand: Operand | None) -> Hashable:
