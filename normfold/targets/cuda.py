@@ -43,6 +43,15 @@ def _has_other_width(call: Call, widths: tuple[int, ...]) -> bool:
     return _width(call) not in (None, *widths)
 
 
+def _has_ragged_bias(call: Call) -> bool:
+    """A call cannot show that two open lengths are equal, so the pass that asks says so.
+
+    The memory-efficient kernel reads a bias in runs of 8 keys, and is chosen if the number of
+    queries is a multiple of 8, whatever that of the keys.
+    """
+    return bool(call.attributes.get("has_ragged_bias"))
+
+
 def _is_half(call: Call) -> bool:
     return (call.inputs[0] or UNKNOWN).dtype == "float16"
 
@@ -53,6 +62,7 @@ _WIDTHS = "has BiasSplitGelu only for some widths"
 _RULES = (
     *(_own(op, _GROUPS, _has_odd_groups) for op in _GROUP_NORMS),
     _own("BiasSplitGelu", _WIDTHS, partial(_has_other_width, widths=_SPLIT_WIDTHS)),
+    _own("MultiHeadAttention", "may read a bias from misaligned addresses", _has_ragged_bias),
 )
 # Both were mended between 1.26 and 1.30.
 _OLD_RULES = (

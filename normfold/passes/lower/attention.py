@@ -12,6 +12,7 @@ from normfold.analysis.attention import find, path
 from normfold.analysis.attention.find import Attention
 from normfold.analysis.layout import Axis, Layout
 from normfold.graph import nodes
+from normfold.graph.facts import dims
 from normfold.graph.patch import Operand, Patch, make, make_own
 from normfold.passes.fuse.relayout import Inexpressible, relayout
 from normfold.passes.jobs import Context, Job, Proposal
@@ -25,6 +26,7 @@ from normfold.remarks import Reason, Refusal
 _OP = "MultiHeadAttention"
 # With any other size of a head it runs the same kernels as the primitives.
 _HEAD_STEP, _LARGEST_HEAD = 8, 256
+_RUN = 8  # Keys whose bias a kernel reads at once.
 
 
 class _Roles(NamedTuple):
@@ -58,15 +60,15 @@ def _propose(around: path.Path, shared: Shared, context: Context) -> Proposal:
 
 
 def _patch(found: Attention, shared: Shared, context: Context) -> Patch:
-    batch, heads, length = roles = _roles(found)
-    dtype = _require_kernel(found, context)
+    dtype, pricing = _require_kernel(found, context), context.shared(Pricing)
+    batch, heads, length = roles = _fitting(_roles(found), found, pricing)
     q_layout, out_layout = ((batch, length, heads + last) for last in (found.depth, found.width))
     k_layout, v_layout = _key_layouts(found, roles)
     q = arranging.nearest(found.queries, q_layout)
     k, v = arranging.nearest(found.keys, k_layout), arranging.nearest(found.values, v_layout)
     arranger = Arranger([q, k], shared.lengths, context.facts)
     mask = attention_masks.of(found, (*roles, found.positions), dtype, arranger)
-    _require_gain(found, roles, mask, context.shared(Pricing))
+    _require_gain(found, roles, mask, pricing)
 
     queries, common = arranger.arranged(q, q_layout), [mask.bias]
     if mask.reads_scores is not None:
@@ -88,8 +90,8 @@ def _patch(found: Attention, shared: Shared, context: Context) -> Patch:
     return shared.offer(Patch({found.result.value: result}), common)
 
 
-def _roles(found: Attention) -> _Roles:
-    """Chosen so that the queries and the result lie in memory as the op wants them."""
+def _roles(found: Attention) -> list[_Roles]:
+    """The best first. The queries and the result are to lie in memory as the op wants them."""
     rows = tuple(factor for factor in found.result.order if factor in found.rows)
     with_keys = {*found.keys[0].order, *found.values[0].order}
     own = [factor for factor in rows if factor not in with_keys]
@@ -108,9 +110,23 @@ def _roles(found: Attention) -> _Roles:
     }
     distinct = tuple(factor for factor in heads if factor in stored)
     folded = _Roles(batch, distinct, tuple(f for f in rows if f not in batch + distinct))
-    if not distinct or len(_key_layouts(found, folded)[0]) == 4:
-        return folded
-    return _Roles(batch, heads, tuple(own))
+    repeated = _Roles(batch, heads, tuple(own))
+    is_worth_it = not distinct or len(_key_layouts(found, folded)[0]) == 4
+    return [folded, repeated] if is_worth_it else [repeated]
+
+
+def _fitting(choices: list[_Roles], found: Attention, pricing: Pricing) -> _Roles:
+    """The first with which the target can read the bias, whatever the open sizes are."""
+    keys = layouts.size(found.positions)
+    for roles in choices:
+        queries = layouts.size(roles.length)
+        is_odd = isinstance(queries, int) and queries % _RUN
+        is_even = dims.exact_quotient(keys, _RUN) or dims.exact_quotient(keys, queries)
+        is_ragged = attention_masks.has_terms(found) and not (is_odd or is_even)
+        if pricing.allows(_OP, found.result.value, has_ragged_bias=is_ragged):
+            return roles
+    because = f"{_OP} can crash on a mask if the queries are a multiple of {_RUN} and the keys not"
+    raise Refusal(Reason.TARGET_LACKS_OP, because)
 
 
 def _key_layouts(found: Attention, roles: _Roles) -> list[Layout]:

@@ -79,6 +79,10 @@ def of(found: Attention, target: Layout, dtype: ir.DataType, arranger: Arranger)
     return mask
 
 
+def has_terms(found: Attention) -> bool:
+    return not all(_does_nothing(term, found.sizes.facts) for term in found.terms)
+
+
 def _held(layout: Layout, holders: list[Layout]) -> Layout:
     """With a size of 1 for each axis of which the holders have no factor."""
     had = {factor for holder in holders for factor in layouts.flat(holder)}

@@ -1,4 +1,4 @@
-"""Attention and rotary positions for CUDA, each beside a near miss. On a GPU the kernels run too."""
+"""Attention and rotary positions for CUDA, with near misses. On a GPU the kernels run too."""
 
 from collections import Counter
 from functools import cache, partial
@@ -21,7 +21,7 @@ TARGET, OP = "onnxruntime-cuda", "MultiHeadAttention"
 SITES = ATTENTIONS | ROTATIONS
 # The batch, the queries and the keys. Kernels are chosen by whether each is a multiple of 8, and go
 # through the keys in blocks of up to 128.
-SIZES = [(3, 5, 7), (1, 1, 13), (2, 8, 13), (2, 13, 16), (3, 8, 8), (2, 264, 264), (2, 264, 267)]
+SIZES = [(3, 5, 7), (1, 1, 13), (2, 8, 24), (2, 13, 16), (3, 8, 8), (2, 264, 264), (2, 263, 267)]
 MASKS = {
     "none": lambda keys, row: keys >= 0,
     "left padding": lambda keys, row: keys >= len(keys) * (row + 2) // 5,
@@ -39,15 +39,9 @@ class _Builder(Builder):
 
     def input(self, *dims, name="x", values=None):
         self.declared[name] = dims
-        return (
-            super().input(*dims, name=name, values=values)
-            if "one" not in dims
-            else self._one(dims, name)
-        )
-
-    def _one(self, dims, name):
-        super().input(1, *dims[1:], name=name)
-        self.inputs[-1].type.tensor_type.shape.dim[0].dim_param = "one"
+        super().input(*(1 if dim == "one" else dim for dim in dims), name=name, values=values)
+        if dims[0] == "one":
+            self.inputs[-1].type.tensor_type.shape.dim[0].dim_param = "one"
         return name
 
 
@@ -62,9 +56,10 @@ def lowered(build, dtype=F16, **options):
 
 @cache
 def at_any_cost(name, dtype):
-    """In float32 the table would leave most of these."""
+    """In float32 the table would leave most of these, and none of `SIZES` has a ragged bias."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(lowering, "_require_gain", lambda *_: None)
+        patch.setattr(lowering, "_fitting", lambda choices, *_: choices[0])
         return lowered(SITES[name], dtype)
 
 
@@ -125,7 +120,7 @@ def test_keeps_its_results_on_cuda(name, dtype, gpu):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("name", SITES)
+@pytest.mark.parametrize("name", [*ROTATIONS, "plain", "causal", "nearly causal", "windows"])
 def test_passes_its_checks_on_cuda(name, gpu):
     result = lowered(SITES[name], provider="cuda")
     assert result.report and not reasons(result), result.report.explanation
@@ -186,6 +181,29 @@ def test_keys_are_not_repeated(name):
     assert {item.name: item.i for item in node.attribute}["num_heads"] < cases.HEADS
 
 
+def self_attention(g, shared=cases.HEADS):
+    x = g.input("N", "T", cases.HEADS * SIZE)
+    k = cases.heads(g, g.MatMul(x, g.weight(cases.HEADS * SIZE, shared * SIZE) / 8), shared)
+    k = cases.repeated(g, k, shared)
+    return cases.attend(g, cases.heads(g, x), k, k, lambda g, x: cases.added(g, x, "N", 1, 1, "T"))
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        self_attention,
+        partial(self_attention, shared=1),
+        partial(plain, before=cases.biased, length=3),
+        partial(plain, before=cases.biased, keys=16),
+    ],
+)
+def test_a_bias_is_written_if_it_cannot_be_ragged(build):
+    result = lowered(build)
+    (node,) = (node for node in result.model.graph.node if node.op_type == OP)
+    assert result.report
+    assert {item.name: item.i for item in node.attribute}["num_heads"] == cases.HEADS
+
+
 def measured_scores(g):
     sizes = []
 
@@ -207,6 +225,7 @@ def given_weights(g):
 
 
 NEAR_MISSES = {
+    "ragged bias": (ATTENTIONS["added mask"], "target-lacks-op"),
     "soft cap": (partial(plain, before=lambda g, x: g.Mul(g.Tanh(x), 5.0)), "target-lacks-op"),
     "mild fill": (
         partial(plain, before=lambda g, x: g.Where(cases.visible(g), x, -5.0)),
@@ -246,5 +265,5 @@ def test_skip_leaves_it():
 
 
 def test_inspect_counts_it():
-    report = normfold.inspect(built(cases.two_layers)[0], target=TARGET)
-    assert [(site.kind, site.form) for site in report.sites] == [("Attention", OP)] * 2
+    report = normfold.inspect(built(self_attention)[0], target=TARGET)
+    assert [(site.kind, site.form) for site in report.sites] == [("Attention", OP)]
