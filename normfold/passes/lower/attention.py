@@ -69,6 +69,8 @@ def _patch(found: Attention, shared: Shared, context: Context) -> Patch:
     arranger = Arranger([q, k], shared.lengths, context.facts)
     mask = attention_masks.of(found, (*roles, found.positions), dtype, arranger)
     _require_gain(found, roles, mask, pricing)
+    if mask.is_causal:  # The op takes keys with the heads first for those of a cross-attention.
+        k_layout, v_layout = _heads_last(found, roles)
 
     queries, common = arranger.arranged(q, q_layout), [mask.bias]
     if mask.reads_scores is not None:
@@ -129,17 +131,21 @@ def _fitting(choices: list[_Roles], found: Attention, pricing: Pricing) -> _Role
     raise Refusal(Reason.TARGET_LACKS_OP, because)
 
 
+def _heads_last(found: Attention, roles: _Roles) -> list[Layout]:
+    """For the keys and the values."""
+    return [(roles.batch, found.positions, roles.heads + n) for n in (found.depth, found.width)]
+
+
 def _key_layouts(found: Attention, roles: _Roles) -> list[Layout]:
     """Of the keys and the values. The op also takes both with the heads first, like a cache."""
     pairs = (found.keys, found.depth), (found.values, found.width)
-    last: list[Layout] = [(roles.batch, found.positions, roles.heads + size) for _, size in pairs]
     first: list[Layout] = [(roles.batch, roles.heads, found.positions, size) for _, size in pairs]
 
     def transposes(targets: list[Layout]) -> int:
         chosen = ((arranging.nearest(trail, to), to) for (trail, _), to in zip(pairs, targets))
         return sum(1 for view, to in chosen if not arranging.is_in_order(view, to))
 
-    return min(last, first, key=transposes)
+    return min(_heads_last(found, roles), first, key=transposes)
 
 
 def _flagged(x: Operand, size: Axis, flags: Flags, roles: _Roles, arranger: Arranger) -> Operand:
