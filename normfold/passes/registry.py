@@ -61,6 +61,7 @@ PASSES = (
     Pass("rotary", "lower.rotary:norm_heads_first", relation=Relation.LOWERED),
     Pass("rotary", "lower.rotary:write_rotations", "write rotary positions as one op on CUDA", relation=Relation.LOWERED),
     Pass("attention", "lower.attention:write_attention", "write attention as one op on CUDA", relation=Relation.LOWERED),
+    Pass("attention", "lower.projections:drop_biases", relation=Relation.LOWERED),
     Pass("attention", "lower.measures:measure_elsewhere", relation=Relation.LOWERED),
     Pass("lower", "lower.group_norms:write_group_norms", relation=Relation.LOWERED),
     Pass("biases", "lower.biases:move_biases", "give each Conv's bias its cheapest form on CUDA", relation=Relation.LOWERED),

@@ -204,6 +204,29 @@ def test_a_bias_is_written_if_it_cannot_be_ragged(build):
     assert {item.name: item.i for item in node.attribute}["num_heads"] == cases.HEADS
 
 
+def projected(g, key_bias=(), between=None):
+    x, width = g.input("N", 8, cases.HEADS * SIZE), cases.HEADS * SIZE
+
+    def dense(x, *rows):
+        return g.Add(g.MatMul(x, g.weight(width, width) / 8), g.weight(*rows, width))
+
+    y = cases.attend(g, *(cases.heads(g, dense(x, *rows)) for rows in ((), key_bias, ())))
+    return dense(between(g, y) if between else y)
+
+
+@pytest.mark.parametrize(
+    ("build", "adds"),
+    [
+        (projected, 2),
+        (partial(projected, key_bias=(8,)), 3),
+        (partial(projected, between=lambda g, y: g.Relu(y)), 3),
+    ],
+)
+def test_biases_of_keys_and_values_go_where_that_is_exact(build, adds):
+    result = lowered(build)
+    assert result.report and counts(result)[OP] and counts(result)["Add"] == adds
+
+
 def measured_scores(g):
     sizes = []
 
