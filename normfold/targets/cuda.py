@@ -24,7 +24,7 @@ _OWN_OPS = frozenset({*_SKIP_NORMS, *_GROUP_NORMS, *_GELUS, "NhwcConv", "BiasDro
 _ATTENTION_OPS = frozenset({"MultiHeadAttention", "RotaryEmbedding"})
 _MOST_TO_A_GROUP = 512  # Channels. One block of threads takes a whole group, two to a thread.
 _SPLIT_WIDTHS = (2560, 5120, 6144, 10240, 12288)  # The kernel is compiled for these alone.
-_OLD_SPLIT_WIDTHS = (2560, 5120, 10240)
+_OLD_SPLIT_WIDTHS = (2560, 5120, 10240)  # Those of Stable Diffusion 1.
 
 
 def _width(call: Call) -> int | None:

@@ -19,7 +19,7 @@ from normfold.passes.jobs import Context, Job, Proposal
 from normfold.passes.lower.biases import CONV_SITES, conv_axes
 from normfold.passes.lower.pricing import Pricing
 
-_ORDER = (0, 2, 3, 1)
+_ORDER = (0, 2, 3, 1)  # Batch, height, width, channels.
 _LAST = Form(order=_ORDER)
 _ELEMENTWISE = nodes.ARITHMETIC | {"Cast", "Pow", "Max", "Min", "Sum", "PRelu"}
 _TRANSPOSE = "Transpose to the other layout"
