@@ -10,7 +10,6 @@ import onnx_ir as ir
 from normfold.analysis import layout as layouts
 from normfold.analysis.attention import find, path
 from normfold.analysis.attention.find import Attention
-from normfold.analysis.attention.views import View
 from normfold.analysis.layout import Axis, Layout
 from normfold.graph import nodes
 from normfold.graph.patch import Operand, Patch, make, make_own
@@ -18,13 +17,12 @@ from normfold.passes.fuse.relayout import Inexpressible, relayout
 from normfold.passes.jobs import Context, Job, Proposal
 from normfold.passes.lower import arranging, attention_masks
 from normfold.passes.lower.arranging import Arranger
-from normfold.passes.lower.attention_masks import Mask
+from normfold.passes.lower.attention_masks import Flags, Mask
 from normfold.passes.lower.pricing import Pricing
 from normfold.passes.lower.sharing import Shared
 from normfold.remarks import Reason, Refusal
 
 _OP = "MultiHeadAttention"
-_BIAS = 5  # Its input `attention_bias`.
 # With any other size of a head it runs the same kernels as the primitives.
 _HEAD_STEP, _LARGEST_HEAD = 8, 256
 
@@ -40,7 +38,7 @@ class _Roles(NamedTuple):
 def write_attention(context: Context) -> Iterator[Job]:
     if not context.target.own_ops:
         return
-    shared = Shared(_OP)
+    shared = Shared()
     for softmax in context.walk("Lowering", lambda node: nodes.op(node) == "Softmax"):
         if (around := path.through(softmax, context.facts)) is None:
             continue
@@ -70,9 +68,10 @@ def _patch(found: Attention, shared: Shared, context: Context) -> Patch:
     mask = attention_masks.of(found, (*roles, found.positions), dtype, arranger)
     _require_gain(found, roles, mask, context.shared(Pricing))
 
-    queries = arranger.arranged(q, q_layout)
+    queries, common = arranger.arranged(q, q_layout), [mask.bias]
     if mask.reads_scores is not None:
-        queries = _flagged(queries, found.depth, mask.reads_scores, mask, roles, arranger)
+        queries = _flagged(queries, found.depth, mask.reads_scores, roles, arranger)
+        common.append(mask.reads_scores.values)
     inputs = [queries, arranger.arranged(k, k_layout), arranger.arranged(v, v_layout)]
     result: Operand = make_own(
         _OP,
@@ -83,13 +82,10 @@ def _patch(found: Attention, shared: Shared, context: Context) -> Patch:
         **({"unidirectional": 1} if mask.is_causal else {}),
     )
     if mask.has_weights is not None:
-        result = _flagged(result, found.width, mask.has_weights, mask, roles, arranger)
-    shared.proposed = {_BIAS: mask.bias}
-    return Patch({found.result.value: arranger.moved(result, out_layout, found.result.layout)})
-
-
-def _whole(trail: list[View]) -> View:
-    return [view for view in trail if view.part is None][-1]
+        result = _flagged(result, found.width, mask.has_weights, roles, arranger)
+        common.append(mask.has_weights.values)
+    result = arranger.moved(result, out_layout, found.result.layout)
+    return shared.offer(Patch({found.result.value: result}), common)
 
 
 def _roles(found: Attention) -> _Roles:
@@ -107,7 +103,9 @@ def _roles(found: Attention) -> _Roles:
     batch = tuple(factor for factor in rows if factor in with_keys and factor not in heads)
     # Heads that share their keys are only more queries, and then no key need be repeated. That
     # takes Transposes of the queries and the result, unless all heads share them.
-    stored = {*_whole(found.keys).order, *_whole(found.values).order}
+    stored = {
+        f for trail in (found.keys, found.values) for f in arranging.earliest(trail)[-1].order
+    }
     distinct = tuple(factor for factor in heads if factor in stored)
     folded = _Roles(batch, distinct, tuple(f for f in rows if f not in batch + distinct))
     if not distinct or len(_key_layouts(found, folded)[0]) == 4:
@@ -128,18 +126,16 @@ def _key_layouts(found: Attention, roles: _Roles) -> list[Layout]:
     return min(last, first, key=transposes)
 
 
-def _flagged(
-    x: Operand, size: Axis, flags: Operand, mask: Mask, roles: _Roles, arranger: Arranger
-) -> Operand:
+def _flagged(x: Operand, size: Axis, flags: Flags, roles: _Roles, arranger: Arranger) -> Operand:
     """Queries or results, times the flag of their row."""
     batch, heads, length = roles
     pieces = attention_masks.pieces
     split = tuple(
-        axis for group in (batch, length, heads) for axis in pieces(group, [mask.flagged])
+        axis for group in (batch, length, heads) for axis in pieces(group, [flags.layout])
     )
-    had = tuple(axis if axis in mask.flagged else () for axis in split)
+    had = tuple(axis if axis in flags.layout else () for axis in split)
     layout = (batch, length, heads + size)
-    spread = relayout(flags, mask.flagged, (*had, ()), ())
+    spread = relayout(flags.values, flags.layout, (*had, ()), ())
     product = make("Mul", arranger.moved(x, layout, (*split, size)), spread)
     return arranger.moved(product, (*split, size), layout)
 
@@ -171,4 +167,6 @@ def _require_gain(found: Attention, roles: _Roles, mask: Mask, pricing: Pricing)
     kind = ", causal" if mask.is_causal else "" if mask.bias is None else ", added mask"
     flags = [flag for flag in (mask.reads_scores, mask.has_weights) if flag is not None]
     if price(_OP + kind, like, *axes) + len(flags) * pricing.one_pass(like) >= before:
-        raise Refusal(Reason.NO_FASTER_FORM, f"{_OP} is no faster at its sizes and in its type")
+        is_half = found.sizes.facts.dtype(like) == ir.DataType.FLOAT16
+        remedy = "" if is_half else "--precision float16 may change that"
+        raise Refusal(Reason.NO_FASTER_FORM, f"{_OP} is no faster at its sizes", remedy)
