@@ -8,7 +8,10 @@ from functools import partial
 from pathlib import Path
 
 from normfold.ops.onnxruntime import DOMAIN
+from normfold.ops.record import EVERY_INPUT, Trait
+from normfold.ops.table import standard_ops
 from normfold.targets.costs import NO_KERNEL
+from normfold.targets.device import Device
 from normfold.targets.onnxruntime import ONNXRUNTIME
 from normfold.targets.rules import GROUP_NORM, UNKNOWN, Call, Rule
 from normfold.targets.target import Family, Target, version_of
@@ -58,6 +61,54 @@ _OLD_RULES = (
     _own("BiasSplitGelu", _WIDTHS, partial(_has_other_width, widths=_OLD_SPLIT_WIDTHS)),
 )
 
+KERNELS = Path(__file__).with_name("cuda_kernels.json")
+_ALL_BUT_FIRST = EVERY_INPUT[1:]
+_HOST_INPUTS = {
+    **dict.fromkeys(("Range", "ConstantOfShape"), EVERY_INPUT),
+    **dict.fromkeys(standard_ops(Trait.RESHAPE | Trait.REDUCTION), _ALL_BUT_FIRST),
+    **dict.fromkeys(("Expand", "Tile", "Slice", "Split", "Pad", "Trilu"), _ALL_BUT_FIRST),
+    **dict.fromkeys(("Resize", "Upsample", "TopK", "CumSum", "Dropout"), _ALL_BUT_FIRST),
+    **dict.fromkeys(("LSTM", "GRU", "RNN"), (4,)),
+    **dict.fromkeys(("OneHot", "SequenceAt", "SequenceErase"), (1,)),
+    "SequenceInsert": (2,),
+    "NonMaxSuppression": (2, 3, 4),
+    f"{DOMAIN} BiasDropout": (3, 4),
+    f"{DOMAIN} Attention": (6,),
+    f"{DOMAIN} GroupQueryAttention": (6,),
+    f"{DOMAIN} MultiHeadAttention": (8,),
+}
+_SIZING_OPS = ("NonZero", "Compress", "NonMaxSuppression")
+_GATES = {"RNN": ["tanh"], "GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh", "tanh"]}
+
+
+def _is_unusual_cell(call: Call) -> bool:
+    given = call.attributes
+    gates = [name.lower() for name in given.get("activations", ())]
+    return bool(
+        gates != (2 * _GATES[call.op_type])[: len(gates)]
+        or given.keys() & {"activation_alpha", "activation_beta", "clip"}
+        or given.get("input_forget")
+        or (call.op_type == "GRU" and not given.get("linear_before_reset"))
+        or any(call.inputs[7:])  # Peepholes.
+    )
+
+
+def _may_pad_unevenly(call: Call) -> bool:
+    pads = list(call.attributes.get("pads", ()))
+    half = len(pads) // 2
+    return pads[:half] != pads[half:] or "SAME" in call.attributes.get("auto_pad", "")
+
+
+_DECLINED = (
+    *(Rule(op, "cuDNN has no such cell", _is_unusual_cell) for op in _GATES),
+    Rule("ConvTranspose", "cuDNN pads both ends alike", _may_pad_unevenly),
+)
+
+
+def _device(release: Target) -> Device:
+    lost = {k.op_type: k.since for k in release.lost_kernels if k.kind == "CUDA"}
+    return Device(KERNELS, lost, _DECLINED, _HOST_INPUTS, _SIZING_OPS)
+
 
 def _on_cuda(version: str, release: Target) -> Target:
     return replace(
@@ -66,6 +117,7 @@ def _on_cuda(version: str, release: Target) -> Target:
         rules=(*release.rules, *_RULES, *(_OLD_RULES if version_of(version) < (1, 30) else ())),
         # The CPU's own kernels are still needed, for the checks.
         lost_kernels=frozenset(k for k in release.lost_kernels if k.kind != "blocked CPU"),
+        device=_device(release),
         costs={GROUP_NORM: NO_KERNEL},
         timings=_TIMINGS,
     )

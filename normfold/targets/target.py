@@ -8,6 +8,7 @@ from functools import partial
 from typing import NamedTuple
 
 from normfold.targets.costs import NO_KERNEL, USUAL, Cost
+from normfold.targets.device import Device
 from normfold.targets.rules import UNKNOWN, Call, Rule, Sizes
 from normfold.targets.timings import Timings
 
@@ -70,6 +71,7 @@ class Target:
     lost_kernels: frozenset[LostKernel] = frozenset()
     costs: Mapping[str, Cost] = field(default_factory=dict)  # By op type or `Pattern`.
     timings: Timings | None = None  # Of the forms among which its own ops are chosen.
+    device: Device | None = None  # Where all of a model's work is to stay.
     fusions: frozenset[Fusion] = frozenset()
     unstable_ops: frozenset[str] = frozenset()  # Their variance is E[x²] − E[x]².
     precisions: Mapping[str, str] = field(default_factory=dict)  # Why each of these does not work.
@@ -134,6 +136,7 @@ def intersect(targets: Sequence[Target]) -> Target:
         lost_kernels=frozenset(kernel for target in targets for kernel in target.lost_kernels),
         costs={op: partial(worst, op) for target in targets for op in target.costs},
         timings=targets[0].timings if all(t.timings for t in targets) else None,
+        device=targets[0].device if all(target.device for target in targets) else None,
         fusions=frozenset(fusion for target in targets for fusion in target.fusions),
         unstable_ops=frozenset(op for target in targets for op in target.unstable_ops),
         precisions={name: why for target in targets for name, why in target.precisions.items()},
