@@ -64,6 +64,10 @@ PASSES = (
     Pass("lower", "lower.skip_norms:write_skip_norms", relation=Relation.LOWERED),
     Pass("lower", "lower.epilogues:fuse_biases", relation=Relation.LOWERED),
     Pass("biases", "lower.biases:keep_adds_apart", relation=Relation.LOWERED),
+    Pass("device", "lower.on_device:lower_opset", relation=Relation.LOWERED),
+    Pass("device", "lower.on_device:find_kernels", "keep all work on the GPU, so that it can be captured as a CUDA graph", relation=Relation.LOWERED),
+    Pass("device", "lower.on_device:send_sizes", relation=Relation.LOWERED, until_stable=True),
+    Pass("device", "lower.on_device:note_capture", relation=Relation.LOWERED),
 )
 # fmt: on
 
