@@ -32,14 +32,19 @@ class Obstacle(NamedTuple):
 
 
 class Placement:
-    """Of the main graph as it is now. Constants are taken to be folded, and to be on both sides."""
+    """Of the main graph as it is now. `nodes` are those that are left once constants are folded."""
 
     def __init__(self, facts: Facts, device: Device) -> None:
         self._facts, self._device = facts, device
-        self.nodes = [n for n in facts.model.graph if not all(map(facts.is_constant, n.outputs))]
+        self._computed: set[ir.Value] = set(facts.model.graph.inputs)
+        self.nodes: list[ir.Node] = []
         self.host_nodes: set[ir.Node] = set()
         self.host_values: set[ir.Value] = set()
-        for node in self.nodes:
+        for node in facts.model.graph:
+            if self._is_folded(node):
+                continue
+            self.nodes.append(node)
+            self._computed.update(node.outputs)
             if not self.has_kernel(node) or self._falls_back(node):
                 self.host_nodes.add(node)
             if node in self.host_nodes or nodes.op(node) in _MEASURES:
@@ -65,9 +70,16 @@ class Placement:
             if because := self._objection(node):
                 yield Obstacle(node, because)
 
+    def _is_folded(self, node: ir.Node) -> bool:
+        """onnxruntime knows less than the facts: no fixed size of a shape that is partly open."""
+        if nodes.op(node) in _MEASURES:
+            return dims.static(self._facts.shape(nodes.operand(node))) is not None
+        is_fixed = self._computed.isdisjoint(nodes.data_operands(node))
+        return is_fixed and not any(nodes.bodies(node)) and not _is_random(node)
+
     def _variables(self, node: ir.Node) -> Iterator[tuple[int, ir.Value]]:
         for index, value in enumerate(node.inputs):
-            if value and nodes.reads_data(node, index) and not self._facts.is_constant(value):
+            if value and nodes.reads_data(node, index) and value in self._computed:
                 yield index, value
 
     def _is_host_input(self, node: ir.Node, index: int) -> bool:
@@ -79,7 +91,7 @@ class Placement:
         def allows(index: int, value: ir.Value) -> bool:
             if self._facts.dtype(value) in _SHORT_FLOATS:
                 return False
-            if self._facts.is_constant(value):
+            if value not in self._computed:
                 return math.prod(dims.static(self._facts.shape(value)) or ()) <= _SMALL
             return index in sizes or value.is_graph_input()
 
@@ -90,9 +102,7 @@ class Placement:
     def _objection(self, node: ir.Node) -> str:
         if any(nodes.bodies(node)):
             return "is control flow"
-        if Trait.RANDOM in table.of(node) and (
-            node.op_type != "Dropout" or nodes.is_training(node)
-        ):
+        if _is_random(node):
             return "would draw the same numbers in every replay"
         if node in self.host_nodes and self.reads_data(node):
             return self._why_on_host(node)
@@ -121,3 +131,7 @@ class Placement:
             return f"has no CUDA kernel{at}"
         dtype = type_of(nodes.operand(node, lacking[0]), self._facts).dtype
         return f"has no CUDA kernel for {dtype}{at}"
+
+
+def _is_random(node: ir.Node) -> bool:
+    return Trait.RANDOM in table.of(node) and (node.op_type != "Dropout" or nodes.is_training(node))

@@ -199,6 +199,12 @@ def test_the_opset_stays_on_request(options):
     assert result.model.opset_import[0].version == 23 and "cannot" in note(result)
 
 
+def test_a_fixed_size_of_an_open_shape_is_still_computed():
+    body = f"{LENGTH} f = Cast<to=1>(t) y = Mul(h, f)"
+    assert obstacles(Case("float[n,7]", body, "").model())
+    assert not obstacles(Case("float[3,7]", body, "").model())
+
+
 def test_an_older_release_lacks_more():
     model = Case(ROWS, "y = Sin(x)", "", opset=22).model()
     assert not obstacles(model) and obstacles(model, "1.26")
