@@ -33,6 +33,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--without", choices=forms.FORMS[1:], action="append", default=[], help="leave a form out")
     add("--again", action="store_true", help="prepare the CUDA forms anew, and time anew")
     add("--kernels", action="store_true", help="list where the time of the CUDA forms goes")
+    add(
+        "--estimate",
+        action="store_true",
+        help="without a GPU: count and estimate, and time nothing",
+    )
     add("--no-capture", action="store_true", help="time no CUDA graphs")
     add("--results", type=Path, help="default: FOLDER/results.json")
     add("--provider", choices=["cuda", "cpu"], default="cuda")
@@ -80,6 +85,12 @@ def main(argv: list[str] | None = None) -> None:
     if "export" in steps or "prepare" in steps:
         wanted = chosen if "prepare" in steps else []
         forms.write_all(folder, names, wanted, arguments.processes, arguments.patience)
+    if arguments.estimate:
+        # Not at the top, as each worker imports this module and has no use for normfold.
+        from tools.cuda.estimate import print_estimates
+
+        print_estimates(folder, names, chosen)
+        return
     if "time" in steps:
         is_cuda = arguments.provider == "cuda"
         settings = Settings(

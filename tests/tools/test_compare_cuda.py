@@ -4,8 +4,10 @@ import numpy as np
 import onnx
 import pytest
 
+from tests.helpers import graph, noise
 from tools import compare_cuda
 from tools.cuda import forms, nets
+from tools.cuda.estimate import estimate
 from tools.cuda.race import signal_to_noise
 from tools.cuda.standings import captured_where_allowed, gain
 
@@ -53,3 +55,20 @@ def test_forms_that_fail_do_not_stop_the_others(tmp_path, capsys):
     assert small["converter"]["dB"] > 60 > 0 > small["standard"]["dB"]
     assert "ms" in small["cuda"] and "error" in large["cuda"]
     assert "Geometric mean" in capsys.readouterr().out
+
+
+def test_the_estimate_counts_kernels_and_bytes_but_no_views_or_sizes():
+    body = "h = Relu(x) s = Shape(h) r = Reshape(h, s) y = Add(r, x)"
+    found = estimate(onnx.parser.parse_model(MODEL % body), {"x": (1000, 4)})
+    assert (found.kernels, found.unsized, found.can_be_captured) == (2, 0, True)
+    assert found.megabytes == pytest.approx(5 * 16_000 / 1e6)
+    assert found.ms > found.captured_ms > 0
+
+
+def test_the_estimate_follows_shapes_through_a_conv_with_the_channels_last():
+    body = """h = com.microsoft.NhwcConv<kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1]>(x, W)
+        s = Shape(h) r = Reshape(h, s) y = Relu(r)"""
+    model = graph(f"(float[n,8,8,2] x) => (float[n,4,4,5] y) {{ {body} }}", W=noise(5, 3, 3, 2))
+    model.opset_import.add(domain="com.microsoft", version=1)
+    found = estimate(model, {"x": (1, 8, 8, 2)})
+    assert found.megabytes == pytest.approx(4 * (128 + 90 + 3 * 80) / 1e6)
