@@ -25,6 +25,8 @@ NUMBERS = {
     "gain": 1 + noise(32, 1, 1) / 5,
     "shift": noise(32, 1, 1, seed=2) / 5,
     "ones": np.ones(32),
+    "signs": np.resize([2.0, 2, 2, -2], 32),
+    "wide": np.linspace(1, 4, 32),
     "W": noise(256, 256) / 16,
     "V": noise(256, 256, seed=1) / 16,
     "U": noise(256, 2560) / 16,
@@ -146,9 +148,15 @@ SITES = {
     ),
     "max of a batch norm": Site(
         IMAGE,
-        f"""v = {PADDED}(x, K) w = Relu(v) h = BatchNormalization(w, b, b, b, ones) r = Relu(h)
+        f"""v = {PADDED}(x, K) w = Relu(v) h = BatchNormalization(w, signs, b, b, wide) r = Relu(h)
         o = Conv(r, P) y = Add(o, w)""",
         {"Max": 1, "BatchNormalization": 0},
+    ),
+    "positive scale before padding": Site(
+        IMAGE,
+        f"""v = {PADDED}(x, K) w = Relu(v) h = BatchNormalization(w, ones, b, b, wide) r = Relu(h)
+        o = {PADDED}(r, L) y = Add(o, w)""",
+        {"Max": 0, "Mul": 0, "BatchNormalization": 0},
     ),
     "biases of two branches": Site(
         IMAGE,
@@ -157,6 +165,23 @@ SITES = {
     ),
     "bias before an instance norm": Site(
         IMAGE, f"h = {PADDED}(x, K, b) y = InstanceNormalization(h, ones, b)", {"Add": 0, "Sub": 0}
+    ),
+    "few large sets": Site(
+        "float[1,32,512,512]",
+        "h = Conv(x, P) y = InstanceNormalization(h, ones, b)",
+        {"GroupNorm": 1},
+    ),
+    "many sets": Site(
+        "float[16,32,32,32]",
+        "h = Conv(x, P) y = InstanceNormalization(h, ones, b)",
+        {"GroupNorm": 0},
+    ),
+    "residual block of open sizes": Site(
+        "float[n,32,h,w]",
+        f"""c1 = {PADDED}(x, K) r1 = Relu(c1) c2 = {PADDED}(r1, L) r2 = Relu(c2)
+        c3 = {PADDED}(r2, K) r3 = Relu(c3) v = {PADDED}(r3, L) w = Relu(v)
+        a = {PADDED}(w, K, b) s = Add(a, v) y = Relu(s)""",
+        {"BiasDropout": 1},
     ),
     "layout through joins and cuts": Site(
         IMAGE,
