@@ -13,7 +13,7 @@ from normfold.io.tensors import Array
 from normfold.passes.jobs import Context, Job, alone
 from normfold.passes.lower import sums
 
-_KEYS, _VALUES = 1, 2
+_KEYS, _VALUES = 1, 2  # Inputs of a MultiHeadAttention.
 _MAX_WEIGHT = 1 << 26  # Elements of a projection that is read: 8,192 by 8,192.
 
 
