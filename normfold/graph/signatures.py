@@ -90,10 +90,10 @@ class Signatures:
             bare = onnx.AttributeProto()
             bare.CopyFrom(attribute)
             bare.ClearField("doc_string")
-            for tensor in protos.attribute_tensors([bare]):
-                digest = self._digest(tensor)
-                tensor.Clear()
-                tensor.raw_data = digest
+            # The digest is of the node's own tensor, as `Contents` may read it again.
+            for tensor, copy in zip(*(protos.attribute_tensors([a]) for a in (attribute, bare))):
+                copy.Clear()
+                copy.raw_data = self._digest(tensor)
             attributes.append(bare.SerializeToString())
         opset = self._flow.model.opset
         is_versioned = node.op_type in _VERSIONED and onnx.defs.has(node.op_type, opset)
