@@ -81,7 +81,7 @@ class Margins:
         flow, kind = self._flow, nodes.op(node)
         are_counts = [margin.cause is Cause.COUNT for margin in read]
         if kind == "Div":
-            return not flow.is_fixed(node, 1) or are_counts[0]
+            return not flow.is_fixed(node, 1) or any(are_counts[:1])
         makers = filter(None, (value.producer() for value in flow.floats(node)))
         by_a_reciprocal = kind == "Mul" and any((flow.power(maker) or 0) < 0 for maker in makers)
         return by_a_reciprocal or (kind == "Sub" and all(are_counts))
