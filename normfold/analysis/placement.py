@@ -83,6 +83,8 @@ class Placement:
                 yield index, value
 
     def _is_host_input(self, node: ir.Node, index: int) -> bool:
+        if Trait.RESHAPE | Trait.REDUCTION in table.of(node):
+            return index > 0  # A shape, or axes.
         return index in self._device.host_inputs.get(name_of(node.domain, node.op_type), ())
 
     def _falls_back(self, node: ir.Node) -> bool:

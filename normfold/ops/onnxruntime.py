@@ -3,10 +3,10 @@
 from functools import partial
 
 from normfold.ops import expansions, standard
-from normfold.ops.record import Op, Trait
+from normfold.ops.record import ONNXRUNTIME_DOMAIN, Op, Trait
 from normfold.ops.standard import NORM
 
-DOMAIN = "com.microsoft"
+DOMAIN = ONNXRUNTIME_DOMAIN
 _BERT_EPSILON = 9.999999960041972e-13  # 1e-12, as float32 holds it.
 _CUDA_ONLY = Trait.NO_CPU_KERNEL | Trait.LIKE_ITS_INPUT
 _PRODUCT_OF_CODES = Trait.LINEAR | Trait.QUANTIZED

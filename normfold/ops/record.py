@@ -3,9 +3,12 @@
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from enum import Flag, auto
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-from normfold.ops.builder import Builder
+if TYPE_CHECKING:  # It imports onnx, which `--help` must not wait for.
+    from normfold.ops.builder import Builder
+
+ONNXRUNTIME_DOMAIN = "com.microsoft"
 
 
 class Trait(Flag):
@@ -51,7 +54,7 @@ class Trait(Flag):
 
 EVERY_INPUT = range(1 << 31)
 
-Expansion: TypeAlias = Callable[[Builder], Sequence[Any]]
+Expansion: TypeAlias = Callable[["Builder"], Sequence[Any]]
 """Gives each output in standard ops, or None for one that it cannot give."""
 
 

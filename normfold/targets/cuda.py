@@ -7,9 +7,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from normfold.ops.onnxruntime import DOMAIN
-from normfold.ops.record import EVERY_INPUT, Trait
-from normfold.ops.table import standard_ops
+from normfold.ops.record import EVERY_INPUT
+from normfold.ops.record import ONNXRUNTIME_DOMAIN as DOMAIN
 from normfold.targets.costs import NO_KERNEL
 from normfold.targets.device import Device
 from normfold.targets.onnxruntime import ONNXRUNTIME
@@ -77,7 +76,6 @@ KERNELS = Path(__file__).with_name("cuda_kernels.json")
 _ALL_BUT_FIRST = EVERY_INPUT[1:]
 _HOST_INPUTS = {
     **dict.fromkeys(("Range", "ConstantOfShape"), EVERY_INPUT),
-    **dict.fromkeys(standard_ops(Trait.RESHAPE | Trait.REDUCTION), _ALL_BUT_FIRST),
     **dict.fromkeys(("Expand", "Tile", "Slice", "Split", "Pad", "Trilu"), _ALL_BUT_FIRST),
     **dict.fromkeys(("Resize", "Upsample", "TopK", "CumSum", "Dropout"), _ALL_BUT_FIRST),
     **dict.fromkeys(("LSTM", "GRU", "RNN"), (4,)),

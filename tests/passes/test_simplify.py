@@ -221,7 +221,7 @@ def test_a_step_that_fails_its_check_is_dropped(with_a_norm, monkeypatch):
         next(node for node in proto.graph.node if node.op_type == "Relu").op_type = "Abs"
         return load(proto)
 
-    monkeypatch.setattr(steps, "simplify", wrong)
+    monkeypatch.setattr(steps, "simplified", wrong)
     result = normfold.optimize(with_a_norm.model, simplify=True)
     assert result.report and op_types(result.model) == ["Gemm", "Relu", "Identity"]
     assert "--simplify was dropped, as its result differs at layer" in result.report.notes[0]
