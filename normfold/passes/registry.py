@@ -58,6 +58,7 @@ PASSES = (
     Pass("rescale", "half.wide_rows:even_out_rows"),
     Pass("rescale", "half.rescale:rescale"),
     Pass("convert", "half.convert:convert", relation=Relation.ROUNDED),
+    Pass("lower", "lower.products:unflatten_products", relation=Relation.LOWERED),
     Pass("rotary", "lower.rotary:norm_heads_first", relation=Relation.LOWERED),
     Pass("rotary", "lower.rotary:write_rotations", "write rotary positions as one op on CUDA", relation=Relation.LOWERED),
     Pass("attention", "lower.attention:write_attention", "write attention as one op on CUDA", relation=Relation.LOWERED),

@@ -58,6 +58,13 @@ def gelu(x="h", result="y"):
     return f"d = Div({x}, root2) e = Erf(d) p = Add(e, one) q = Mul({x}, p) {result} = Mul(q, half)"
 
 
+def flattened(order):
+    return f"""flat = Constant<value_ints=[-1,256]>() width = Constant<value_ints=[256]>()
+        order = Constant<value_ints={order}>() all = Shape(x) lead = Gather(all, order)
+        sizes = Concat<axis=0>(lead, width) r = Reshape(x, flat) g = Gemm(r, W, c)
+        h = Reshape(g, sizes)"""
+
+
 class Site(NamedTuple):
     x: str
     body: str
@@ -79,6 +86,12 @@ SITES = {
         f"""{DENSE} k = Pow(h, three) m = Mul(k, cubic) s = Add(h, m) z = Mul(s, slope)
         e = Tanh(z) p = Add(e, one) q = Mul(h, half) y = Mul(q, p)""",
         {"FastGelu": 1, "Add": 0},
+    ),
+    "gemm between reshapes": Site(
+        ROWS, f"{flattened('[0, 1]')} {gelu()}", {"Gemm": 0, "Reshape": 0, "BiasGelu": 1}
+    ),
+    "gemm between reshapes that swap sizes": Site(
+        ROWS, f"{flattened('[1, 0]')} {gelu()}", {"Gemm": 1}
     ),
     "gelu as one op": Site(ROWS, f"{DENSE} y = Gelu(h)", {"BiasGelu": 1}, 20),
     "silu": Site(ROWS, f"{DENSE} s = Sigmoid(h) y = Mul(h, s)", {"QuickGelu": 1}),
