@@ -23,11 +23,12 @@ def _rules() -> str:
 def _targets() -> str:
     rows = []
     for name, family in FAMILIES.items():
+        how = "read"
         for version, target in family.releases.items():
             refused = sorted(rule.op_type for rule in target.rules if rule.where is None)
             lacks = ", ".join(refused).replace("Normalization", "Norm")
             limit = str(target.max_opset or "none known")
-            how = "run" if family.was_run else "read"
+            how = "run" if version == family.run_from else how
             rows.append([f"`{name}`", version or "any", limit, lacks, how])
     header = ["`--target`", "From version", "Highest opset", "Ops that it lacks", "Run or read"]
     return _table(header, rows)

@@ -137,6 +137,6 @@ CUDA = Family(
     "onnxruntime on CUDA",
     "1.32 was run on an H100; the source of the others was read",
     {version: _on_cuda(version, release) for version, release in ONNXRUNTIME.releases.items()},
-    was_run=True,
+    run_from="1.32",
     engine="onnxruntime",
 )

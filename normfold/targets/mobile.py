@@ -18,6 +18,6 @@ _NCNN = Target(
 )
 _RKNN = Target("rknn", max_opset=19, rules=_LAYER_NORM_ONLY)
 
-MNN = Family("MNN", "3.6.1 was run", {"": _MNN}, was_run=True)
-NCNN = Family("ncnn", "pnnx and ncnn 20261020 were run", {"": _NCNN}, was_run=True)
+MNN = Family("MNN", "3.6.1 was run", {"": _MNN}, run_from="")
+NCNN = Family("ncnn", "pnnx and ncnn 20261020 were run", {"": _NCNN}, run_from="")
 RKNN = Family("RKNN", "the wheels of RKNN-Toolkit2 2.3.2 and 2.5.0, and users' logs", {"": _RKNN})

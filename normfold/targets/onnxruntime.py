@@ -102,7 +102,7 @@ ONNXRUNTIME = Family(
         "1.30": _release(NEWEST, 26, 13, _CPU | _CUDA),
         "1.32": _release(NEWEST, 28, 14, _CPU | _CUDA),
     },
-    was_run=True,
+    run_from="1.18",
 )
 # Too old to be targets, but a report may name them as the oldest that load a model.
 BEFORE_TARGETS = {

@@ -35,5 +35,5 @@ OPENVINO = Family(
         version: Target("openvino", takes_functions=False, rules=own, costs=_COSTS)
         for version, own in _RULES.items()
     },
-    was_run=True,
+    run_from="2023.3",
 )

@@ -150,7 +150,7 @@ class Family:
     label: str
     source: str  # Where the facts come from.
     releases: Mapping[str, Target]
-    was_run: bool = False  # Whether they were tried, or only read.
+    run_from: str | None = None  # The oldest of them that was tried, and not only read.
     engine: str = ""  # Whose installed version is meant, if the family has another name.
     usual: str = ""  # The oldest release in common use; the first, if this is empty.
 

@@ -1,4 +1,4 @@
-"""The pass that takes a Gemm out from between its Reshapes, so that the next op can add its bias."""
+"""The pass that takes a Gemm out from between its Reshapes, so that the next op adds its bias."""
 
 from collections.abc import Iterator
 from functools import partial
