@@ -77,6 +77,13 @@ def test_positions_in_float16(shape, wanted):
     assert verdict(decoder(), narrow, shape=shape) == wanted
 
 
+@pytest.mark.parametrize(("op", "wanted"), [("Sin", "agree"), ("Abs", "differ")])
+def test_what_is_made_of_positions_may_be_float16_if_it_is_bounded(op, wanted):
+    made = f"r = Cast<to=1>(p) s0 = {op}(r) "
+    narrow = decoder(positions=made + "h0 = Cast<to=10>(s0) f = Cast<to=1>(h0)")
+    assert verdict(decoder(positions=made + "f = Identity(s0)"), narrow) == wanted
+
+
 @pytest.mark.parametrize(("gain", "wanted"), [(1, "agree"), (1.5, "differ"), (1 / 1.5, "differ")])
 def test_scales_of_two_bits(gain, wanted):
     weight = noise(64, 64) / 8

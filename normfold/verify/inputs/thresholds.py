@@ -1,5 +1,6 @@
 """Ops that act only beyond some number, so that two models can differ in one and rarely show it."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -148,8 +149,15 @@ def _holds_counts(name: str, flow: Dataflow) -> bool:
         is_weighted = _table_length(node, flow) or Trait.LINEAR in table.of(node)
         return not is_weighted if node.op_type else types.get(source) in _COUNTS
 
+    if types.keys().isdisjoint(flow.reached([name], _is_unbounded, backward=True)):
+        return False  # It is made of sines or the like, which do not grow with a count.
     sources = flow.reached([name], lambda _, read: read in flow.varying, backward=True)
     return name not in flow.varying or all(map(is_count, sources))
+
+
+def _is_unbounded(node: onnx.NodeProto, _: str) -> bool:
+    bounds = table.of(node).bounds
+    return bounds is None or math.inf in bounds
 
 
 def _axes(node: onnx.NodeProto, flow: Dataflow) -> tuple[int, ...]:
