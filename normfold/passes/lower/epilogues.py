@@ -16,15 +16,15 @@ from normfold.passes.lower.pricing import Pricing
 
 
 def fuse_biases(context: Context) -> Iterator[Job]:
+    if not context.target.own_ops:
+        return
     rules = {
         ("", "Mul"): _gated,
         ("", "Add"): _residual,
         (onnxruntime.DOMAIN, "Gelu"): _activated,
         (onnxruntime.DOMAIN, "FastGelu"): _activated,
     }
-    found = [
-        n for n in context.nodes() if (n.domain, n.op_type) in rules and context.target.own_ops
-    ]
+    found = [node for node in context.nodes() if (node.domain, node.op_type) in rules]
     # Backwards, so that each takes in as much as it can.
     for node in (node for node in reversed(found) if node.graph is not None):
         yield Job(partial(alone, rules[node.domain, node.op_type](node, context)))

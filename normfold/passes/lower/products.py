@@ -15,9 +15,9 @@ _PLAIN = {"alpha": 1.0, "beta": 1.0, "transA": 0, "transB": 0}
 
 def unflatten_products(context: Context) -> Iterator[Job]:
     """On CUDA a Gemm first copies its bias all over the output, which is slower than an Add."""
-    found = [n for n in context.nodes() if nodes.op(n) == "Gemm" and context.target.own_ops]
-    for gemm in found:
-        yield Job(partial(alone, _unflattened(gemm, context.facts)))
+    if context.target.own_ops:
+        for gemm in context.walk("Lowering", lambda node: nodes.op(node) == "Gemm"):
+            yield Job(partial(alone, _unflattened(gemm, context.facts)))
 
 
 def _unflattened(gemm: ir.Node, facts: Facts) -> Patch | None:
