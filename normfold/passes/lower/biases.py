@@ -87,13 +87,9 @@ def _summed(add: ir.Node, context: Context) -> Patch | None:
         shape = facts.shape(other)
         is_flat = shape is not None and len(shape) == facts.rank(result) and set(shape[2:]) == {1}
         if own and is_flat and facts.is_activation(other):
-            return Patch(
-                {
-                    result: make(
-                        "Add", own[0], make("Add", other, sums.per_channel(own[1], result, facts))
-                    )
-                }
-            )
+            x, bias = own
+            small = make("Add", other, sums.per_channel(bias, result, facts))
+            return Patch({result: make("Add", x, small)})
     return None
 
 

@@ -65,17 +65,14 @@ def _of_rows(norm: ir.Node, context: Context) -> Patch | None:
     def flat(value: ir.Value) -> Operand:
         return make("Reshape", value, ints([-1, 1, width])) if is_flattened else value
 
+    skip: Operand
     if found.other is None:
         numbers = np.zeros(width) if found.bias is None else found.bias
         skip, bias = constant(numbers.reshape(1, 1, width), dtype), None
+    else:
+        skip = flat(found.other)
     shift = [] if kind != "SkipLayerNormalization" else [nodes.optional_operand(norm, 2)]
-    inputs = [
-        flat(found.x),
-        skip if found.other is None else flat(found.other),
-        affine[0],
-        *shift,
-        bias,
-    ]
+    inputs = [flat(found.x), skip, affine[0], *shift, bias]
     while inputs[-1] is None:
         inputs.pop()
     step = make_own(kind, *inputs, outputs=4 if gives_sum else 1, epsilon=nodes.epsilon(norm)).step
