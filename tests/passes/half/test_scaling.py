@@ -135,13 +135,14 @@ def test_large_number_that_is_no_mask_fill_stays():
     assert run(normfold.optimize(model, precision="float16").model, **X)[0].min() == -1e9
 
 
-def test_peak_at_a_special_id_is_found():
-    table = noise(5000, 32)
-    table[1] *= 1e4
+@pytest.mark.parametrize(("rows", "loud"), [(5000, 1), (8000, 3000)], ids=["special", "ordinary"])
+def test_peak_at_one_id_is_found(rows, loud):
+    table = noise(rows, 32)
+    table[loud] *= 1e4
     body = "e = Gather(T, ids) s = MatMul(e, W) y = LayerNormalization(s, G, B)"
     weights = {"T": table, "W": noise(32, 32), "G": np.ones(32), "B": noise(32)}
     model = graph(f"(int64[1,4] ids) => (float[1,4,32] y) {{ {body} }}", **weights)
-    assert_mended(model, {"ids": np.array([[700, 800, 900, 1]])})
+    assert_mended(model, {"ids": np.array([[700, 800, 900, loud]])})
 
 
 def test_float16_file_that_overflows_is_mended_on_request(tmp_path):

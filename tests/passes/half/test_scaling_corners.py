@@ -35,15 +35,6 @@ def test_clamp_against_overflow_gives_way_to_scaling(bound, size, stays):
     assert any("clamps" in note for note in result.report.notes) != stays
 
 
-def test_loud_row_of_a_table_is_tried():
-    table = noise(8000, 32)
-    table[3000] *= 1e4
-    body = "e = Gather(T, ids) s = MatMul(e, W) y = LayerNormalization(s, G, B)"
-    weights = {"T": table, "W": noise(32, 32), "G": np.ones(32), "B": noise(32)}
-    model = graph(f"(int64[1,4] ids) => (float[1,4,32] y) {{ {body} }}", **weights)
-    assert_mended(model, {"ids": np.array([[700, 800, 900, 3000]])})
-
-
 def test_stream_that_underflows_is_scaled_up():
     model = dense("s = MatMul(x, A) y = LayerNormalization<epsilon=1e-20>(s, G, B)", loud=2e-8)
     assert_mended(model)
