@@ -58,8 +58,9 @@ def of(found: Attention, target: Layout, dtype: ir.DataType, arranger: Arranger)
     mask, keys = Mask(), range(-len(groups[-1]), 0)
     least = sum(_least(term, facts) for term in terms)
     if found.is_guarded and least < np.finfo(dtype.numpy()).min:
-        is_finite = make("Greater", _most(bias, keys, facts), constant(-np.inf, dtype))
-        mask.has_weights = Flags(make("Cast", is_finite, to=dtype), joint[: keys.start])
+        # Compared first: a ReduceMax need not give −∞, if it starts from the lowest finite number.
+        is_finite = make("Cast", make("Greater", bias, constant(-np.inf, dtype)), to=dtype)
+        mask.has_weights = Flags(_most(is_finite, keys, facts), joint[: keys.start])
     if any(_may_fill_a_row(term, found) for term in terms):
         filled = _held(split, [own for term, own in zip(terms, owned) if term.fill is not None])
         kept = _most(_kept(terms, placed, dtype), keys, facts)

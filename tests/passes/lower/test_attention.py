@@ -4,6 +4,7 @@ from collections import Counter
 from functools import cache, partial
 
 import numpy as np
+import onnx
 import pytest
 
 import normfold
@@ -124,6 +125,19 @@ def test_keeps_its_results_on_cuda(name, dtype, gpu):
 def test_passes_its_checks_on_cuda(name, gpu):
     result = lowered(SITES[name], provider="cuda")
     assert result.report and not reasons(result), result.report.explanation
+
+
+def test_a_guard_holds_where_reduce_max_starts_from_the_lowest_number():
+    """As CUDA's does in float32."""
+    model, (_, declared) = onnx.ModelProto(), built(SITES["guarded"], F32)
+    model.CopyFrom(at_any_cost("guarded", F32).model)
+    at, most = next((i, n) for i, n in enumerate(model.graph.node) if n.op_type == "ReduceMax")
+    floor = onnx.helper.make_node("Max", [most.input[0], "lowest"], ["floored"])
+    most.input[0] = "floored"
+    model.graph.node.insert(at, floor)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.finfo(F32).min, "lowest"))
+    ((y,),) = judge.run(model, [typed(feeds_for(declared, 2, 3, 5, "all padding"), F32)])
+    assert not y[0].any() and y[1].all()
 
 
 @pytest.mark.parametrize("name", sorted(SITES.keys() - {"cache", "heads in the batch", "windows"}))
