@@ -182,7 +182,7 @@ def _check(
                 report.verdict, report.explanation = Verdict.INCONCLUSIVE, doubt
     judging.say_what_stood_in(report, runtime, [result])
     on_cpu = all(providers.of(name).is_plain_cpu for name in runtime.settings.providers)
-    if recipe.target.timings is not None and on_cpu:
+    if recipe.target.device is not None and on_cpu:
         report.explanation += " No CUDA kernel ran; --provider cuda checks those."
     if any(o.candidate_fails or o.is_noise for o in (*outcomes, *further)):
         raise ParityError(report)
@@ -213,7 +213,7 @@ def _note_reach(source: StoredModel, result: StoredModel, recipe: Recipe, report
             f"The model has ops from outside the standard, which {target.name} may not load: "
             f"{names}."
         )
-    if target.own_ops and result.traits.foreign_ops and report.candidate:
+    if target.own_ops and report.candidate:
         report.candidate.oldest_onnxruntime = reach.release_of(target)
     elif sentence := reach.narrowed(source.traits, result.traits):
         report.notes.append(sentence)

@@ -44,6 +44,14 @@ class Made(NamedTuple):
 Operand: TypeAlias = ir.Value | Constant | Made
 
 
+class Probing(NamedTuple):
+    """What a rule knows of a patch's inputs, so that its check can make up hard ones that run."""
+
+    sums: Mapping[Dim, tuple[Dim, ...]] = {}  # Open sizes that are the sum of others, or of one.
+    masks: Mapping[ir.Value, Sequence[float]] = {}  # With the values that can hide a place.
+    may_be_empty: Dim | None = None
+
+
 @dataclass
 class Patch:
     """Each key of `results` is to be replaced by an operand that has the same value."""
@@ -51,6 +59,7 @@ class Patch:
     results: dict[ir.Value, Operand]
     # Sizes that the rule took unknown dimensions to have; its check uses them too.
     assumed: dict[Dim, int] = field(default_factory=dict)
+    probing: Probing = field(default_factory=Probing)
 
     @property
     def anchor(self) -> ir.Value:

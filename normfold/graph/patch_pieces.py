@@ -2,8 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from typing import Any
 
 import numpy as np
 import onnx
@@ -30,7 +31,7 @@ class PatchPieces:
     """Cuts the old nodes out of the graph, from the values that the patch reads to its results."""
 
     def __init__(self, patch: Patch, facts: Facts) -> None:
-        self._patch, self._facts = patch, facts
+        self._patch, self._facts, self.probing = patch, facts, patch.probing
         self._results = {facts.current(old): new for old, new in patch.results.items()}
         self.outputs = list(self._results)
         # One branch of a patch may read what another replaces.
@@ -101,6 +102,8 @@ class PatchPieces:
         kinds = {node.op_type for node in active}
         if kinds <= _POSITIONLESS and kinds & nodes.LINEAR_OPS:
             yield Sizes(fixed, _CROP, 0), True
+        if self.probing.sums:
+            yield Sizes(fixed, 5, 1, self.probing.sums), False
         yield Sizes(fixed, 5, 1), False
         yield Sizes(fixed, 8, 0), False
         if self._measures:
@@ -111,6 +114,12 @@ class PatchPieces:
         # Sizes that look unrelated may have to fit each other, as they did in a real run.
         yield Sizes((*fixed, seen), 1, 0), False
         yield Sizes(fixed, 1, 0), False
+
+    def emptied(self) -> Iterator[tuple["Sizes", bool]]:
+        """An attempt in which the size that may be 0 is so."""
+        if isinstance(empty := self.probing.may_be_empty, dims.Unknown):
+            fixed = {empty: 0}, self._facts.implied, self._patch.assumed
+            yield Sizes(fixed, 5, 1, self.probing.sums), False
 
     def _large_enough(self, shape: dims.Shape) -> dims.Shape:
         """For an input of the model, so that its strides leave some positions."""
@@ -220,13 +229,21 @@ def _read_or_measured(node: ir.Node) -> list[ir.Value]:
 class Sizes(dict[int, int]):
     """Gives each symbol a size when it is first asked for."""
 
-    def __init__(self, fixed: tuple[dict[dims.Dim, int], ...], first: int, step: int) -> None:
-        self._fixed, self._next, self._step = fixed, first, step
+    def __init__(
+        self,
+        fixed: tuple[Mapping[Any, int], ...],
+        first: int,
+        step: int,
+        sums: Mapping[dims.Dim, tuple[dims.Dim, ...]] | None = None,
+    ) -> None:
+        self._fixed, self._next, self._step, self._sums = fixed, first, step, dict(sums or {})
         self.lists: dict[str, tensors.Array] = {}  # Those that a real run has computed, by name.
 
     def __missing__(self, symbol: int) -> int:
-        alone = dims.Unknown(dims.parts(1).coefficient, (symbol,))
-        self[symbol] = next((known[alone] for known in self._fixed if alone in known), self._next)
+        alone = dims.of_symbol(symbol)
+        parts = self._sums.pop(alone, ())  # Taken out, so that a circle of them ends.
+        size = sum(map(self.of, parts)) if parts else self._next
+        self[symbol] = next((known[alone] for known in self._fixed if alone in known), size)
         self._next += self._step
         return self[symbol]
 

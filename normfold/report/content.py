@@ -153,7 +153,7 @@ def counts(report: Report) -> Table:
         for kind, total in Counter(site.kind for site in report.sites).items()
     ]
     header = ["", "found", *(_COLUMNS[outcome] for outcome in columns)]
-    return Table("Norms", header, rows, set(range(1, len(header))))
+    return Table("Sites", header, rows, set(range(1, len(header))))
 
 
 def models(report: Report) -> Table:
@@ -197,7 +197,7 @@ def sites(report: Report) -> Table:
         for group in _grouped(report.sites, lambda site: (cells(site), _gist(site)))
     ]
     return Table(
-        "Norms", ["", "kind", "axes", "ε", "type", "mode", "optimize would", "at"], rows, {0}
+        "Sites", ["", "kind", "axes", "ε", "type", "mode", "optimize would", "at"], rows, {0}
     )
 
 

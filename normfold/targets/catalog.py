@@ -6,12 +6,13 @@ from dataclasses import replace
 from normfold import providers
 from normfold.errors import InputError
 from normfold.options import require_choice
-from normfold.targets import cuda, mobile, onnxruntime, openvino, tensorrt
+from normfold.targets import cpu, cuda, mobile, onnxruntime, openvino, tensorrt
 from normfold.targets.target import Family, Target, intersect, version_of
 
 GENERIC = "generic"
 FAMILIES = {
     "onnxruntime": onnxruntime.ONNXRUNTIME,
+    "onnxruntime-cpu": cpu.CPU,
     "onnxruntime-cuda": cuda.CUDA,
     "openvino": openvino.OPENVINO,
     "tensorrt": tensorrt.TENSORRT,

@@ -11,19 +11,16 @@ from normfold.ops.record import EVERY_INPUT
 from normfold.ops.record import ONNXRUNTIME_DOMAIN as DOMAIN
 from normfold.targets.costs import NO_KERNEL
 from normfold.targets.device import Device
-from normfold.targets.onnxruntime import ONNXRUNTIME
+from normfold.targets.onnxruntime import EMPTY_ROWS, ONNXRUNTIME, SKIP_NORMS, own_ops
 from normfold.targets.rules import GROUP_NORM, UNKNOWN, Call, Rule
 from normfold.targets.target import Family, Target, version_of
 from normfold.targets.timings import Timings
 
 TABLE = Path(__file__).with_name("cuda_costs.json")
 _TIMINGS = Timings(TABLE)
-_SKIP_NORMS = ("SkipLayerNormalization", "SkipSimplifiedLayerNormalization")
 _GROUP_NORMS = ("GroupNorm", "SkipGroupNorm")
-_GELUS = ("Gelu", "BiasGelu", "FastGelu", "QuickGelu", "BiasSplitGelu")
-_OWN_OPS = frozenset({*_SKIP_NORMS, *_GROUP_NORMS, *_GELUS, "NhwcConv", "BiasDropout"})
-# Before 1.20 the bias of a MultiHeadAttention cannot be broadcast over the heads.
-_ATTENTION_OPS = frozenset({"MultiHeadAttention", "RotaryEmbedding"})
+_OWN_OPS = frozenset({*_GROUP_NORMS, "BiasSplitGelu", "NhwcConv", "BiasDropout"})
+_HEAD_STEP, _LARGEST_HEAD = 8, 256  # Other heads get the same kernels as the primitives.
 _MOST_TO_A_GROUP = 512  # Channels. One block of threads takes a whole group, two to a thread.
 _SPLIT_WIDTHS = (2560, 5120, 6144, 10240, 12288)  # The kernel is compiled for these alone.
 _OLD_SPLIT_WIDTHS = (2560, 5120, 10240)  # Those of Stable Diffusion 1.
@@ -54,6 +51,11 @@ def _has_ragged_bias(call: Call) -> bool:
     return bool(call.attributes.get("has_ragged_bias"))
 
 
+def _has_odd_heads(call: Call) -> bool:
+    sizes = call.attributes.get("head_sizes", ())
+    return any(size % _HEAD_STEP or size > _LARGEST_HEAD for size in sizes)
+
+
 def _is_half(call: Call) -> bool:
     return (call.inputs[0] or UNKNOWN).dtype == "float16"
 
@@ -64,11 +66,18 @@ _WIDTHS = "has BiasSplitGelu only for some widths"
 _RULES = (
     *(_own(op, _GROUPS, _has_odd_groups) for op in _GROUP_NORMS),
     _own("BiasSplitGelu", _WIDTHS, partial(_has_other_width, widths=_SPLIT_WIDTHS)),
-    _own("MultiHeadAttention", "may read a bias from misaligned addresses", _has_ragged_bias),
 )
+_HEADS = f"has fast kernels only for heads of a multiple of {_HEAD_STEP}, up to {_LARGEST_HEAD}"
+_RISKS = (
+    _own("MultiHeadAttention", _HEADS, _has_odd_heads),
+    _own("MultiHeadAttention", "may read its bias from misaligned addresses", _has_ragged_bias),
+    Rule("Attention", _HEADS, _has_odd_heads),
+    EMPTY_ROWS,
+)
+_UNTIMED = Rule("Attention", "has had its Attention run only from 1.32 on")
 # Both were mended between 1.26 and 1.30.
 _OLD_RULES = (
-    *(_own(op, f"adds the squares of a {op} in float16", _is_half) for op in _SKIP_NORMS),
+    *(_own(op, f"adds the squares of a {op} in float16", _is_half) for op in SKIP_NORMS),
     _own("BiasSplitGelu", _WIDTHS, partial(_has_other_width, widths=_OLD_SPLIT_WIDTHS)),
 )
 
@@ -123,7 +132,8 @@ def _device(release: Target) -> Device:
 def _on_cuda(version: str, release: Target) -> Target:
     return replace(
         release,
-        own_ops=_OWN_OPS | _ATTENTION_OPS if version_of(version) >= (1, 20) else _OWN_OPS,
+        own_ops=own_ops(version) | _OWN_OPS,
+        risks=(*release.risks, *_RISKS, *([_UNTIMED] if version_of(version) < (1, 32) else ())),
         rules=(*release.rules, *_RULES, *(_OLD_RULES if version_of(version) < (1, 30) else ())),
         # The CPU's own kernels are still needed, for the checks.
         lost_kernels=frozenset(k for k in release.lost_kernels if k.kind != "blocked CPU"),

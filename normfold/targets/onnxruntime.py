@@ -6,7 +6,7 @@ from functools import partial
 from normfold.targets import rules
 from normfold.targets.costs import NO_KERNEL, Cost, Pattern
 from normfold.targets.rules import GROUP_NORM, LAYER_NORM, RMS_NORM, UNKNOWN, Call, Rule, Sizes
-from normfold.targets.target import Family, Fusion, LostKernel, Target, lost_kernels
+from normfold.targets.target import Family, Fusion, LostKernel, Target, lost_kernels, version_of
 
 _cpu, _cuda = partial(lost_kernels, "CPU"), partial(lost_kernels, "CUDA")
 _RANDOM = "RandomNormal RandomNormalLike RandomUniform RandomUniformLike"
@@ -109,6 +109,22 @@ BEFORE_TARGETS = {
     "1.15": _release(_1_18, 19, 9, _CPU_1_23 | _CUDA_1_23),
     "1.17": _release(_1_18, 20, 9, _CPU_1_23 | _CUDA_1_23),
 }
+
+
+SKIP_NORMS = ("SkipLayerNormalization", "SkipSimplifiedLayerNormalization")
+
+EMPTY_ROWS = Rule(
+    "Attention",
+    "may give NaN for a row of scores that are all −∞",
+    lambda call: "has_empty_rows" in call.attributes,
+)
+
+
+def own_ops(version: str) -> frozenset[str]:
+    """Those with kernels for both the CPU and CUDA."""
+    # Before 1.20 the bias of a MultiHeadAttention cannot be broadcast over the heads.
+    attention = ("MultiHeadAttention", "RotaryEmbedding") if version_of(version) >= (1, 20) else ()
+    return frozenset({*SKIP_NORMS, "Gelu", "BiasGelu", "FastGelu", "QuickGelu", *attention})
 
 
 def _provider(

@@ -67,7 +67,7 @@ class Target:
     own_ops: frozenset[str] = frozenset()  # Those of onnxruntime's that are written for it.
     takes_functions: bool = True  # Those that the model defines itself.
     rules: tuple[Rule, ...] = ()  # No result breaks these.
-    risks: tuple[Rule, ...] = ()  # An input may break these, but no opset is raised into one.
+    risks: tuple[Rule, ...] = ()  # An input may break these, but no rewrite leads into one.
     lost_kernels: frozenset[LostKernel] = frozenset()
     costs: Mapping[str, Cost] = field(default_factory=dict)  # By op type or `Pattern`.
     timings: Timings | None = None  # Of the forms among which its own ops are chosen.
@@ -135,7 +135,7 @@ def intersect(targets: Sequence[Target]) -> Target:
         risks=tuple(dict.fromkeys(rule for target in targets for rule in target.risks)),
         lost_kernels=frozenset(kernel for target in targets for kernel in target.lost_kernels),
         costs={op: partial(worst, op) for target in targets for op in target.costs},
-        timings=targets[0].timings if all(t.timings for t in targets) else None,
+        timings=targets[0].timings if len({t.timings for t in targets}) == 1 else None,
         device=targets[0].device if all(target.device for target in targets) else None,
         fusions=frozenset(fusion for target in targets for fusion in target.fusions),
         unstable_ops=frozenset(op for target in targets for op in target.unstable_ops),

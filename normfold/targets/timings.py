@@ -14,10 +14,11 @@ _KINDS = ("kernel", "groups")  # A 1 here takes another kernel than any other nu
 
 
 class Timings:
-    """A table of microseconds by site, type, form and shape, as `tools/cuda/costs.py` writes it."""
+    """A table of microseconds by site, type, form and shape, as the tools write it."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, only_type: str = "") -> None:
+        """With `only_type`, its times stand for those of every type."""
+        self._path, self._only_type = path, only_type
         self.time = cache(self._time)
 
     @cached_property
@@ -35,7 +36,8 @@ class Timings:
             is_other_kernel = any((a == 1) != (b == 1) for a, b, name in pairs if name in _KINDS)
             return is_other_kernel, sum(math.log((a + 1) / (b + 1)) ** 2 for a, b, _ in pairs)
 
-        entries = self._entries(sites, form, "float32" if dtype == "float" else dtype)
+        dtype = self._only_type or ("float32" if dtype == "float" else dtype)
+        entries = self._entries(sites, form, dtype)
         shape, names, time = min(entries, key=distance, default=((), (), None))
         if not isinstance(time, int | float):
             return math.inf

@@ -64,6 +64,12 @@ def biased(g, scores):
     return g.Add(scores, g.input(1, HEADS, "T", "H", name="bias"))
 
 
+def looked_up(g, scores):
+    """A bias from a table, by the key's position."""
+    keys = g.Range(np.int64(0), g.Gather(g.Shape(scores), 3), np.int64(1))
+    return g.Add(scores, g.Gather(g.weight(HEADS, 1, 300), keys, axis=2))
+
+
 def guard(g, weights, fill=0.0):
     return g.Where(g.IsNaN(weights), fill, weights)
 
@@ -82,13 +88,39 @@ def grouped(g, shared=2, before=added, after=None):
     return attend(g, q, repeated(g, k, shared), repeated(g, v, shared), before, after)
 
 
-def cached(g, shared=2):
+def whole_mask(g, scores, keys):
+    return infinite(g, scores, "N", 1, "T", "H")
+
+
+def sliced_mask(
+    g,
+    scores,
+    keys,
+):
+    """As optimum has it: one mask for all layers, of which each takes a column for each key."""
+    bias = g.Where(visible(g, "N", 1, "T", "H"), 0.0, lowest(g))
+    count = g.Gather(g.Shape(keys), ints(2))
+    return g.Add(scores, g.Slice(bias, ints(0), count, ints(3)))
+
+
+def sliced_flags(g, scores, keys):
+    shown = g.Slice(
+        visible(g, "N", 1, "T", "H"), ints(0), g.Gather(g.Shape(keys), ints(2)), ints(3)
+    )
+    return g.Add(scores, g.Where(shown, 0.0, -np.inf))
+
+
+def cached(g, shared=2, mask=whole_mask):
     """The mask has a column for each key, old or new."""
     q, *new = qkv(g, shared=shared, keys="T")
     old = (g.input("N", shared, "W", SIZE, name=name) for name in ("old_k", "old_v"))
     cache = [g.Concat(a, b, axis=2) for a, b in zip(old, new)]
-    mask = lambda g, scores: infinite(g, scores, "N", 1, "T", "H")  # noqa: E731
-    return [attend(g, q, *(repeated(g, x, shared) for x in cache), mask, guard), *cache]
+    k, v = (repeated(g, x, shared) for x in cache)
+    return [attend(g, q, k, v, mask and partial(mask, keys=k), guard), *cache]
+
+
+def capped(g, scores):
+    return g.Mul(g.Tanh(g.Div(scores, 2.0)), 2.0)
 
 
 def einsum(g):
@@ -179,7 +211,7 @@ ATTENTIONS = {
     "guarded": partial(plain, before=infinite, after=guard),
     "relative bias": partial(plain, before=biased),
     "relative bias, where": partial(
-        plain, before=lambda g, x: g.Where(visible(g), biased(g, x), -1e4)
+        plain, before=lambda g, x: g.Where(visible(g), looked_up(g, x), -1e4)
     ),
     "softmax in float32": partial(
         plain,
@@ -195,9 +227,16 @@ ATTENTIONS = {
     "one head of keys": partial(grouped, shared=1),
     "one head of keys, guarded": partial(grouped, shared=1, before=infinite, after=guard),
     "cache": cached,
+    "cache, no mask": partial(cached, shared=HEADS, mask=None),
+    "cache, sliced mask": partial(cached, mask=sliced_mask),
+    "cache, sliced flags": partial(cached, mask=sliced_flags),
     "grouped, guarded": partial(grouped, before=infinite, after=guard),
     "loud keys": loud_keys,
     "two layers": two_layers,
+}
+CAPPED = {
+    "soft cap": partial(plain, before=lambda g, x: added(g, capped(g, x))),
+    "soft cap, then a scale": partial(plain, before=lambda g, x: g.Mul(capped(g, x), 3.0)),
 }
 
 

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 
 from normfold.targets import cuda
 from tools.cuda import machine
-from tools.cuda.graphs import Graph
 from tools.cuda.replay import Trial, timed, with_idle_node
 from tools.cuda.sites import SITES
+from tools.forms.graphs import Graph
 
 TABLE = cuda.TABLE
 TYPES = ("float16", "float32")

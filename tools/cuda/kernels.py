@@ -13,7 +13,7 @@ import onnxruntime as ort
 from onnxruntime.capi import _pybind_state as state
 
 from normfold.ops.onnxruntime import DOMAIN
-from tools.cuda.graphs import CHANNELS_LAST
+from tools.forms.graphs import CHANNELS_LAST
 
 _INTEGERS = [f"{sign}int{bits}" for bits in (8, 16, 32, 64) for sign in ("", "u")]
 _TYPES = ("bool", *_INTEGERS, "float16", "bfloat16", "float", "double", "string")

@@ -24,7 +24,7 @@ from normfold.options import Settings
 from normfold.runners import half
 from normfold.runners.runtime import Runtime
 from tools.cuda import machine
-from tools.cuda.graphs import Form, Graph
+from tools.forms.graphs import Form, Graph
 
 TABLE = Path(__file__).with_name("limits.json")
 AGREES = "agrees"

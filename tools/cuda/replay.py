@@ -12,7 +12,7 @@ import onnxruntime as ort
 
 from normfold.io.tensors import Array
 from tools.cuda import machine
-from tools.cuda.graphs import Graph
+from tools.forms.graphs import Graph
 
 _ROUNDS = 15
 _PER_LANE = 4  # Sessions that are open at once. The largest take a gigabyte on the card.

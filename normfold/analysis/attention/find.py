@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from normfold.analysis import layout as layouts
-from normfold.analysis.attention import views
+from normfold.analysis.attention import cache, views
+from normfold.analysis.attention.cache import Cache
 from normfold.analysis.attention.path import Link, Path, is_nan_guard
 from normfold.analysis.attention.products import Product
 from normfold.analysis.attention.sizes import Sizes
@@ -34,7 +35,7 @@ class Term:
 
 @dataclass(frozen=True)
 class Attention:
-    """softmax(scale·QKᵀ, with its terms)·V.
+    """softmax(scale·QKᵀ, with its terms)·V. With a `cap` c, x = scale·QKᵀ becomes c·tanh(x / c).
 
     Each of Q, K and V is a list of views, from the product's operand backward. The factors are not
     split any further.
@@ -45,12 +46,14 @@ class Attention:
     values: list[View]
     result: View
     scale: float
+    cap: float | None
     terms: list[Term]
     is_guarded: bool  # A row whose scores are all −∞ gives zeros, and not NaN.
     rows: Axis  # Each index of these factors has a Softmax of its own.
     positions: Axis  # Of the keys: what the Softmax runs along.
     depth: Axis  # What queries and keys are summed over.
     width: Axis  # Of one value.
+    cache: Cache | None
     sizes: Sizes
 
 
@@ -61,6 +64,7 @@ class _Scores:
     layout: Layout
     terms: list[Term]
     scale: float = 1.0
+    cap: float | None = None
     positions: Axis | None = None  # Set from the Softmax on.
     is_guarded: bool = False
 
@@ -89,6 +93,7 @@ def attention(path: Path, facts: Facts) -> Attention:
     v = View(second.values[1 - side], weighed[1 - side])
     queries, keys = views.earlier(q, sizes), views.earlier(k, sizes)
     values = views.earlier(v, sizes, scaled=False)
+    grown = cache.behind(keys[-1], values[-1], scores.positions or (), sizes)
     *_, end = views.later(View(last.node.outputs[0], result), sizes)
 
     all_scores, positions = layouts.flat(product), layouts.leaves(scores.positions or ())
@@ -104,8 +109,8 @@ def attention(path: Path, facts: Facts) -> Attention:
     ):
         raise _other("its Softmax does not run along the axis that weighs the values")
     return Attention(
-        *(queries, keys, values, end, scores.scale, scores.terms, scores.is_guarded),
-        *(rows, positions, depth, width, sizes),
+        *(queries, keys, values, end, scores.scale, scores.cap, scores.terms, scores.is_guarded),
+        *(rows, positions, depth, width, grown, sizes),
     )
 
 
@@ -148,6 +153,9 @@ def _follow(link: Link, scores: _Scores, sizes: Sizes) -> None:
     elif scaled := views.scaling(node, facts):
         scores.scale *= scaled[1]
         scores.terms = [replace(term, scale=term.scale * scaled[1]) for term in scores.terms]
+        scores.cap = None if scores.cap is None else scores.cap * scaled[1]
+    elif kind == "Tanh" and scores.cap is None and not scores.terms:
+        scores.cap = 1.0
     else:
         scores.terms.append(_term(link, scores.layout, facts))
 
@@ -161,7 +169,7 @@ def _term(link: Link, layout: Layout, facts: Facts) -> Term:
         fill = facts.unexpanded(operands[3 - at], 1)
         if fill is not None and fill.item() <= -tensors.MASKED:
             return Term(operands[0], layout, fill=float(fill.item()), keeps=at == 1)
-    raise _other(f"a {kind} does more to its scores than to scale, shift or mask them")
+    raise _other(f"a {kind} does more to its scores than to scale, cap, shift or mask them")
 
 
 def _other(because: str) -> Refusal:

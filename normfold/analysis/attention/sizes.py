@@ -33,12 +33,14 @@ class Sizes:
         for a, b in zip(self.shape(first)[::-1], self.shape(second)[::-1]):
             self.tie(a, b)
 
+    def ties(self) -> list[tuple[Dim, Dim]]:
+        return [(dims.of_symbol(symbol), self.of(size)) for symbol, size in self._same.items()]
+
     def of(self, dim: Dim) -> Dim:
         if isinstance(dim, int):
             return dim
-        one = dims.parts(1).coefficient
         each = (
-            self.of(self._same[symbol]) if symbol in self._same else dims.Unknown(one, (symbol,))
+            self.of(self._same[symbol]) if symbol in self._same else dims.of_symbol(symbol)
             for symbol in dim.symbols
         )
         return dims.product((dims.Unknown(dim.coefficient, ()), *each))

@@ -11,6 +11,7 @@ from normfold.analysis.attention.sizes import Sizes
 from normfold.analysis.layout import Factor, Layout
 from normfold.graph import nodes
 from normfold.graph.facts import dims
+from normfold.graph.facts.dims import Shape
 from normfold.graph.facts.facts import Facts
 from normfold.io.tensors import FLOAT_TYPES
 
@@ -60,6 +61,10 @@ def tie_behind(value: ir.Value, sizes: Sizes) -> None:
     facts = sizes.facts
     while (node := value.producer()) is not None:
         scaled, kind = scaling(node, facts), nodes.op(node)
+        if kind == "Concat" and (shape := facts.shape(value)):
+            _tie_parts(node, shape, sizes)
+            value = nodes.operands(node)[-1]
+            continue
         if not scaled and kind not in nodes.LAYOUT_OPS | {"Expand", "Cast"}:
             return
         before = scaled[0] if scaled else nodes.operand(node)
@@ -68,6 +73,14 @@ def tie_behind(value: ir.Value, sizes: Sizes) -> None:
             for old, new in zip(facts.shape(value) or (), moved):
                 sizes.tie(old, new)
         value = before
+
+
+def _tie_parts(concat: ir.Node, shape: Shape, sizes: Sizes) -> None:
+    joined = nodes.attribute(concat, "axis", 0) % len(shape)
+    for part in nodes.operands(concat):
+        for axis, (whole, own) in enumerate(zip(shape, sizes.facts.shape(part) or ())):
+            if axis != joined:
+                sizes.tie(whole, own)
 
 
 def earlier(view: View, sizes: Sizes, *, scaled: bool = True) -> list[View]:

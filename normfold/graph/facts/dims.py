@@ -23,7 +23,11 @@ Typed: TypeAlias = tuple[ir.DataType | None, Shape | None]
 
 
 def fresh() -> Unknown:
-    return Unknown(Fraction(1), (next(_SYMBOLS),))
+    return of_symbol(next(_SYMBOLS))
+
+
+def of_symbol(symbol: int) -> Unknown:
+    return Unknown(Fraction(1), (symbol,))
 
 
 def fresh_shape(rank: int) -> Shape:

@@ -1,6 +1,6 @@
 """Choose the opset: the lowest that the fusions need, and only if nothing is lost by it."""
 
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import replace
 from functools import partial
 
@@ -36,21 +36,20 @@ def choose_opset(context: Context) -> Iterator[Job]:
     """Move to the opset that was asked for, or to the highest safe one that some fusion wants."""
     survey = context.shared(Survey)
     plans = [] if "fuse" in context.recipe.skip else [item.plan for item in survey.norms]
-    op_types = _op_types_after(context, plans)
     if isinstance(wish := context.recipe.opset, int):
-        yield from _force(context, wish, op_types)
+        yield from _force(context, wish, _op_types_after(context, plans))
         return
     wanted = {plan.opset for plan in plans}
     if context.facts.opset < HARD_SWISH_OPSET and has_hard_swish(context):
         wanted.add(HARD_SWISH_OPSET)
     for version in sorted((v for v in wanted if v > context.facts.opset), reverse=True):
-        yield (job := Job(partial(_move_if_safe, context, version, op_types)))
+        yield (job := Job(partial(move_if_safe, context, version, plans)))
         if job.refusal is None:
             return
         survey.obstacles[version] = job.refusal
 
 
-def _op_types_after(context: Context, plans: list[Plan]) -> set[str]:
+def _op_types_after(context: Context, plans: Sequence[Plan]) -> set[str]:
     """The ops that the model has once the plans are carried out."""
     gone = {node for plan in plans for node in cost.removed_by(plan.patch, context.facts)}
     added = {step.op_type for plan in plans for step in plan.patch.steps()}
@@ -78,13 +77,13 @@ def _move(context: Context, version: int) -> Proposal:
     return Proposal(upgrade.plan(context.facts, version), opset=version, is_required=True)
 
 
-def _move_if_safe(context: Context, version: int, op_types: Set[str]) -> Proposal:
+def move_if_safe(context: Context, version: int, plans: Sequence[Plan] = ()) -> Proposal:
     if context.recipe.opset == "keep":
         raise Refusal(Reason.OPSET_TOO_LOW, "--opset keep was given", "use --opset auto")
     if not context.target.allows(version):
         because = f"{context.target.name} loads none above {context.target.max_opset}"
         raise Refusal(Reason.OPSET_TOO_LOW, because)
-    if loss := _loss(context, version, op_types):
+    if loss := _loss(context, version, _op_types_after(context, plans)):
         raise Refusal(Reason.OPSET_TOO_LOW, loss, f"--opset {version} raises it anyway")
     return _move(context, version)
 

@@ -1,5 +1,6 @@
 """Write the nodes that give a view of a tensor the layout that a kernel wants."""
 
+from collections.abc import Mapping
 from typing import TypeAlias
 
 import onnx_ir as ir
@@ -12,6 +13,8 @@ from normfold.graph.facts.dims import Dim
 from normfold.graph.facts.facts import Facts
 from normfold.graph.patch import Made, Operand, Step, constant, ints, make
 from normfold.passes.fuse.relayout import Inexpressible, relayout
+
+_PARTIAL_SHAPE_OPSET = 15
 
 Lengths: TypeAlias = dict[tuple[ir.Graph | None, Dim], Operand]
 """Open sizes that have been read. With one of these for all layers, their masks come out alike."""
@@ -39,11 +42,29 @@ def nearest(trail: list[View], target: Layout) -> View:
     return parts[-1] if parts and not is_in_order(whole, target) else whole
 
 
-class Arranger:
-    """For one patch. Open sizes are read from the `measured` views."""
+def size_of(value: ir.Value, axis: int, facts: Facts) -> Operand:
+    """As a list of one."""
+    if facts.opset < _PARTIAL_SHAPE_OPSET:
+        return make("Gather", make("Shape", value), ints([axis]))
+    return make("Shape", value, start=axis, end=axis + 1)
 
-    def __init__(self, measured: list[View], lengths: Lengths, facts: Facts) -> None:
-        self._measured, self._lengths, self._facts = measured, lengths, facts
+
+class Arranger:
+    """For one patch. Open sizes are read from the `measured` views, or are `sums` of such."""
+
+    def __init__(
+        self,
+        measured: list[View],
+        lengths: Lengths,
+        facts: Facts,
+        sums: Mapping[Dim, tuple[Axis, Axis]] | None = None,
+    ) -> None:
+        self._measured, self._lengths, self._facts, self._sums = (
+            measured,
+            lengths,
+            facts,
+            sums or {},
+        )
         self._known = [(view.value, layouts.resolved(view.layout)) for view in measured]
         self._splits: dict[tuple[ir.Value, int, int], Step] = {}
 
@@ -72,21 +93,22 @@ class Arranger:
     def shape(self, layout: Layout) -> Operand:
         if (fixed := dims.static(layouts.shape(layout))) is not None:
             return ints(fixed)
-        return make("Concat", *map(self._length, layout), axis=0)
+        return make("Concat", *map(self.length, layout), axis=0)
 
-    def _length(self, axis: Axis) -> Operand:
+    def length(self, axis: Axis) -> Operand:
         size = layouts.size(axis)
         if isinstance(size, int):
             return ints([size])
+        if size in self._sums:
+            return make("Add", *map(self.length, self._sums[size]))
         for view in self._measured:
             for at, held in enumerate(layouts.shape(view.layout)):
                 if isinstance(times := dims.quotient(held, size), int):
                     key = view.value.graph, (self._facts.shape(view.value) or ())[at]
-                    read = make("Gather", make("Shape", view.value), ints([at]))
-                    length = self._lengths.setdefault(key, read)
+                    length = self._lengths.setdefault(key, size_of(view.value, at, self._facts))
                     return length if times == 1 else make("Div", length, ints([times]))
         if len(factors := layouts.leaves(axis)) > 1:
-            return make("Mul", self._length(factors[:1]), self._length(factors[1:]))
+            return make("Mul", self.length(factors[:1]), self.length(factors[1:]))
         raise Inexpressible
 
     def _part(self, view: View) -> tuple[Operand, Layout]:

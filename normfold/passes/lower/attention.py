@@ -1,194 +1,201 @@
-"""The pass that writes each attention as one MultiHeadAttention, where that is faster."""
+"""The passes that write each attention as the fastest op that the target has for it."""
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
-from typing import NamedTuple
 
 import onnx_ir as ir
 
 from normfold.analysis import layout as layouts
 from normfold.analysis.attention import find, path
 from normfold.analysis.attention.find import Attention
-from normfold.analysis.layout import Axis, Layout
 from normfold.graph import nodes
 from normfold.graph.facts import dims
-from normfold.graph.patch import Operand, Patch, make, make_own
-from normfold.passes.fuse.relayout import Inexpressible, relayout
+from normfold.graph.patch import Patch
+from normfold.ops import table
+from normfold.ops.record import Trait
+from normfold.passes.findings import settle
+from normfold.passes.fuse import choose_opset
+from normfold.passes.fuse.relayout import Inexpressible
 from normfold.passes.jobs import Context, Job, Proposal
-from normfold.passes.lower import arranging, attention_masks
-from normfold.passes.lower.arranging import Arranger
-from normfold.passes.lower.attention_masks import Flags, Mask
+from normfold.passes.lower import attention_masks, attention_ops, attention_roles
+from normfold.passes.lower.attention_masks import Mask
+from normfold.passes.lower.attention_ops import MULTI_HEAD, STANDARD, STANDARD_OPSET, Form
 from normfold.passes.lower.pricing import Pricing
 from normfold.passes.lower.sharing import Shared
 from normfold.remarks import Reason, Refusal
 
-_OP = "MultiHeadAttention"
-# With any other size of a head it runs the same kernels as the primitives.
-_HEAD_STEP, _LARGEST_HEAD = 8, 256
 _RUN = 8  # Keys whose bias a kernel reads at once.
 
 
-class _Roles(NamedTuple):
-    """How the factors of an attention's rows are shared out among the op's axes."""
+class _Obstacle:
+    """Why the model cannot have the opset of the standard op."""
 
-    batch: Axis
-    heads: Axis
-    length: Axis
+    def __init__(self, context: Context) -> None:
+        self.refusal = Refusal(Reason.OPSET_TOO_LOW, "--opset names a lower one")
+
+
+def raise_opset(context: Context) -> Iterator[Job]:
+    """Only if the standard op is the fastest for some site."""
+    recipe = context.recipe
+    is_free = not isinstance(recipe.opset, int) and "attention" not in recipe.skip
+    if not context.target.own_ops or context.facts.opset >= STANDARD_OPSET or not is_free:
+        return
+    if any(_wants_the_standard_op(around, context) for _, around in _paths(context)):
+        yield (job := Job(partial(choose_opset.move_if_safe, context, STANDARD_OPSET)))
+        obstacle = context.shared(_Obstacle)
+        obstacle.refusal = job.refusal or obstacle.refusal
 
 
 def write_attention(context: Context) -> Iterator[Job]:
-    if not context.target.own_ops:
-        return
+    for node in context.nodes():
+        if Trait.ATTENTION in table.of(node):
+            settle(context.findings.site("Attention", node.outputs[0]), "native", node.op_type)
     shared = Shared()
-    for softmax in context.walk("Lowering", lambda node: nodes.op(node) == "Softmax"):
-        if (around := path.through(softmax, context.facts)) is None:
-            continue
+    for softmax, around in _paths(context):
         site = context.findings.site("Attention", softmax.outputs[0])
         yield (job := Job(partial(_propose, around, shared, context), [site]))
         shared.note(job)
     yield from shared.merges(context)
 
 
+def _paths(context: Context) -> Iterator[tuple[ir.Node, path.Path]]:
+    for softmax in context.walk("Lowering", lambda node: nodes.op(node) == "Softmax"):
+        if (around := path.through(softmax, context.facts)) is not None:
+            yield softmax, around
+
+
+def _wants_the_standard_op(around: path.Path, context: Context) -> bool:
+    with suppress(Refusal):
+        found = find.attention(around, context.facts)
+        return _fastest(found, context, STANDARD_OPSET).op_type == STANDARD
+    return False
+
+
 def _propose(around: path.Path, shared: Shared, context: Context) -> Proposal:
-    found = find.attention(around, context.facts)
-    try:
-        patch = _patch(found, shared, context)
-    except Inexpressible:
-        raise Refusal(Reason.SHAPE_UNKNOWN, "too many of its sizes are open") from None
-    return Proposal([patch], "fused", _OP)
+    found, target = find.attention(around, context.facts), context.target
+    if target.takes_onnxruntime_ops and not target.own_ops:
+        remedy = "--target onnxruntime-cpu or onnxruntime-cuda fuses it, and is faster"
+        raise Refusal(Reason.TARGET_LACKS_OP, "the result is not for one provider alone", remedy)
+    if not target.own_ops:
+        raise Refusal(Reason.TARGET_LACKS_OP, f"no fused form is written for {target.any_name}")
+    form = _fastest(found, context, context.facts.opset)
+    patch, mask = attention_ops.written(found, form, _type(found), shared.lengths)
+    return Proposal([shared.offer(patch, mask.common())], "fused", form.op_type)
 
 
-def _patch(found: Attention, shared: Shared, context: Context) -> Patch:
-    dtype, pricing = _require_kernel(found, context), context.shared(Pricing)
-    batch, heads, length = roles = _fitting(_roles(found), found, pricing)
-    q_layout, out_layout = ((batch, length, heads + last) for last in (found.depth, found.width))
-    k_layout, v_layout = _key_layouts(found, roles)
-    q = arranging.nearest(found.queries, q_layout)
-    k, v = arranging.nearest(found.keys, k_layout), arranging.nearest(found.values, v_layout)
-    arranger = Arranger([q, k], shared.lengths, context.facts)
-    mask = attention_masks.of(found, (*roles, found.positions), dtype, arranger)
-    _require_gain(found, roles, mask, pricing)
-    if mask.is_causal:  # The op takes keys with the heads first for those of a cross-attention.
-        k_layout, v_layout = _heads_last(found, roles)
-
-    queries, common = arranger.arranged(q, q_layout), [mask.bias]
-    if mask.reads_scores is not None:
-        queries = _flagged(queries, found.depth, mask.reads_scores, roles, arranger)
-        common.append(mask.reads_scores.values)
-    inputs = [queries, arranger.arranged(k, k_layout), arranger.arranged(v, v_layout)]
-    result: Operand = make_own(
-        _OP,
-        *inputs,
-        *([] if mask.bias is None else [None, None, mask.bias]),
-        num_heads=layouts.size(heads),
-        scale=found.scale * q.scale * k.scale,
-        **({"unidirectional": 1} if mask.is_causal else {}),
-    )
-    if mask.has_weights is not None:
-        result = _flagged(result, found.width, mask.has_weights, roles, arranger)
-        common.append(mask.has_weights.values)
-    result = arranger.moved(result, out_layout, found.result.layout)
-    return shared.offer(Patch({found.result.value: result}), common)
+def _fastest(found: Attention, context: Context, opset: int) -> Form:
+    """Of each op, the first form that fits is priced."""
+    savings: dict[str, tuple[float, Form]] = {}
+    refusals: list[Refusal] = []
+    for form in _forms(found, context.shared(Pricing)):
+        try:
+            if form.op_type not in savings:
+                savings[form.op_type] = _saving(found, form, context, opset), form
+        except Refusal as refusal:
+            refusals.append(refusal)
+        except Inexpressible:
+            refusals.append(Refusal(Reason.SHAPE_UNKNOWN, "too many of its sizes are open"))
+    saving, best = max(savings.values(), key=lambda item: item[0], default=(0, None))
+    if best is not None and saving > 0:
+        return best
+    if best is None or any(item.reason is Reason.OPSET_TOO_LOW for item in refusals):
+        raise min(refusals, key=lambda item: item.reason is not Reason.OPSET_TOO_LOW)
+    may_halve = context.target.device is not None and _type(found) != ir.DataType.FLOAT16
+    remedy = "--precision float16 may change that" if may_halve else ""
+    raise Refusal(Reason.NO_FASTER_FORM, "no fused op is faster at its sizes", remedy)
 
 
-def _roles(found: Attention) -> list[_Roles]:
-    """The best first. The queries and the result are to lie in memory as the op wants them."""
-    rows = tuple(factor for factor in found.result.order if factor in found.rows)
-    with_keys = {*found.keys[0].order, *found.values[0].order}
-    own = [factor for factor in rows if factor not in with_keys]
-    fixed = [f for f in rows if f in with_keys and isinstance(f.size, int)]
-    for order in (rows, found.queries[-1].order):
-        start = min((order.index(factor) for factor in own if factor in order), default=len(order))
-        if heads := tuple(factor for factor in order[start:] if factor in fixed):
-            break
-    else:
-        heads = tuple(fixed)
-    batch = tuple(factor for factor in rows if factor in with_keys and factor not in heads)
-    # Heads that share their keys are only more queries, and then no key need be repeated. That
-    # takes Transposes of the queries and the result, unless all heads share them.
-    stored = {
-        f for trail in (found.keys, found.values) for f in arranging.earliest(trail)[-1].order
-    }
-    distinct = tuple(factor for factor in heads if factor in stored)
-    folded = _Roles(batch, distinct, tuple(f for f in rows if f not in batch + distinct))
-    repeated = _Roles(batch, heads, tuple(own))
-    is_worth_it = not distinct or len(_key_layouts(found, folded)[0]) == 4
-    return [folded, repeated] if is_worth_it else [repeated]
+def _forms(found: Attention, pricing: Pricing) -> Iterator[Form]:
+    if found.cap is None:
+        yield from (Form(MULTI_HEAD, roles) for roles in attention_roles.with_own_keys(found))
+    roles, cache = attention_roles.with_shared_keys(found), found.cache
+    has_guard = pricing.allows(STANDARD, found.result.value, has_empty_rows=True)
+    if cache is not None:
+        pairs = (cache.keys, found.depth), (cache.values, found.width)
+        if all(
+            layouts.resolved(grown.whole.layout)
+            == roles.heads_first(found.positions, size, of_keys=True)
+            for grown, size in pairs
+        ):
+            yield Form(STANDARD, roles, cache, has_guard)
+    yield Form(STANDARD, roles, None, has_guard)
 
 
-def _fitting(choices: list[_Roles], found: Attention, pricing: Pricing) -> _Roles:
-    """The first with which the target can read the bias, whatever the open sizes are."""
-    keys = layouts.size(found.positions)
-    for roles in choices:
-        queries = layouts.size(roles.length)
-        is_odd = isinstance(queries, int) and queries % _RUN
-        is_even = dims.exact_quotient(keys, _RUN) or dims.exact_quotient(keys, queries)
-        is_ragged = attention_masks.has_terms(found) and not (is_odd or is_even)
-        if pricing.allows(_OP, found.result.value, has_ragged_bias=is_ragged):
-            return roles
-    because = f"{_OP} can crash on a mask if the queries are a multiple of {_RUN} and the keys not"
-    raise Refusal(Reason.TARGET_LACKS_OP, because)
+def _saving(found: Attention, form: Form, context: Context, opset: int) -> float:
+    pricing = context.shared(Pricing)
+    _require_kernel(found, form, pricing)
+    patch, mask = attention_ops.written(found, form, _type(found), {})
+    if form.cache is not None and (mask.is_causal or not _can_wait(patch)):
+        raise Refusal(Reason.ACTIVATION_SHARED, "its cache is needed before it")
+    before, after = _times(found, form, mask, pricing)
+    if after < before and form.op_type == STANDARD and opset < STANDARD_OPSET:
+        why = context.shared(_Obstacle).refusal
+        because = f"its fastest op needs opset {STANDARD_OPSET}, and {why.because}"
+        raise Refusal(why.reason, because, why.remedy)
+    return before - after if after < before else 0
 
 
-def _heads_last(found: Attention, roles: _Roles) -> list[Layout]:
-    """For the keys and the values."""
-    return [(roles.batch, found.positions, roles.heads + n) for n in (found.depth, found.width)]
-
-
-def _key_layouts(found: Attention, roles: _Roles) -> list[Layout]:
-    """Of the keys and the values. The op also takes both with the heads first, like a cache."""
-    pairs = (found.keys, found.depth), (found.values, found.width)
-    first: list[Layout] = [(roles.batch, roles.heads, found.positions, size) for _, size in pairs]
-
-    def transposes(targets: list[Layout]) -> int:
-        chosen = ((arranging.nearest(trail, to), to) for (trail, _), to in zip(pairs, targets))
-        return sum(1 for view, to in chosen if not arranging.is_in_order(view, to))
-
-    return min(_heads_last(found, roles), first, key=transposes)
-
-
-def _flagged(x: Operand, size: Axis, flags: Flags, roles: _Roles, arranger: Arranger) -> Operand:
-    """Queries or results, times the flag of their row."""
-    batch, heads, length = roles
-    pieces = attention_masks.pieces
-    split = tuple(
-        axis for group in (batch, length, heads) for axis in pieces(group, [flags.layout])
-    )
-    had = tuple(axis if axis in flags.layout else () for axis in split)
-    layout = (batch, length, heads + size)
-    spread = relayout(flags.values, flags.layout, (*had, ()), ())
-    product = make("Mul", arranger.moved(x, layout, (*split, size)), spread)
-    return arranger.moved(product, (*split, size), layout)
-
-
-def _require_kernel(found: Attention, context: Context) -> ir.DataType:
-    """Returns the type that it runs in."""
+def _type(found: Attention) -> ir.DataType:
     operands = found.queries[0], found.keys[0], found.values[0], found.result
-    dtype, *others = (context.facts.dtype(view.value) for view in operands)
+    dtype, *others = (found.sizes.facts.dtype(view.value) for view in operands)
     if dtype is None or any(other != dtype for other in others):
         raise Refusal(Reason.TARGET_LACKS_OP, "its queries and its values differ in type")
-    if not context.shared(Pricing).allows(_OP, found.queries[0].value):
-        raise Refusal(Reason.TARGET_LACKS_OP, f"the target has no such {_OP} in {dtype.numpy()}")
-    for size in map(layouts.size, (found.depth, found.width)):
-        if not isinstance(size, int):
-            raise Refusal(Reason.SHAPE_UNKNOWN, "the size of its heads is not known")
-        if size % _HEAD_STEP or size > _LARGEST_HEAD:
-            raise Refusal(Reason.NO_FASTER_FORM, f"no faster kernel takes heads of size {size}")
     return dtype
 
 
-def _require_gain(found: Attention, roles: _Roles, mask: Mask, pricing: Pricing) -> None:
-    like = found.result.value
-    batch, heads, length, keys, size = (
+def _require_kernel(found: Attention, form: Form, pricing: Pricing) -> None:
+    sizes = dims.static(map(layouts.size, (found.depth, found.width)))
+    if sizes is None:
+        raise Refusal(Reason.SHAPE_UNKNOWN, "the size of its heads is not known")
+    keys, queries = layouts.size(found.positions), layouts.size(form.roles.length)
+    is_odd = isinstance(queries, int) and queries % _RUN
+    is_even = dims.exact_quotient(keys, _RUN) or dims.exact_quotient(keys, queries)
+    is_ragged = attention_masks.has_terms(found) and not (is_odd or is_even)
+    cap = {} if found.cap is None else {"softcap": found.cap}
+    if why := pricing.objection(
+        form.op_type, found.result.value, head_sizes=sizes, has_ragged_bias=is_ragged, **cap
+    ):
+        raise Refusal(Reason.TARGET_LACKS_OP, f"the target {why}")
+
+
+def _can_wait(patch: Patch) -> bool:
+    """Whether only the replaced nodes need the other results before the first is computed."""
+    first, *others = patch.results
+    last, read = first.producer(), set(patch.inputs())
+    assert last is not None and last.graph is not None
+    if any(value.graph is not last.graph for value in others):
+        return False
+    derived, order = set(others), list(last.graph)
+    early = order[: order.index(last) + 1]
+    for node in early:
+        nested = (inner for body in nodes.bodies(node) for inner in nodes.walk(body))
+        if any(not derived.isdisjoint(inner.inputs) for inner in nested):
+            return False
+        if not derived.isdisjoint(node.inputs):
+            derived.update(node.outputs)
+    inside = derived - set(patch.results)
+    users = {node for value in inside for node, _ in value.uses()}
+    is_output = any(value.is_graph_output() for value in inside)
+    return derived.isdisjoint(read) and users.issubset(early) and not is_output
+
+
+def _times(found: Attention, form: Form, mask: Mask, pricing: Pricing) -> tuple[float, float]:
+    """Of the primitives, and of the form."""
+    like, roles = found.result.value, form.roles
+    batch, heads, length, key_heads, keys, size = (
         pricing.size(layouts.size(axis)) for axis in (*roles, found.positions, found.depth)
     )
-    price = partial(pricing.time, "attention")
-    axes = batch, round(math.sqrt(length * keys)), heads, size
-    before = price("primitives, added mask" if found.terms else "primitives", like, *axes)
-    kind = ", causal" if mask.is_causal else "" if mask.bias is None else ", added mask"
-    flags = [flag for flag in (mask.reads_scores, mask.has_weights) if flag is not None]
-    if price(_OP + kind, like, *axes) + len(flags) * pricing.one_pass(like) >= before:
-        is_half = found.sizes.facts.dtype(like) == ir.DataType.FLOAT16
-        remedy = "" if is_half else "--precision float16 may change that"
-        raise Refusal(Reason.NO_FASTER_FORM, f"{_OP} is no faster at its sizes", remedy)
+    flags = sum(flag is not None for flag in (mask.reads_scores, mask.has_weights))
+    extra = flags * pricing.one_pass(like)
+    if form.cache is not None or key_heads != heads:
+        axes = [batch, length, max(keys - length, 0), heads, key_heads, size]
+        sites, is_masked = "grouped attention", True  # It was measured only with masks.
+    else:
+        axes = [batch, round(math.sqrt(length * keys)), heads, size]
+        sites, is_masked = "attention", mask.bias is not None
+    kind = ", causal" if mask.is_causal else ", added mask" if is_masked else ""
+    primitives = "primitives, added mask" if kind else "primitives"
+    before, after = (pricing.time(sites, n, like, *axes) for n in (primitives, form.op_type + kind))
+    return before, after + extra

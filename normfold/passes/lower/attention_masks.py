@@ -1,7 +1,8 @@
-"""Turn all that an attention does to its scores into one bias, as MultiHeadAttention takes it."""
+"""Turn all that an attention does to its scores into one bias, as the fused ops take it."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from normfold.analysis import layout as layouts
 from normfold.analysis.attention.find import Attention, Term
 from normfold.analysis.layout import Layout
 from normfold.graph import nodes
+from normfold.graph.facts.dims import Dim
 from normfold.graph.facts.facts import Facts
 from normfold.graph.patch import Operand, constant, ints, make
 from normfold.io import tensors
@@ -28,6 +30,7 @@ class Flags(NamedTuple):
 
     values: Operand
     layout: Layout
+    uses: list[Operand]  # What has been made of them.
 
 
 @dataclass
@@ -38,53 +41,127 @@ class Mask:
     is_causal: bool = False
     reads_scores: Flags | None = None  # 0 where a Where has replaced them all by its fill.
     has_weights: Flags | None = None  # 0 where a guard has made zeros of them all.
+    uncut: list[Operand] = field(default_factory=list)  # Before a layer has taken its columns.
+    # For the check: the values that hide a key in each term, and what the terms' open sizes are.
+    fills: dict[ir.Value, Sequence[float]] = field(default_factory=dict)
+    sizes: dict[Dim, Dim] = field(default_factory=dict)
+
+    def common(self) -> list[Operand | None]:
+        """What other layers may compute too, each after all that it is made of."""
+        flags = filter(None, (self.reads_scores, self.has_weights))
+        return [*self.uncut, self.bias, *(use for own in flags for use in own.uses)]
 
 
-def of(found: Attention, target: Layout, dtype: ir.DataType, arranger: Arranger) -> Mask:
-    """`target` has the batch, the heads, the queries and the keys."""
+def of(
+    found: Attention, target: Layout, dtype: ir.DataType, arranger: Arranger, *, has_guard: bool
+) -> Mask:
+    """`target` has the batch, the heads, the queries and the keys.
+
+    An op that `has_guard` takes −∞, and gives zeros for a row that has nothing else.
+    """
     facts = found.sizes.facts
     terms = [term for term in found.terms if not _does_nothing(term, facts)]
     if not terms:
         return Mask()
     if len(terms) == 1 and _is_causal(terms[0], target, facts):
         return Mask(is_causal=True)
+    # Exporters have each layer slice one mask to its keys. What is done before that is done once.
+    wider = _before_a_cut(terms[0], found) if len(terms) == 1 else None
+    terms = terms if wider is None else [replace(terms[0], value=wider)]
+    mask = Mask(fills={term.value: _fills(term, facts) for term in _exact(terms, dtype, facts)})
+
+    def cut(x: Operand) -> Operand:
+        if wider is None:
+            return x
+        mask.uncut.append(x)
+        return make("Slice", x, ints([0]), arranger.length(found.positions), ints([-1]))
+
     owned = [_own_layout(term, found) for term in terms]
     groups = [pieces(group, owned) for group in target]
     split = tuple(axis for group in groups for axis in group)
-    joint = _held(split, owned)
-    placed = [_placed(term, own, split, found, arranger) for term, own in zip(terms, owned)]
+    joint, given = held(split, owned), () if wider is None else (found.positions,)
+    proved = [(*_proved(term, own, found), *given) for term, own in zip(terms, owned)]
+    placed = [
+        _placed(term.value, own, sure, split, arranger)
+        for term, own, sure in zip(terms, owned, proved)
+    ]
     bias = _sum(terms, placed, dtype, facts)
+    for term, own in zip(terms, owned):
+        mask.sizes |= dict(zip(found.sizes.shape(term.value), layouts.shape(own)))
 
-    mask, keys = Mask(), range(-len(groups[-1]), 0)
-    least = sum(_least(term, facts) for term in terms)
+    keys = range(-len(groups[-1]), 0)
+    least = sum(_least(term, facts, of_finite=has_guard) for term in terms)
+    if least < _DEEP[dtype]:  # Then −∞ is squeezed with the rest.
+        least = sum(_least(term, facts) for term in terms)
     if found.is_guarded and least < np.finfo(dtype.numpy()).min:
         # Compared first: a ReduceMax need not give −∞, if it starts from the lowest finite number.
         is_finite = make("Cast", make("Greater", bias, constant(-np.inf, dtype)), to=dtype)
-        mask.has_weights = Flags(_most(is_finite, keys, facts), joint[: keys.start])
+        mask.has_weights = Flags(_most(cut(is_finite), keys, facts), joint[: keys.start], [])
     if any(_may_fill_a_row(term, found) for term in terms):
-        filled = _held(split, [own for term, own in zip(terms, owned) if term.fill is not None])
-        kept = _most(_kept(terms, placed, dtype), keys, facts)
-        mask.reads_scores = Flags(kept, filled[: keys.start])
+        filled = held(split, [own for term, own in zip(terms, owned) if term.fill is not None])
+        kept = _most(cut(_kept(terms, placed, dtype)), keys, facts)
+        mask.reads_scores = Flags(kept, filled[: keys.start], [])
     if least < _DEEP[dtype]:
         bias = _squeezed(bias, dtype)
 
-    # The kernel broadcasts the whole batch and all the heads, and nothing else.
-    full = (*_held(target[:2], owned), *target[2:])
-    wide = _held(split, [full])
-    lone = [axis for axis in target[:2] if axis in joint]
-    proved = [axis for term, own in zip(terms, owned) for axis in _proved(term, own, found)]
-    wanted = tuple(() if axis in lone or axis in proved else axis for axis in wide)
+    # The kernels broadcast the whole batch and all the heads, and nothing else.
+    full = (*held(target[:2], owned), *target[2:])
+    wide = held(split, [full])
+    sure = [axis for axis in target[:2] if axis in joint] + [a for own in proved for a in own]
+    wanted = tuple(() if axis in sure else axis for axis in wide)
     if any(wanted):
         bias = make("Expand", bias, arranger.shape(wanted))
-    mask.bias = relayout(bias, wide, full, ())
+    mask.bias = cut(relayout(bias, wide, full, ()))
     return mask
+
+
+def _before_a_cut(term: Term, found: Attention) -> ir.Value | None:
+    """The tensor of which the term has the first columns, as many as there are keys."""
+    node, facts, keys = term.value.producer(), found.sizes.facts, layouts.size(found.positions)
+    if node is None or nodes.op(node) != "Slice" or isinstance(keys, int) or found.positions[1:]:
+        return None
+    wider, ends = nodes.operand(node), facts.entries(nodes.optional_operand(node, 2))
+    shape, axes = facts.shape(wider), facts.ints(node, "axes", 3)
+    if not shape or shape[-1] == 1 or not axes or ends is None or ends.shape != (1,):
+        return None
+    starts, steps = facts.ints(node, "starts", 1), facts.ints(node, "steps", 4)
+    is_first_columns = axes[0] in (-1, len(shape) - 1) and starts == [0] and steps in ((), [1])
+    is_along_keys = layouts.leaves(term.layout[-1]) == found.positions
+    has_all = ends[0] is not None and found.sizes.of(ends[0]) == keys
+    return wider if is_first_columns and is_along_keys and has_all else None
+
+
+def _exact(terms: list[Term], dtype: ir.DataType, facts: Facts) -> list[Term]:
+    """Those with which a row that is all padding keeps its result.
+
+    If an added mask hides what a Where keeps, the replaced scores count again, and a bias cannot
+    replace them. In float16 such a row is only rounding noise in any case.
+    """
+    replacing = [term for term in terms if term.fill is not None]
+    is_mild = any(_least(term, facts) > _DEEP[ir.DataType.FLOAT] for term in replacing)
+    added = (term for term in terms if term.fill is None)
+    if not is_mild or all(_least(term, facts) > -tensors.MASKED for term in added):
+        return terms
+    if dtype != ir.DataType.FLOAT16:
+        because = "what is added to its scores may be as low as the fill of its Where"
+        raise Refusal(Reason.TARGET_LACKS_OP, because)
+    return replacing
+
+
+def _fills(term: Term, facts: Facts) -> Sequence[float]:
+    if term.fill is not None:
+        return [not term.keeps]
+    deepest, finite = _least(term, facts), _least(term, facts, of_finite=True)
+    lowest = float(tensors.limits(facts.dtype(term.value) or ir.DataType.FLOAT).min)
+    fills = sorted({deepest, max(finite, lowest * abs(term.scale))})
+    return [fill / term.scale for fill in fills if fill <= -tensors.MASKED]
 
 
 def has_terms(found: Attention) -> bool:
     return not all(_does_nothing(term, found.sizes.facts) for term in found.terms)
 
 
-def _held(layout: Layout, holders: list[Layout]) -> Layout:
+def held(layout: Layout, holders: list[Layout]) -> Layout:
     """With a size of 1 for each axis of which the holders have no factor."""
     had = {factor for holder in holders for factor in layouts.flat(holder)}
     return tuple(axis if had.intersection(axis) else () for axis in layout)
@@ -123,19 +200,19 @@ def _may_fill_a_row(term: Term, found: Attention) -> bool:
     return bool(np.atleast_1d(hidden).all(-1).any())
 
 
-def _least(term: Term, facts: Facts) -> float:
-    if term.fill is not None:
-        return term.fill * term.scale
-    value = nodes.origin(term.value, nodes.LAYOUT_OPS | {"Expand", "Slice"})
+def _least(term: Term, facts: Facts, *, of_finite: bool = False) -> float:
+    """A bound on what the term adds, which is −∞ if none is known."""
+    value = nodes.origin(term.value, nodes.LAYOUT_OPS | {"Expand", "Slice", "Gather"})
     node = value.producer()
     choices = nodes.operands(node)[1:] if node and nodes.op(node) == "Where" else [value]
     arrays = [facts.unexpanded(choice, _MAX_MASK) for choice in choices]
-    return min(
-        -math.inf
-        if array is None
-        else float((array.astype(np.float64) * term.scale).min(initial=0))
-        for array in arrays
-    )
+    least = 0.0
+    for array in arrays if term.fill is None else [np.array(term.fill)]:
+        if array is None:
+            return -math.inf
+        scaled = array.astype(np.float64) * term.scale
+        least = scaled.min(initial=least, where=np.isfinite(scaled) if of_finite else True)
+    return float(least)
 
 
 def _own_layout(term: Term, found: Attention) -> Layout:
@@ -156,15 +233,11 @@ def pieces(group: layouts.Axis, owned: list[Layout]) -> Layout:
     return (group,) if is_whole else tuple((factor,) for factor in group)
 
 
-def _placed(
-    term: Term, own: Layout, split: Layout, found: Attention, arranger: Arranger
-) -> Operand:
-    x: Operand = term.value
-    target = _held(split, [own])
+def _placed(x: Operand, own: Layout, proved: Layout, split: Layout, arranger: Arranger) -> Operand:
+    target = held(split, [own])
     if own == target:
         return x
     # A Reshape can copy a size that may be 1, but can neither split it nor name it as a number.
-    proved = _proved(term, own, found)
     doubtful = tuple(
         axis if axis not in proved and (axis not in split or _is_fixed(axis)) else ()
         for axis in own
@@ -223,7 +296,7 @@ def _squeezed(bias: Operand, dtype: ir.DataType) -> Operand:
     """Bring the deepest fills, and −∞, within half of the type's range, in the same order.
 
     The fused kernels multiply by log₂e, and go through the keys in blocks. A block that is all −∞
-    can give NaN there, and a row whose fills overflow gives zeros.
+    can give NaN there, and a row whose fills overflow, or are the lowest number, gives zeros.
     """
     flatter = make("Mul", bias, constant(1 / 4, dtype))
     deep = make("Add", flatter, constant(_DEEP[dtype] * 3 / 4, dtype))

@@ -14,6 +14,7 @@ from normfold.targets.rules import Call, TensorType
 
 _BATCH, _LENGTH = 8, 256  # Large enough that kernels count, and not their launches.
 _UNKNOWN = 32  # For a size that does not follow from the inputs'.
+_STANDARD_OPS = ("Attention",)  # onnxruntime has an op of this name too, which is never written.
 
 
 class Pricing:
@@ -40,7 +41,7 @@ class Pricing:
             return dim
         if dim in self._sizes:
             return self._sizes[dim]
-        alone = (dims.Unknown(dims.parts(1).coefficient, (symbol,)) for symbol in dim.symbols)
+        alone = map(dims.of_symbol, dim.symbols)
         return int(dim.coefficient * math.prod(self._sizes.get(d, _UNKNOWN) for d in alone)) or 1
 
     def shape(self, value: ir.Value) -> tuple[int, ...]:
@@ -69,8 +70,16 @@ class Pricing:
         return self.time("elementwise, movement", form, value, 1, _LENGTH, side)
 
     def allows(self, op_type: str, x: ir.Value | TensorType, **attributes: object) -> bool:
-        """Whether one of onnxruntime's own ops may be written with this first input."""
+        return self.objection(op_type, x, **attributes) is None
+
+    def objection(self, op_type: str, x: ir.Value | TensorType, **attributes: object) -> str | None:
+        """Why a fused op may not be written with this first input, as a `Rule` says it."""
         first = calls.type_of(x, self._facts) if isinstance(x, ir.Value) else x
-        call = Call(op_type, self._facts.opset, [first], attributes=attributes, domain=DOMAIN)
-        has_kernel = op_type in self._target.own_ops and first.dtype in ("float", "float16")
-        return has_kernel and self._target.legal(call)
+        domain = "" if op_type in _STANDARD_OPS else DOMAIN
+        if domain and op_type not in self._target.own_ops:
+            return f"has no {op_type}"
+        if first.dtype not in ("float", "float16"):
+            return f"has no {op_type} for its type"
+        call = Call(op_type, self._facts.opset, [first], attributes=attributes, domain=domain)
+        rules = *self._target.rules, *self._target.risks
+        return next((rule.because for rule in rules if rule.forbids(call)), None)

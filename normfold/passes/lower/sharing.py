@@ -9,6 +9,7 @@ from functools import partial
 
 import onnx_ir as ir
 
+from normfold.graph import nodes
 from normfold.graph.patch import Constant, Made, Operand, Patch, Step
 from normfold.io import tensors
 from normfold.passes.jobs import Context, Job, alone
@@ -40,7 +41,7 @@ class Shared:
     def merges(self, context: Context) -> Iterator[Job]:
         order = {value: at for at, node in enumerate(context.nodes()) for value in node.outputs}
         for copies in self._copies.values():
-            values = sorted(copies, key=order.__getitem__)
+            values = sorted(filter(nodes.is_alive, copies), key=order.__getitem__)
             if len(values) > 1:
                 yield Job(partial(alone, Patch(dict.fromkeys(values, copies[values[0]]))))
 

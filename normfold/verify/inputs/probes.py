@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -84,6 +84,18 @@ class Probes:
             for choice in choices
             if self.varied
         ]
+
+
+def padded(like: Feeds, masks: Mapping[str, Sequence[float]]) -> Iterator[Feeds]:
+    """With padding on the left, with holes, and with rows that are all padding, in each mask."""
+    for name in sorted(masks.keys() & like.keys()):
+        mask = like[name]
+        width = mask.shape[-1] if mask.ndim else 1
+        row, key = np.divmod(np.arange(mask.size).reshape(mask.shape), width)
+        patterns = key < (row + 1) % width, (row + key) % 3 == 1, (row % 2 == 0) | (key == 0)
+        for fill, is_hidden in itertools.product(masks[name], patterns):
+            shown = not fill if mask.dtype == bool else 0
+            yield like | {name: np.where(is_hidden, fill, shown).astype(mask.dtype)}
 
 
 def source(name: str, flow: Dataflow) -> onnx.NodeProto:

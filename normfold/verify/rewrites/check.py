@@ -100,12 +100,16 @@ class RewriteCheck:
         return {}
 
     def _alone(self, cut: PatchPieces, provider: str, opset: int | None) -> Comparison:
-        subject, trials = _subject(cut, provider), self._trials(cut, provider, opset)
+        subject = _subject(cut, provider)
         if not all(map(self._facts.dtype, cut.inputs)):
             return replace(subject, detail="the type of its input is unknown")
         too_large = f"its input has more than {patch_pieces.MAX_PROBE_ELEMENTS} elements"
         try:
-            return pieces.compare(trials, subject, too_large)[0]
+            found = pieces.compare(self._trials(cut, provider, opset), subject, too_large)[0]
+            if found.verdict is not Verdict.AGREE:
+                return found
+            empty = pieces.compare(self._trials(cut, provider, opset, cut.emptied()), subject)[0]
+            return empty if empty.verdict is Verdict.DIFFER else found
         except RunError as error:
             return replace(subject, detail=str(error))
 
@@ -115,9 +119,16 @@ class RewriteCheck:
         both = cut.old(sizes), cut.new(sizes, opset)
         return [ModelRunner(self._runtime, provider, piece) for piece in both]
 
-    def _trials(self, cut: PatchPieces, provider: str, opset: int | None) -> Iterator[Trial]:
+    def _trials(
+        self,
+        cut: PatchPieces,
+        provider: str,
+        opset: int | None,
+        attempts: Iterator[tuple[Sizes, bool]] | None = None,
+    ) -> Iterator[Trial]:
         seed = self._runtime.settings.seed
-        attempts = cut.attempts(self._observed.sizes(cut.inputs))
+        attempts = attempts or cut.attempts(self._observed.sizes(cut.inputs))
+        masks = {value.name or "": fills for value, fills in cut.probing.masks.items()}
         for sizes, crop in attempts if all(map(self._facts.dtype, cut.inputs)) else ():
             if (blank := cut.blank_inputs(sizes, crop)) is None:
                 continue
@@ -128,6 +139,7 @@ class RewriteCheck:
                 like = blank | first
                 samples = Probes(like, floats, seed).noise((old.model, new.model)) or [like]
                 samples += [samples[0] | integers for integers in others]
+                samples += probes.padded(samples[0], masks)
                 hard = list(self._extremes(cut, samples[0], floats, limit))
                 yield Trial(old, new, samples, samples, limit, hard=hard)
 

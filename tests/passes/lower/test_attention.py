@@ -1,4 +1,4 @@
-"""Attention and rotary positions for CUDA, with near misses. On a GPU the kernels run too."""
+"""Attention and rotary positions as fused ops, with near misses. On a GPU its kernels run too."""
 
 from collections import Counter
 from functools import cache, partial
@@ -8,18 +8,23 @@ import onnx
 import pytest
 
 import normfold
+from normfold.graph.patch import ints, make
 from normfold.io.load import load
 from normfold.options import Settings
 from normfold.passes.lower import attention as lowering
+from normfold.passes.lower import attention_masks, attention_ops
+from normfold.report import content
 from normfold.runners.runtime import Runtime
 from tests.cases import attention as cases
 from tests.cases import judge
-from tests.cases.attention import ATTENTIONS, ROTATIONS, SIZE, plain
+from tests.cases.attention import ATTENTIONS, CAPPED, ROTATIONS, SIZE, plain
 from tests.cases.builder import F16, F32, Builder
 from tests.helpers import noise, op_types, reasons
 
-TARGET, OP = "onnxruntime-cuda", "MultiHeadAttention"
-SITES = ATTENTIONS | ROTATIONS
+TARGET, CPU = "onnxruntime-cuda", "onnxruntime-cpu"
+OP, STANDARD = "MultiHeadAttention", "Attention"
+SITES = ATTENTIONS | ROTATIONS | CAPPED
+FORMS = [(name, op) for op in (OP, STANDARD) for name in SITES if op != OP or name not in CAPPED]
 # The batch, the queries and the keys. Kernels are chosen by whether each is a multiple of 8, and go
 # through the keys in blocks of up to 128.
 SIZES = [(3, 5, 7), (1, 1, 13), (2, 8, 24), (2, 13, 16), (3, 8, 8), (2, 264, 264), (2, 263, 267)]
@@ -56,12 +61,14 @@ def lowered(build, dtype=F16, **options):
 
 
 @cache
-def at_any_cost(name, dtype):
+def at_any_cost(name, dtype, op=OP, target=TARGET):
     """In float32 the table would leave most of these, and none of `SIZES` has a ragged bias."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(lowering, "_require_gain", lambda *_: None)
-        patch.setattr(lowering, "_fitting", lambda choices, *_: choices[0])
-        return lowered(SITES[name], dtype)
+        patch.setattr(
+            lowering, "_times", lambda _, form, *rest: (1, 0 if form.op_type == op else 2)
+        )
+        patch.setattr(lowering, "_RUN", 1)
+        return lowered(SITES[name], dtype, target=target)
 
 
 def counts(result):
@@ -85,11 +92,14 @@ def typed(feeds, dtype):
     return {name: a if a.dtype == bool else a.astype(dtype) for name, a in feeds.items()}
 
 
-def assert_like_the_primitives(name, dtype, provider):
+def assert_like_the_primitives(name, op, dtype, provider, target=TARGET):
     """Which run in float32 on the CPU."""
-    result, (reference, declared) = at_any_cost(name, dtype), built(SITES[name], F32, dtype)
+    result, (reference, declared) = (
+        at_any_cost(name, dtype, op, target),
+        built(SITES[name], F32, dtype),
+    )
     assert result.report and not reasons(result), result.report.explanation
-    assert counts(result)[OP] and not counts(result)["Softmax"]
+    assert counts(result)[op] and not counts(result)["Softmax"]
     runs = [
         (*sizes, mask) for sizes in SIZES for mask in (MASKS if "mask" in declared else ["none"])
     ]
@@ -108,16 +118,24 @@ def assert_like_the_primitives(name, dtype, provider):
 
 
 @pytest.mark.parametrize("dtype", [F16, F32])
-@pytest.mark.parametrize("name", SITES)
-def test_keeps_its_results(name, dtype):
-    assert_like_the_primitives(name, dtype, "cpu")
+@pytest.mark.parametrize(("name", "op"), FORMS)
+def test_keeps_its_results(name, op, dtype):
+    assert_like_the_primitives(name, op, dtype, "cpu")
+
+
+@pytest.mark.parametrize("dtype", [F16, F32])
+@pytest.mark.parametrize("name", ["guarded", "grouped, guarded", "cache", "cache, sliced flags"])
+def test_the_guard_of_the_cpu_kernel_needs_no_flags(name, dtype):
+    assert_like_the_primitives(name, STANDARD, dtype, "cpu", CPU)
+    assert not counts(at_any_cost(name, dtype, STANDARD, CPU))["ReduceMax"]
+    assert counts(at_any_cost(name, dtype, STANDARD, f"{CPU}:1.27"))["ReduceMax"]
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("dtype", [F16, F32])
-@pytest.mark.parametrize("name", SITES)
-def test_keeps_its_results_on_cuda(name, dtype, gpu):
-    assert_like_the_primitives(name, dtype, "cuda")
+@pytest.mark.parametrize(("name", "op"), FORMS)
+def test_keeps_its_results_on_cuda(name, op, dtype, gpu):
+    assert_like_the_primitives(name, op, dtype, "cuda")
 
 
 @pytest.mark.cuda
@@ -140,9 +158,57 @@ def test_a_guard_holds_where_reduce_max_starts_from_the_lowest_number():
     assert not y[0].any() and y[1].all()
 
 
-@pytest.mark.parametrize("name", sorted(SITES.keys() - {"cache", "heads in the batch", "windows"}))
-def test_leaves_no_transposes(name):
-    assert not counts(at_any_cost(name, F16))["Transpose"]
+@pytest.mark.parametrize(("name", "op"), FORMS)
+def test_leaves_no_transposes(name, op):
+    is_heads_first = name in ("heads in the batch", "windows") or (op == OP and "cache" in name)
+    assert is_heads_first or not counts(at_any_cost(name, F16, op))["Transpose"]
+
+
+@pytest.mark.parametrize("name", [name for name in SITES if "cache" in name])
+def test_the_standard_op_grows_the_cache(name):
+    graph = at_any_cost(name, F32, STANDARD).model.graph
+    (node,) = (node for node in graph.node if node.op_type == STANDARD)
+    assert node.input[4:] == ["old_k", "old_v"]
+    assert node.output[1:] == [output.name for output in graph.output[1:]]
+
+
+def measured_cache(g, scores, keys):
+    count = g.Cast(g.Gather(g.Shape(keys), 2), to=cases.own_type(g))
+    return g.Add(scores, g.Div(g.input(1, 1, "T", "H", name="bias"), count))
+
+
+def summed_cache(g, scores, keys):
+    return g.Add(scores, g.Transpose(g.ReduceMean(keys, axes=[3]), perm=[0, 1, 3, 2]))
+
+
+@pytest.mark.parametrize("mask", [measured_cache, summed_cache])
+def test_a_cache_that_the_bias_needs_keeps_its_concat(mask):
+    result = lowered(partial(cases.cached, mask=mask), F32, target=CPU)
+    (node,) = (node for node in result.model.graph.node if node.op_type == STANDARD)
+    assert result.report and len(node.output) == 1 and judge.validity_errors(result.model) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil"),
+    [
+        ("added mask", ("_squeezed", lambda bias, dtype: bias)),
+        ("where", ("_may_fill_a_row", lambda *_: False)),
+    ],
+)
+def test_the_check_tries_rows_that_are_all_padding(name, spoil, monkeypatch):
+    monkeypatch.setattr(attention_masks, *spoil)
+    assert reasons(lowered(SITES[name], F32, target=CPU)) == ["check-failed"]
+
+
+def test_the_check_tries_an_empty_cache(monkeypatch):
+    def needs_a_past(inputs, mask, found, form):
+        length = make("Gather", make("Shape", form.cache.keys.old.value), ints(2))
+        one = make("Cast", make("Sign", length), to=onnx.TensorProto.FLOAT)
+        return write([make("Mul", inputs[0], one), *inputs[1:]], mask, found, form)
+
+    write = attention_ops._standard
+    monkeypatch.setattr(attention_ops, "_standard", needs_a_past)
+    assert reasons(lowered(cases.cached, F32, target=CPU)) == ["check-failed"]
 
 
 @pytest.mark.parametrize("name", ROTATIONS)
@@ -262,8 +328,10 @@ def given_weights(g):
 
 
 NEAR_MISSES = {
-    "ragged bias": (ATTENTIONS["added mask"], "target-lacks-op"),
-    "soft cap": (partial(plain, before=lambda g, x: g.Mul(g.Tanh(x), 5.0)), "target-lacks-op"),
+    "a cap behind the mask": (
+        partial(plain, before=lambda g, x: cases.capped(g, cases.biased(g, x))),
+        "target-lacks-op",
+    ),
     "mild fill": (
         partial(plain, before=lambda g, x: g.Where(cases.visible(g), x, -5.0)),
         "target-lacks-op",
@@ -275,8 +343,8 @@ NEAR_MISSES = {
     "squared weights": (partial(plain, after=lambda g, x: g.Pow(x, 2.0)), "target-lacks-op"),
     "along the queries": (lambda g: cases.attend(g, *cases.qkv(g), axis=2), "target-lacks-op"),
     "weights given out": (given_weights, "activation-shared"),
-    "heads of 12": (partial(plain, size=12), "no-faster-form"),
-    "heads of 512": (partial(plain, size=512), "no-faster-form"),
+    "heads of 12": (partial(plain, size=12), "target-lacks-op"),
+    "heads of 512": (partial(plain, size=512), "target-lacks-op"),
 }
 
 
@@ -284,13 +352,43 @@ NEAR_MISSES = {
 def test_near_miss_stays_with_a_reason(name):
     build, reason = NEAR_MISSES[name]
     result = lowered(build)
-    assert reasons(result) == [reason] and not counts(result)[OP]
+    assert reasons(result) == [reason] and counts(result)["Softmax"]
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "form"),
+    [
+        ("added mask", {"target": f"{TARGET}:1.30"}, "target-lacks-op"),
+        ("added mask", {"target": TARGET}, STANDARD),
+        ("added mask", {"target": CPU}, STANDARD),
+        ("added mask", {"target": CPU, "opset": "keep"}, "opset-too-low"),
+        ("plain", {"target": f"{CPU}:1.23"}, OP),
+        ("soft cap", {"target": f"{CPU}:1.26"}, "target-lacks-op"),
+        ("soft cap", {"target": f"{CPU}:1.27"}, STANDARD),
+        ("heads of 12", {"target": CPU}, STANDARD),
+    ],
+)
+def test_each_release_gets_an_op_that_is_right_there(name, options, form):
+    result = lowered(SITES.get(name) or NEAR_MISSES[name][0], **options)
+    (site,) = result.report.sites
+    assert (site.reason or site.form) == form
+    assert (result.report.candidate.opset == 23) == (form == STANDARD)
+
+
+@pytest.mark.parametrize(("dtype", "left"), [(F32, ["target-lacks-op"]), (F16, [])])
+def test_a_where_beside_an_added_mask_stays_unless_its_fill_is_rounded_anyway(dtype, left):
+    def masks(g, scores):
+        return g.Where(cases.visible(g), cases.biased(g, scores), -1e4)
+
+    assert reasons(lowered(partial(plain, before=masks), dtype, target=CPU)) == left
 
 
 def test_stays_where_the_table_says_it_is_slower():
-    assert reasons(lowered(partial(plain, size=64, keys=128, length=128), F32)) == [
-        "no-faster-form"
-    ]
+    def build(g):
+        q, k, v = (cases.heads(g, g.input(1, 1500, 384, name=name), 6, 64) for name in "qkv")
+        return cases.attend(g, q, k, v, size=64)
+
+    assert reasons(lowered(build, F32, check=False)) == ["no-faster-form"]
 
 
 def test_stays_for_an_onnxruntime_that_cannot_broadcast_the_bias():
@@ -304,3 +402,16 @@ def test_skip_leaves_it():
 def test_inspect_counts_it():
     report = normfold.inspect(built(self_attention)[0], target=TARGET)
     assert [(site.kind, site.form) for site in report.sites] == [("Attention", OP)]
+
+
+@pytest.mark.parametrize(("target", "is_hinted"), [("onnxruntime", True), ("tensorrt", False)])
+def test_other_targets_count_it_and_the_default_names_the_flag(target, is_hinted):
+    result = lowered(cases.two_layers, target=target)
+    assert reasons(result) == ["target-lacks-op"] * 2 and counts(result)["Softmax"] == 2
+    (line,) = content.reasons(result.report)
+    assert ("--target onnxruntime-cpu" in line) == is_hinted
+
+
+def test_a_fused_attention_is_counted_as_such():
+    report = normfold.inspect(lowered(self_attention, target=CPU).model)
+    assert [(site.outcome, site.form) for site in report.sites] == [("native", STANDARD)]

@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from tools.cuda.graphs import Form, Graph
+from tools.forms.graphs import Form, Graph
 
 _SWAP = [0, 2, 1, 3]
 

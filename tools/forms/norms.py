@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tools.cuda.graphs import Form, Graph
-from tools.cuda.simple import TO_FIRST, TO_LAST, on_input, silu
+from tools.forms.graphs import Form, Graph
+from tools.forms.simple import TO_FIRST, TO_LAST, on_input, silu
 
 _GROUPS = 32
 

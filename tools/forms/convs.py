@@ -3,7 +3,7 @@
 from functools import partial
 from typing import NamedTuple
 
-from tools.cuda.graphs import Form, Graph
+from tools.forms.graphs import Form, Graph
 
 
 class _Layer(NamedTuple):

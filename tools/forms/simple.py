@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
-from tools.cuda.graphs import CHANNELS_LAST, Form, Graph
+from tools.forms.graphs import CHANNELS_LAST, Form, Graph
 
 TO_FIRST, TO_LAST = [0, 3, 1, 2], [0, 2, 3, 1]  # Where the channels of an image go.
 Step = Callable[[Graph, str], Any]

@@ -1,0 +1,1 @@
+"""Single sites in each form that normfold could write, for the tables of costs."""
