@@ -1,6 +1,7 @@
-"""Measure the microseconds that each form of each site takes on one thread of the CPU.
+"""Measure the microseconds that each form of each site takes on the CPU.
 
-The table has the layout of CUDA's. The optimizer is off, so that each form runs as it is written.
+Each is the geometric mean of the medians on one thread and on two. The optimizer is off, so that
+each form runs as it is written.
 """
 
 import argparse
@@ -18,7 +19,7 @@ from tools.cuda.sites import SITES, shapes
 from tools.forms.graphs import Form, Graph
 
 _ROWS = "1x1x576 1x20x576 1x128x384 8x128x768 1x1500x384"
-_IMAGES = "1x8x4 1x256x14 1x256x56"
+_IMAGES = "1x8x4 1x256x14 1x256x40"
 SHAPES = {
     "attention": "1x16x12x32 1x128x12x32 8x128x12x64 1x512x12x64 1x1500x6x64 1x1024x1x512",
     "grouped attention": """1x16x0x9x3x64 1x512x0x9x3x64 1x1x32x9x3x64 1x1x1024x9x3x64
@@ -34,9 +35,10 @@ SHAPES = {
 _COPIES, _ROUNDS = 4, 15
 
 
-def _loaded(form: Form) -> tuple[ort.InferenceSession, dict[str, Any]] | None:
+def _loaded(form: Form, threads: int) -> tuple[ort.InferenceSession, dict[str, Any]] | None:
     g, options = Graph("float32"), ort.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    options.intra_op_num_threads, options.log_severity_level = threads, 4
+    options.add_session_config_entry("session.force_spinning_stop", "1")
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     model = g.model(form(g), _COPIES)
     try:
@@ -47,9 +49,9 @@ def _loaded(form: Form) -> tuple[ort.InferenceSession, dict[str, Any]] | None:
     return session, g.feeds()
 
 
-def timed(forms: dict[str, Form]) -> dict[str, float]:
+def _medians(forms: dict[str, Form], threads: int) -> dict[str, float]:
     """Of those that run, in turns, so that a slow spell of the machine hits them all."""
-    loaded = {name: found for name, form in forms.items() if (found := _loaded(form))}
+    loaded = {name: found for name, form in forms.items() if (found := _loaded(form, threads))}
     times: dict[str, list[float]] = {name: [] for name in loaded}
     for _ in range(_ROUNDS):
         for name, (session, feeds) in loaded.items():
@@ -57,7 +59,12 @@ def timed(forms: dict[str, Form]) -> dict[str, float]:
             start = time.perf_counter()
             session.run(None, feeds)
             times[name].append(1e6 * (time.perf_counter() - start) / _COPIES)
-    return {name: round(statistics.median(own), 1) for name, own in times.items()}
+    return {name: statistics.median(own) for name, own in times.items()}
+
+
+def timed(forms: dict[str, Form]) -> dict[str, float]:
+    one, two = _medians(forms, 1), _medians(forms, 2)
+    return {name: round(statistics.geometric_mean([one[name], two[name]]), 1) for name in one}
 
 
 def measured(name: str) -> dict[str, Any]:

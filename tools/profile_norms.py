@@ -48,8 +48,10 @@ def norm_nodes(graph: onnx.GraphProto) -> set[str]:
     return found | beside
 
 
-def profile(path: Path, feeds: dict[str, np.ndarray], folder: Path) -> tuple[float, Counter[str]]:
-    """Milliseconds in all nodes, and in norm nodes by op type."""
+def node_times(
+    path: Path, feeds: dict[str, np.ndarray], folder: Path
+) -> dict[tuple[str, str], float]:
+    """The least milliseconds, by name and op type. It leaves the graph that ran in the folder."""
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     options.enable_profiling, options.profile_file_prefix = True, str(folder / "profile")
@@ -62,10 +64,17 @@ def profile(path: Path, feeds: dict[str, np.ndarray], folder: Path) -> tuple[flo
         if event["name"].endswith("_kernel_time"):
             name = event["name"].removesuffix("_kernel_time")
             durations[name, event["args"]["op_name"]].append(event["dur"] / 1e3)
+    return {node: min(times) for node, times in durations.items()}
+
+
+def profile(path: Path, feeds: dict[str, np.ndarray], folder: Path) -> tuple[float, Counter[str]]:
+    """Milliseconds in all nodes, and in norm nodes by op type."""
+    times = node_times(path, feeds, folder)
     chosen, by_op = norm_nodes(onnx.load(folder / "loaded.onnx").graph), Counter[str]()
-    for (name, op_type), times in durations.items():
-        by_op[op_type] += min(times) * (name in chosen)
-    return sum(map(min, durations.values())), by_op
+    for (name, op_type), time in times.items():
+        if name in chosen:
+            by_op[op_type] += time
+    return sum(times.values()), by_op
 
 
 def rows(names: list[str]) -> Iterator[list[str]]:

@@ -71,7 +71,15 @@ class Piece:
     def add_node(self, node: ir.Node | onnx.NodeProto) -> onnx.NodeProto:
         added: onnx.NodeProto = self.graph.node.add()
         added.CopyFrom(self.model.serialize_node(node) if isinstance(node, ir.Node) else node)
+        if added.op_type == "Attention":
+            self._hide_open_widths()
         return added
+
+    def _hide_open_widths(self) -> None:
+        """From values of a known rank and an open width, onnx infers a result of width 0."""
+        for tensor in (info.type.tensor_type for info in self.graph.input):
+            if len(tensor.shape.dim) == 3 and not tensor.shape.dim[-1].dim_value:
+                tensor.ClearField("shape")
 
     def add_output(self, name: str) -> None:
         self.graph.output.add(name=name)

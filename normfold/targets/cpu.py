@@ -9,7 +9,7 @@ from normfold.targets.target import Family, Fusion, Target, version_of
 from normfold.targets.timings import Timings
 
 TABLE = Path(__file__).with_name("cpu_costs.json")
-_TIMINGS = Timings(TABLE, only_type="float32")  # It widens float16 for nearly every op.
+_TIMINGS = Timings(TABLE, usual_batch=1, only_type="float32")  # It widens float16 for most ops.
 
 # By the first release that was seen to be right.
 _RISKS = {

@@ -11,15 +11,18 @@ from normfold.ops.record import EVERY_INPUT
 from normfold.ops.record import ONNXRUNTIME_DOMAIN as DOMAIN
 from normfold.targets.costs import NO_KERNEL
 from normfold.targets.device import Device
-from normfold.targets.onnxruntime import EMPTY_ROWS, ONNXRUNTIME, SKIP_NORMS, own_ops
+from normfold.targets.onnxruntime import EMPTY_ROWS, ONNXRUNTIME, own_ops
 from normfold.targets.rules import GROUP_NORM, UNKNOWN, Call, Rule
 from normfold.targets.target import Family, Target, version_of
 from normfold.targets.timings import Timings
 
 TABLE = Path(__file__).with_name("cuda_costs.json")
-_TIMINGS = Timings(TABLE)
+_TIMINGS = Timings(TABLE, usual_batch=8)
+_SKIP_NORMS = ("SkipLayerNormalization", "SkipSimplifiedLayerNormalization")
 _GROUP_NORMS = ("GroupNorm", "SkipGroupNorm")
-_OWN_OPS = frozenset({*_GROUP_NORMS, "BiasSplitGelu", "NhwcConv", "BiasDropout"})
+_OWN_OPS = frozenset(
+    {*_SKIP_NORMS, *_GROUP_NORMS, "BiasGelu", "BiasSplitGelu", "NhwcConv", "BiasDropout"}
+)
 _HEAD_STEP, _LARGEST_HEAD = 8, 256  # Other heads get the same kernels as the primitives.
 _MOST_TO_A_GROUP = 512  # Channels. One block of threads takes a whole group, two to a thread.
 _SPLIT_WIDTHS = (2560, 5120, 6144, 10240, 12288)  # The kernel is compiled for these alone.
@@ -77,7 +80,7 @@ _RISKS = (
 _UNTIMED = Rule("Attention", "has had its Attention run only from 1.32 on")
 # Both were mended between 1.26 and 1.30.
 _OLD_RULES = (
-    *(_own(op, f"adds the squares of a {op} in float16", _is_half) for op in SKIP_NORMS),
+    *(_own(op, f"adds the squares of a {op} in float16", _is_half) for op in _SKIP_NORMS),
     _own("BiasSplitGelu", _WIDTHS, partial(_has_other_width, widths=_OLD_SPLIT_WIDTHS)),
 )
 

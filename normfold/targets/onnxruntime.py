@@ -111,8 +111,6 @@ BEFORE_TARGETS = {
 }
 
 
-SKIP_NORMS = ("SkipLayerNormalization", "SkipSimplifiedLayerNormalization")
-
 EMPTY_ROWS = Rule(
     "Attention",
     "may give NaN for a row of scores that are all −∞",
@@ -121,10 +119,12 @@ EMPTY_ROWS = Rule(
 
 
 def own_ops(version: str) -> frozenset[str]:
-    """Those with kernels for both the CPU and CUDA."""
+    """Those that can be the fastest form both on the CPU and on CUDA."""
     # Before 1.20 the bias of a MultiHeadAttention cannot be broadcast over the heads.
     attention = ("MultiHeadAttention", "RotaryEmbedding") if version_of(version) >= (1, 20) else ()
-    return frozenset({*SKIP_NORMS, "Gelu", "BiasGelu", "FastGelu", "QuickGelu", *attention})
+    return frozenset(
+        {"SkipSimplifiedLayerNormalization", "Gelu", "FastGelu", "QuickGelu", *attention}
+    )
 
 
 def _provider(

@@ -16,9 +16,9 @@ _KINDS = ("kernel", "groups")  # A 1 here takes another kernel than any other nu
 class Timings:
     """A table of microseconds by site, type, form and shape, as the tools write it."""
 
-    def __init__(self, path: Path, only_type: str = "") -> None:
+    def __init__(self, path: Path, usual_batch: int, only_type: str = "") -> None:
         """With `only_type`, its times stand for those of every type."""
-        self._path, self._only_type = path, only_type
+        self._path, self.usual_batch, self._only_type = path, usual_batch, only_type
         self.time = cache(self._time)
 
     @cached_property

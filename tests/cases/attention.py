@@ -177,6 +177,14 @@ def two_layers(g):
     return attend(g, heads(g, attend(g, q, k, v, mask)), k, v, mask)
 
 
+def sized_by_the_mask(g):
+    """As torch's dynamo writes it: only the last weight tells how many heads there are."""
+    x, mask = g.input("N", "T", HEADS * SIZE), g.input("N", "T", name="like")
+    shape = g.Concat(g.Shape(x, end=1), g.Shape(mask, start=1), ints(-1, SIZE), axis=0)
+    q, k, v = (g.Transpose(g.Reshape(part, shape), perm=SWAP) for part in (x, g.Sin(x), g.Cos(x)))
+    return g.MatMul(attend(g, q, k, v), np.eye(HEADS * SIZE)[::-1])
+
+
 def loud_keys(g):
     """They fit in float16 only once they are scaled."""
     q, _, v = qkv(g)
@@ -231,6 +239,7 @@ ATTENTIONS = {
     "cache, sliced mask": partial(cached, mask=sliced_mask),
     "cache, sliced flags": partial(cached, mask=sliced_flags),
     "grouped, guarded": partial(grouped, before=infinite, after=guard),
+    "sized by the mask": sized_by_the_mask,
     "loud keys": loud_keys,
     "two layers": two_layers,
 }

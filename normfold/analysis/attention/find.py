@@ -79,6 +79,7 @@ def attention(path: Path, facts: Facts) -> Attention:
         if nodes.op(node) not in nodes.LAYOUT_OPS:
             sizes.tie_axes(node.outputs[0], read)
     second, side = Product.of(last.node, sizes), last.node.inputs.index(last.read)
+    views.tie_ahead(last.node.outputs[0], sizes)
     for operand in (*first.values[:2], second.values[1 - side]):
         views.tie_behind(operand, sizes)
 

@@ -1,5 +1,7 @@
 """Open sizes that meet in one attention, and so stand for one number."""
 
+from collections import Counter
+
 import onnx_ir as ir
 
 from normfold.graph.facts import dims
@@ -32,6 +34,15 @@ class Sizes:
         """Of two tensors that an elementwise op lines up."""
         for a, b in zip(self.shape(first)[::-1], self.shape(second)[::-1]):
             self.tie(a, b)
+
+    def tie_counts(self, before: ir.Value, after: ir.Value) -> None:
+        """Of the two sides of a Reshape, which have as many elements."""
+        shapes = self.facts.shape(before), self.facts.shape(after)
+        if shapes[0] is not None and shapes[1] is not None:
+            old, new = (dims.parts(self.of(dims.product(shape or ()))) for shape in shapes)
+            common = Counter(old.symbols) & Counter(new.symbols)
+            divisor = dims.product(map(dims.of_symbol, common.elements()))
+            self.tie(*(dims.quotient(count, divisor) or 1 for count in (new, old)))
 
     def ties(self) -> list[tuple[Dim, Dim]]:
         return [(dims.of_symbol(symbol), self.of(size)) for symbol, size in self._same.items()]

@@ -14,6 +14,10 @@ from normfold.graph.facts import dims
 from normfold.graph.facts.dims import Shape
 from normfold.graph.facts.facts import Facts
 from normfold.io.tensors import FLOAT_TYPES
+from normfold.ops import table
+from normfold.ops.record import Trait
+
+_TIED_THROUGH = nodes.LAYOUT_OPS | {"Expand", "Cast", "Concat", "Slice"}
 
 
 class Cast(NamedTuple):
@@ -56,22 +60,33 @@ def scaling(node: ir.Node, facts: Facts) -> tuple[ir.Value, float] | None:
     return x, number if node.op_type == "Mul" else 1 / number
 
 
+def tie_ahead(value: ir.Value, sizes: Sizes) -> None:
+    """The next layer's weight may be all that tells the number of heads."""
+    while (node := nodes.sole_reader(value)) and nodes.op(node) in nodes.LAYOUT_OPS:
+        for dim in sizes.facts.shape(after := node.outputs[0]) or ():
+            sizes.tie(dim, sizes.facts.required.get(dim, dim))
+        sizes.tie_counts(value, after)
+        value = after
+
+
 def tie_behind(value: ir.Value, sizes: Sizes) -> None:
-    """An edited tensor keeps its old symbols, which the ops that now make it may not have."""
+    """What the ops that make a tensor say of its sizes, for which the facts have other symbols."""
     facts = sizes.facts
     while (node := value.producer()) is not None:
         scaled, kind = scaling(node, facts), nodes.op(node)
+        if not (
+            scaled or kind in _TIED_THROUGH or Trait.KEEPS_SHAPE | Trait.NORM in table.of(node)
+        ):
+            return
+        before = scaled[0] if scaled else nodes.operands(node)[-1 if kind == "Concat" else 0]
         if kind == "Concat" and (shape := facts.shape(value)):
             _tie_parts(node, shape, sizes)
-            value = nodes.operands(node)[-1]
-            continue
-        if not scaled and kind not in nodes.LAYOUT_OPS | {"Expand", "Cast"}:
-            return
-        before = scaled[0] if scaled else nodes.operand(node)
-        if kind == "Transpose" and (shape := facts.shape(before)):
+        elif kind == "Transpose" and (shape := facts.shape(before)):
             moved = (shape[axis] for axis in nodes.permutation(node, len(shape)))
             for old, new in zip(facts.shape(value) or (), moved):
                 sizes.tie(old, new)
+        elif kind == "Reshape":
+            sizes.tie_counts(before, value)
         value = before
 
 

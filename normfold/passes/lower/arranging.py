@@ -14,7 +14,7 @@ from normfold.graph.facts.facts import Facts
 from normfold.graph.patch import Made, Operand, Step, constant, ints, make
 from normfold.passes.fuse.relayout import Inexpressible, relayout
 
-_PARTIAL_SHAPE_OPSET = 15
+_PARTIAL_SHAPE_OPSET = 15  # From here Shape takes a start and an end.
 
 Lengths: TypeAlias = dict[tuple[ir.Graph | None, Dim], Operand]
 """Open sizes that have been read. With one of these for all layers, their masks come out alike."""

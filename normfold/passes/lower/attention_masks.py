@@ -21,6 +21,7 @@ from normfold.passes.lower.arranging import Arranger
 from normfold.remarks import Reason, Refusal
 
 _MAX_MASK = 1 << 24  # Elements of a stored mask that are looked at.
+_MOVES = nodes.LAYOUT_OPS | {"Expand", "Slice", "Gather"}
 # Below these a bias is squeezed. Any score is lost in the rounding of the second.
 _DEEP = {ir.DataType.FLOAT16: -(2.0**14), ir.DataType.FLOAT: -(2.0**100)}
 
@@ -41,7 +42,7 @@ class Mask:
     is_causal: bool = False
     reads_scores: Flags | None = None  # 0 where a Where has replaced them all by its fill.
     has_weights: Flags | None = None  # 0 where a guard has made zeros of them all.
-    uncut: list[Operand] = field(default_factory=list)  # Before a layer has taken its columns.
+    early: list[Operand] = field(default_factory=list)  # Before the layer's own sizes count.
     # For the check: the values that hide a key in each term, and what the terms' open sizes are.
     fills: dict[ir.Value, Sequence[float]] = field(default_factory=dict)
     sizes: dict[Dim, Dim] = field(default_factory=dict)
@@ -49,7 +50,7 @@ class Mask:
     def common(self) -> list[Operand | None]:
         """What other layers may compute too, each after all that it is made of."""
         flags = filter(None, (self.reads_scores, self.has_weights))
-        return [*self.uncut, self.bias, *(use for own in flags for use in own.uses)]
+        return [*self.early, self.bias, *(use for own in flags for use in own.uses)]
 
 
 def of(
@@ -73,7 +74,7 @@ def of(
     def cut(x: Operand) -> Operand:
         if wider is None:
             return x
-        mask.uncut.append(x)
+        mask.early.append(x)
         return make("Slice", x, ints([0]), arranger.length(found.positions), ints([-1]))
 
     owned = [_own_layout(term, found) for term in terms]
@@ -102,7 +103,7 @@ def of(
         kept = _most(cut(_kept(terms, placed, dtype)), keys, facts)
         mask.reads_scores = Flags(kept, filled[: keys.start], [])
     if least < _DEEP[dtype]:
-        bias = _squeezed(bias, dtype)
+        mask.early.append(bias := _squeezed(bias, dtype))
 
     # The kernels broadcast the whole batch and all the heads, and nothing else.
     full = (*held(target[:2], owned), *target[2:])
@@ -202,7 +203,7 @@ def _may_fill_a_row(term: Term, found: Attention) -> bool:
 
 def _least(term: Term, facts: Facts, *, of_finite: bool = False) -> float:
     """A bound on what the term adds, which is −∞ if none is known."""
-    value = nodes.origin(term.value, nodes.LAYOUT_OPS | {"Expand", "Slice", "Gather"})
+    value = nodes.origin(term.value, _MOVES)
     node = value.producer()
     choices = nodes.operands(node)[1:] if node and nodes.op(node) == "Where" else [value]
     arrays = [facts.unexpanded(choice, _MAX_MASK) for choice in choices]
@@ -213,6 +214,13 @@ def _least(term: Term, facts: Facts, *, of_finite: bool = False) -> float:
         scaled = array.astype(np.float64) * term.scale
         least = scaled.min(initial=least, where=np.isfinite(scaled) if of_finite else True)
     return float(least)
+
+
+def may_be_infinite(bias: ir.Value, facts: Facts) -> bool:
+    """Of one that has been written, and may be squeezed."""
+    maker = nodes.origin(bias, _MOVES).producer()
+    floor = facts.scalar(maker.inputs[-1]) if maker and nodes.op(maker) == "Max" else None
+    return math.isinf(_least(Term(bias, ()), facts) if floor is None else floor)
 
 
 def _own_layout(term: Term, found: Attention) -> Layout:

@@ -10,8 +10,9 @@ from normfold.analysis.attention.cache import Cache
 from normfold.analysis.attention.find import Attention
 from normfold.analysis.attention.views import View
 from normfold.analysis.layout import Axis, Layout
+from normfold.graph import nodes
 from normfold.graph.facts.dims import Dim
-from normfold.graph.patch import Made, Operand, Patch, Probing, Step, make, make_own
+from normfold.graph.patch import Constant, Made, Operand, Patch, Probing, Step, ints, make, make_own
 from normfold.passes.fuse.relayout import relayout
 from normfold.passes.lower import arranging, attention_masks, attention_roles
 from normfold.passes.lower.arranging import Arranger, Lengths
@@ -19,7 +20,7 @@ from normfold.passes.lower.attention_masks import Flags, Mask
 from normfold.passes.lower.attention_roles import Roles
 
 MULTI_HEAD, STANDARD = "MultiHeadAttention", "Attention"
-STANDARD_OPSET = 23
+STANDARD_OPSET = 23  # The first that has it.
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,8 @@ def written(found: Attention, form: Form, dtype: ir.DataType, lengths: Lengths) 
 
 
 class _Arranged(NamedTuple):
+    """A tensor of the graph, and the layout in which the op is to get it."""
+
     view: View
     layout: Layout
 
@@ -102,10 +105,25 @@ def _standard(inputs: list[Operand], mask: Mask, found: Attention, form: Form) -
     if cache is not None or not attention_roles.has_heads_first(found, roles):
         attributes["q_num_heads"] = layouts.size(roles.heads)
         attributes["kv_num_heads"] = layouts.size(roles.key_heads)
+        inputs[2] = _of_plain_width(inputs[2], layouts.size(roles.key_heads + found.width))
     if cache is None:
         return make(STANDARD, *inputs, *filter(None, [mask.bias]), **attributes).step
     past = cache.keys.old.value, cache.values.old.value
     return Step(STANDARD, [*inputs, mask.bias, *past], attributes, outputs=3)
+
+
+def _of_plain_width(values: Operand, width: Dim) -> Operand:
+    """Where onnx cannot infer the width of the values, it takes that of the result to be 0."""
+    assert isinstance(width, int)
+    return values if _shows_its_width(values) else make("Reshape", values, ints([0, 0, width]))
+
+
+def _shows_its_width(x: Operand) -> bool:
+    if isinstance(x, Made):
+        return x.step.op_type == "Reshape" and isinstance(x.step.inputs[1], Constant)
+    last = nodes.origin(x, {"Split"}).producer() if isinstance(x, ir.Value) else None
+    makers = last.predecessors() if last and nodes.op(last) == "Add" else filter(None, [last])
+    return any(nodes.op(n) == "MatMul" and nodes.operand(n, 1).is_initializer() for n in makers)
 
 
 def _flagged(x: Operand, layout: Layout, flags: Flags, arranger: Arranger) -> Operand:

@@ -17,7 +17,7 @@ _Holders = dict[Dim, tuple[ir.Value, int]]
 
 def measure_elsewhere(context: Context) -> Iterator[Job]:
     """A Shape of the scores, or of repeated keys, would keep alive what an attention replaced."""
-    if not (context.added["attention"] or context.added["rotary"]):
+    if not any(context.added[rule] for rule in ("attention", "rotary", "projections")):
         return
     facts, graph = context.facts, context.facts.model.graph
     needed, holders = _needed(graph), _Holders()

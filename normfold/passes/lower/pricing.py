@@ -6,13 +6,16 @@ from functools import cached_property
 import onnx_ir as ir
 
 from normfold.analysis import calls
+from normfold.graph import nodes
 from normfold.graph.facts import derive, dims
 from normfold.graph.facts.dims import Dim, Shape
+from normfold.ops import table
 from normfold.ops.onnxruntime import DOMAIN
+from normfold.ops.record import Trait
 from normfold.passes.jobs import Context
 from normfold.targets.rules import Call, TensorType
 
-_BATCH, _LENGTH = 8, 256  # Large enough that kernels count, and not their launches.
+_LENGTH = 256  # Large enough that kernels count, and not their launches.
 _UNKNOWN = 32  # For a size that does not follow from the inputs'.
 _STANDARD_OPS = ("Attention",)  # onnxruntime has an op of this name too, which is never written.
 
@@ -31,10 +34,23 @@ class Pricing:
         return derive.sizes_of(values, facts, self._typical_input)
 
     def _typical_input(self, shape: Shape) -> Shape:
+        # Beside a cache, the ids are those of one step.
+        length = 1 if len(shape) == 2 and self._has_a_cache else _LENGTH
+        batch = self._target.timings.usual_batch if self._target.timings else 1
         open_sizes = (
-            self._facts.implied.get(d, _LENGTH if at else _BATCH) for at, d in enumerate(shape)
+            self._facts.implied.get(d, length if at else batch) for at, d in enumerate(shape)
         )
         return tuple(d if isinstance(d, int) else size for d, size in zip(shape, open_sizes))
+
+    @cached_property
+    def _has_a_cache(self) -> bool:
+        """Whether the model gives out one of its inputs with more behind it."""
+        return any(
+            (nodes.op(node) == "Concat" or Trait.ATTENTION in table.of(node))
+            and any(output.is_graph_output() for output in node.outputs)
+            for value in self._facts.model.graph.inputs
+            for node in nodes.readers(value)
+        )
 
     def size(self, dim: Dim) -> int:
         if isinstance(dim, int):

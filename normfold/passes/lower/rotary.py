@@ -94,11 +94,17 @@ def _patch(found: Rotation, y: ir.Value, shared: Shared, context: Context) -> Pa
         is_full = sizes.shape(table)[:-1] == layouts.shape(own)
         full = half if is_full else make("Expand", half, arranger.shape((*own, ())))
         tables.append(arranger.spread(full, (*own, pairs), (tokens, pairs)))
-    flat = batch, tokens, heads + depth
+    positions: Operand = ints([0])
+    if not batch and tokens[1:]:  # With the number of each token's row, x needs no Reshape.
+        count = make("Reshape", arranger.length(tokens), ints([]))
+        batch, tokens = tokens[:1], tokens[1:]
+        every = make("Range", ints(0), count, ints(1))
+        positions = make("Reshape", every, arranger.shape((batch, tokens)))
+    flat, is_interleaved = (batch, tokens, heads + depth), int(found.is_interleaved)
     turned = make_own(
-        _OP, arranger.arranged(x, flat), ints([0]), *tables, interleaved=int(found.is_interleaved)
+        _OP, arranger.arranged(x, flat), positions, *tables, interleaved=is_interleaved
     )
-    return shared.offer(Patch({y: arranger.moved(turned, flat, layout)}), tables)
+    return shared.offer(Patch({y: arranger.moved(turned, flat, layout)}), [positions, *tables])
 
 
 def _table_layout(table: ir.Value, layout: Layout, sizes: Sizes) -> tuple[Axis, ...]:

@@ -28,7 +28,8 @@ class Shared:
     def offer(self, patch: Patch, operands: Iterable[Operand | None]) -> Patch:
         """The patch for a site, and its operands that other sites may have too."""
         self._steps = patch.steps()
-        self._offered = [operand for operand in operands if isinstance(operand, Made)]
+        made = (item for item in (*self.lengths.values(), *operands) if isinstance(item, Made))
+        self._offered = [item for item in made if item.step in self._steps]
         return patch
 
     def note(self, job: Job) -> None:

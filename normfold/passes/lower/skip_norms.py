@@ -25,9 +25,10 @@ _SITES = "residual norm, narrow norm"
 
 
 def write_skip_norms(context: Context) -> Iterator[Job]:
-    if not context.target.own_ops:
+    if not (own_ops := context.target.own_ops):
         return
-    centred = [n for n in context.nodes() if nodes.op(n) == "LayerNormalization"]
+    present = context.nodes() if "SkipLayerNormalization" in own_ops else []
+    centred = [node for node in present if nodes.op(node) == "LayerNormalization"]
     safe = offsets.suit_float32_sums(list(map(offsets.of_rows, centred)), context)
     unsafe = {node for node, is_safe in zip(centred, safe) if not is_safe}
     for node in context.walk("Lowering", lambda node: bool(table.of(node).norm)):

@@ -307,6 +307,46 @@ def test_biases_of_keys_and_values_go_where_that_is_exact(build, adds):
     assert result.report and counts(result)[OP] and counts(result)["Add"] == adds
 
 
+def shared_values(g, before=None, after=None):
+    x, width = g.input("N", "T", cases.HEADS * SIZE), cases.HEADS * SIZE
+
+    def dense(x, columns):
+        return g.Add(g.MatMul(x, g.weight(width, columns) / 8), g.weight(columns))
+
+    k, v = (cases.repeated(g, cases.heads(g, dense(x, 2 * SIZE), 2), 2) for _ in "kv")
+    return dense(cases.attend(g, cases.heads(g, x), k, v, before, after), width)
+
+
+@pytest.mark.parametrize(
+    ("options", "biases"),
+    [
+        ({}, 1),
+        ({"before": cases.capped}, 2),
+        ({"before": lambda g, x: cases.infinite(g, x, "N", 1, 1, "T"), "after": cases.guard}, 2),
+    ],
+)
+def test_the_standard_op_keeps_a_bias_that_a_cap_or_an_empty_row_sees(options, biases):
+    result = lowered(partial(shared_values, **options), F32, target=CPU)
+    assert all(item.verdict == "agree" for item in result.report.comparisons)
+    assert counts(result)[STANDARD] and counts(result)["Add"] == biases
+
+
+def test_check_agrees_layer_by_layer():
+    model = built(shared_values, F32)[0]
+    report = normfold.check(model, normfold.optimize(model, target=CPU).model)
+    assert report and any(item.scope == "layer" for item in report.comparisons)
+
+
+def test_the_width_of_the_result_can_be_inferred():
+    def open_width(g):
+        x, like = g.input("N", "T", 64), g.input("N", "T", 64, name="like")
+        heads = cases.heads(g, g.Reshape(x, g.Shape(like)))
+        return g.MatMul(cases.attend(g, heads, heads, heads), g.weight(64, 8))
+
+    result = lowered(open_width, F32, target=CPU)
+    assert result.report and counts(result)[STANDARD]
+
+
 def measured_scores(g):
     sizes = []
 

@@ -305,7 +305,7 @@ def test_layout_can_be_skipped():
 
 
 def test_timings_follow_the_nearest_shape():
-    time = Timings(cuda.TABLE).time
+    time = Timings(cuda.TABLE, 8).time
     measured = time("elementwise", "Relu", "float16", 32, 256, 56)
     assert time("elementwise", "Relu", "float16", 64, 256, 56) == pytest.approx(2 * measured - 1)
     assert (
