@@ -26,6 +26,7 @@ class RunOptions(TypedDict, total=False):
     shape: Mapping[str, int | Sequence[int]] | str | Sequence[str] | None
     range: Mapping[str, tuple[float, float]] | str | Sequence[str] | None
     provider: str | Sequence[str] | None
+    provider_option: Mapping[str, object] | str | Sequence[str] | None
     python: PathLike | None
     seed: int
     rtol: float | None
@@ -44,6 +45,7 @@ class Settings:
     sizes: dict[str, int]
     ranges: dict[str, tuple[float, float]]
     providers: list[str]  # If none was named, `Runtime` fills in the default.
+    provider_options: dict[str, dict[str, str]]  # By provider; "" has those that name none.
     python: str | None
     seed: int
     tolerance: tuple[float, float] | None
@@ -71,6 +73,7 @@ class Settings:
             {name: size for name, size in given.items() if isinstance(size, int)},
             _ranges(options.get("range")),
             providers,
+            _provider_options(options.get("provider_option")),
             _interpreter(options.get("python")),
             seed,
             None if rtol is None and atol is None else tolerance,
@@ -98,6 +101,21 @@ def _interpreter(given: PathLike | None) -> str | None:
     if (found := shutil.which(path := os.fspath(given)) or shutil.which(f"{path}.exe")) is None:
         raise InputError(f"--python {given} is no program; give the path of a Python interpreter")
     return str(Path(found).absolute())
+
+
+def _provider_options(given: Any) -> dict[str, dict[str, str]]:
+    if isinstance(given, Mapping):
+        given = [f"{key}={int(v) if isinstance(v, bool) else v}" for key, v in given.items()]
+    options: dict[str, dict[str, str]] = {}
+    for text in listed(given):
+        if not (found := re.fullmatch(r"(?:([^:=]+):)?([^:=]+)=(.*)", text, re.S)):
+            raise InputError(
+                f"cannot read the provider option {text!r}; write KEY=VALUE or NAME:KEY=VALUE, "
+                "as in cuda:device_id=1"
+            )
+        own = options.setdefault(short_name(found[1] or ""), {})
+        _set_once(own, found[2], found[3], "--provider-option")
+    return options
 
 
 def _shapes(given: Any) -> dict[str, int | tuple[int, ...]]:

@@ -1,6 +1,6 @@
 """Where a model can run: each provider's engine, its options and its abilities."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -32,7 +32,12 @@ class Provider:
     name: str
     engine: Engine = ONNXRUNTIME
     exact_options: Mapping[str, str] = field(default_factory=dict)  # For checks, not for timing.
+    shipped_options: tuple[str, ...] = ()  # The user's that work only on a whole, optimized model.
+    behind: str = ""  # The provider that gets what this one does not take, before the CPU does.
     falls_back: bool = True  # It leaves to the CPU what it has no kernel for.
+    is_half: bool = (
+        False  # It computes float32 in float16, which would hide or fake a layer's fault.
+    )
     is_plain_cpu: bool = False  # onnxruntime's own: it hides float16's rounding and lacks GPU ops.
     kernels: tuple[str, ...] = ("CPU",)  # The kinds that a result must keep, as targets name them.
     kept_sessions: int = 0  # How many stay open, each for all small pieces of one kind.
@@ -56,10 +61,13 @@ _KNOWN = {
             "cudnn_conv_algo_search": "HEURISTIC",
             "use_ep_level_unified_stream": "1",  # One cuBLAS handle and its workspace, not two.
         },
+        shipped_options=("enable_cuda_graph",),
         kernels=("CPU", "CUDA"),
         kept_sessions=32,  # A Llama needs 21. Each holds about 65 MiB of an H100.
         fed_bytes=4 << 20,  # A session opens in 2 to 4 ms, so feeding more would gain nothing.
     ),
+    "qnn": Provider("qnn", is_half=True),
+    "tensorrt": Provider("tensorrt", behind="cuda", kernels=("CPU", "CUDA")),
     "openvino": Provider(
         "openvino",
         _OPENVINO,
@@ -75,6 +83,11 @@ _KNOWN = {
 def of(name: str) -> Provider:
     """Any name that is not known here is left to onnxruntime."""
     return _KNOWN.get(name) or Provider(name)
+
+
+def for_layers(names: Sequence[str]) -> list[str]:
+    """Where single layers and rewrites are checked, if whole models run on these."""
+    return list(dict.fromkeys("cpu" if of(name).is_half else name for name in names))
 
 
 def short_name(name: str) -> str:

@@ -262,7 +262,13 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> None:
         "--provider",
         action="append",
         metavar="NAME",
-        help="cpu (default), cuda, openvino, or any provider of onnxruntime; repeatable",
+        help="cpu (default), cuda, openvino, or any provider or plugin of onnxruntime; repeatable",
+    )
+    flag(
+        "--provider-option",
+        action="append",
+        metavar="[NAME:]KEY=VALUE",
+        help="an option of the provider, as in device_id=1; repeatable",
     )
     flag("--python", metavar="PATH", help="run models with the runtimes of this interpreter")
     flag("--seed", type=int, default=0, metavar="N", help="for made-up inputs and random ops")

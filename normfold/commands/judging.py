@@ -1,6 +1,7 @@
 """Send two models through the gate on each provider, and put the verdict into a report."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from normfold import providers
 from normfold.commands import reporting
@@ -29,15 +30,19 @@ def judge(
     reference_provider: str | None = None,
 ) -> list[Outcome]:
     """One outcome for each provider. Comparisons `found` before count towards the verdict too."""
-    outcomes = []
-    for provider in runtime.settings.providers:
+    outcomes, asked = [], runtime.settings.providers
+    # Without a second graph there are no layers, and so no need for another provider.
+    exact = providers.for_layers(asked) if isinstance(reference, StoredModel) else asked
+    names = list(dict.fromkeys([*(exact if rigour.layers else ()), *asked]))
+    for provider in names:
         new = ModelRunner(runtime, provider, candidate)
         old = (
-            ModelRunner(runtime, reference_provider or provider, reference)
+            ModelRunner(runtime, (provider in asked and reference_provider) or provider, reference)
             if isinstance(reference, StoredModel)
             else reference
         )
-        outcomes.append(gate(old, new, implied, rigour))
+        own = rigour if provider in exact else replace(rigour, layers=False)
+        outcomes.append(gate(old, new, implied, own))
     comparisons = [*found, *(item for outcome in outcomes for item in outcome.comparisons)]
     report.comparisons += comparisons
     reporting.note_providers(report, runtime)
@@ -46,7 +51,7 @@ def judge(
     report.notes += explain.grouped(note for outcome in outcomes for note in outcome.notes)
     report.losses = [loss for outcome in outcomes for loss in outcome.losses]
     report.fidelity = [item for outcome in outcomes for item in outcome.fidelity]
-    places = [_place(runtime, *item) for item in zip(runtime.settings.providers, outcomes)]
+    places = [_place(runtime, *item) for item in zip(names, outcomes)]
     where = " and ".join(places)
     if reference_provider not in (None, HOME):
         where += f", against {reference_provider}"
@@ -81,10 +86,12 @@ def has_providers(report: Report, runtime: Runtime, further: str | None = None) 
 
 
 def _place(runtime: Runtime, provider: str, outcome: Outcome) -> str:
-    """The provider, with its device and the share of the candidate that ran there."""
-    on_device, on_cpu = map(len, outcome.placement)
-    share = f"{on_device} of {on_device + on_cpu} nodes" if on_device else ""
-    facts = ", ".join(filter(None, (runtime.device(provider), share)))
+    """The provider, with its device, its options and the share of the candidate that ran there."""
+    on_device, on_cpu, behind = map(len, outcome.placement)
+    share = f"{on_device} of {on_device + on_cpu + behind} nodes" if on_device else ""
+    rest = f"{behind} on {providers.of(provider).behind}" if behind else ""
+    options = reporting.options_text(runtime, provider)
+    facts = ", ".join(filter(None, (runtime.device(provider), options, share, rest)))
     return f"{provider} ({facts})" if facts else provider
 
 

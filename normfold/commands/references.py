@@ -8,6 +8,7 @@ import onnx
 
 from normfold import providers
 from normfold.commands.prepared import Prepared, prepared
+from normfold.commands.reporting import options_text
 from normfold.errors import RunError
 from normfold.inputs.declared import required_inputs
 from normfold.inputs.generate import require_usable
@@ -109,6 +110,9 @@ class Pairing:
         about, provider = recording.about, self._runtime.settings.providers[0]
         made_with = about.provider, about.versions.get(providers.of(provider).engine.name)
         is_same = made_with == (provider, self._runtime.version(provider))
+        is_same &= about.versions.get(f"{provider} options", "") == options_text(
+            self._runtime, provider
+        )
         runner = RecordedRunner(sets, about.limits, provider if is_same else "", recording.extras)
         return Pair(runner, new._replace(model=model), others or retyped, is_comparable=not others)
 

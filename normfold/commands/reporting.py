@@ -60,3 +60,10 @@ def note_version(report: Report, runtime: Runtime, provider: str) -> None:
     report.versions[providers.of(provider).engine.name] = runtime.version(provider)
     if device := runtime.device(provider):
         report.versions[f"{provider} device"] = device
+    for name in filter(None, (provider, providers.of(provider).behind)):
+        if options := options_text(runtime, name):
+            report.versions[f"{name} options"] = options
+
+
+def options_text(runtime: Runtime, provider: str) -> str:
+    return " ".join(f"{key}={value}" for key, value in sorted(runtime.options_of(provider).items()))

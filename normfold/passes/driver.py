@@ -20,7 +20,7 @@ from normfold.passes.findings import Findings, leave, settle
 from normfold.passes.jobs import Context, Job, PassFunction, Proposal
 from normfold.passes.recipe import Recipe
 from normfold.passes.registry import Pass, Relation
-from normfold.providers import HOME
+from normfold.providers import HOME, for_layers
 from normfold.records import Comparison, Report, Rewrite, Verdict
 from normfold.remarks import Reason, Refusal
 from normfold.runners.runtime import Runtime
@@ -39,7 +39,7 @@ class Driver:
         self, model: EditableModel, recipe: Recipe, runtime: Runtime, report: Report
     ) -> None:
         self._recipe, self._runtime, self._report = recipe, runtime, report
-        self._providers = runtime.settings.providers if recipe.check else []
+        self._providers = for_layers(runtime.settings.providers) if recipe.check else []
         self.has_changed_outputs = False
         self.late_checks: list[
             Comparison

@@ -46,10 +46,11 @@ def _trial(opset: int = 17, op: str = "Conv(x, w)") -> bytes:
 
 
 class Placement(NamedTuple):
-    """The ops that ran on a provider's device, and those that it left to the CPU."""
+    """The ops that ran on a provider's device, and those that it left to others."""
 
     on_device: Sequence[str] = ()
     on_cpu: Sequence[str] = ()
+    behind: Sequence[str] = ()  # On the provider that stands behind it.
 
 
 @dataclass
@@ -146,8 +147,31 @@ class Runtime:
         worker.runtime = providers.of(provider).engine.name
         return worker
 
-    def _ask(self, provider: str, method: str, *arguments: Any) -> Any:
-        return self.worker(provider).call(method, providers.of(provider).address, *arguments)
+    def _ask(self, provider: str, method: str, *arguments: Any, **options: Any) -> Any:
+        address = providers.of(provider).address
+        return self.worker(provider).call(method, address, *arguments, **options)
+
+    def options_of(self, provider: str) -> dict[str, str]:
+        """The user's. One that names no provider is for each --provider but the CPU, if any."""
+        given, chosen = self.settings.provider_options, self.settings.providers
+        takers = [name for name in chosen if not providers.of(name).is_plain_cpu] or chosen
+        return (given.get("", {}) if provider in takers else {}) | given.get(provider, {})
+
+    def _provider_options(
+        self, provider: str, *, is_timed: bool = False, is_shipped: bool = False
+    ) -> dict[str, Any]:
+        """For a session in the worker."""
+
+        def settings(name: str) -> dict[str, str]:
+            place = providers.of(name)
+            both = ({} if is_timed else dict(place.exact_options)) | self.options_of(name)
+            return {k: v for k, v in both.items() if is_shipped or k not in place.shipped_options}
+
+        behind = providers.of(provider).behind
+        return {
+            "settings": settings(provider),
+            "behind": (behind, settings(behind)) if behind else None,
+        }
 
     def version(self, provider: str) -> str:
         """Of the runtime behind a provider."""
@@ -167,7 +191,9 @@ class Runtime:
 
     def device(self, provider: str) -> str:
         """Its name; empty for the CPU, or if the provider does not tell."""
-        return "" if providers.of(provider).is_plain_cpu else str(self._ask(provider, "device"))
+        if providers.of(provider).is_plain_cpu:
+            return ""
+        return str(self._ask(provider, "device", self.options_of(provider)))
 
     def require_opset(self, opset: int) -> None:
         for provider in self.settings.providers:
@@ -178,6 +204,7 @@ class Runtime:
                     [],
                     providers.of(provider).address,
                     outputs=[],
+                    **self._provider_options(provider),
                 )
             except RunError:
                 raise InputError(
@@ -187,20 +214,39 @@ class Runtime:
 
     def missing_provider(self, further: str | None = None) -> str | None:
         """Why a provider that was asked for cannot be had, and how to get it."""
-        for provider in [*self.settings.providers, *filter(None, [further])]:
-            if providers.of(provider).is_plain_cpu and self.settings.python is None:
-                continue
-            try:
-                reason = self._ask(provider, "why_not", _trial())
-            except RunError as error:
-                _, is_unknown, choices = str(error).partition("unknown provider")
-                if is_unknown:
-                    raise InputError(f"unknown provider{choices}") from None
-                return f"{provider} is not available: {error}; check the installation"
-            if reason:
-                cause, _, advice = reason.rpartition("\n")
-                return f"{tidied(cause)}; {advice}"
-        return None
+        asked = [*self.settings.providers, *filter(None, [further])]
+        used = {"", *asked, *(providers.of(name).behind for name in asked)}
+        if stray := self.settings.provider_options.keys() - used:
+            raise InputError(f"--provider-option names {min(stray)}; give it as a --provider too")
+        return next(filter(None, map(self._obstacle, asked)), None)
+
+    def _obstacle(self, provider: str) -> str | None:
+        """Raises `InputError` if it lies in the user's options."""
+        place, given = providers.of(provider), self.options_of(provider)
+        if place.is_plain_cpu and self.settings.python is None and not given:
+            return None
+        reason = self._why_not(provider, **self._provider_options(provider))
+        with suppress(RunError):  # The reason then says that it is not there.
+            if given and (unknown := self._ask(provider, "unknown_options", list(given))):
+                raise InputError(
+                    f"{provider} has no option '{unknown[0]}'; check --provider-option"
+                )
+        if reason and self.settings.provider_options and not self._why_not(provider):
+            raise InputError(
+                f"with its options, {reason.rpartition('; ')[0]}; check --provider-option"
+            )
+        return reason
+
+    def _why_not(self, provider: str, **options: Any) -> str | None:
+        try:
+            reason = self._ask(provider, "why_not", _trial(), **options)
+        except RunError as error:
+            _, is_unknown, choices = str(error).partition("unknown provider")
+            if is_unknown:
+                raise InputError(f"unknown provider{choices}") from None
+            return f"{provider} is not available: {error}; check the installation"
+        cause, _, advice = (reason or "").rpartition("\n")
+        return reason and f"{tidied(cause)}; {advice}"
 
     @contextmanager
     def session(self, stored: StoredModel, provider: str, **options: Any) -> Iterator[Session]:
@@ -289,9 +335,10 @@ class Runtime:
         since = engine.takes_weights_folder_from
         needs_file = bool(external) and (since is None or version < since)
         folder = self._locate_weights(external, stored, gather=needs_file) if external else ""
+        is_shipped = bool(options.get("optimized"))
         options = options | {
             "provider": place.address,
-            "settings": {} if is_timed else dict(place.exact_options),
+            **self._provider_options(provider, is_timed=bool(is_timed), is_shipped=is_shipped),
             "outputs": [info.name for info in model.graph.output],
             "custom_ops": self.settings.custom_ops,
         }

@@ -27,9 +27,11 @@ def version() -> str:
     return str(_openvino().get_version()).partition("-")[0]
 
 
-def why_not(provider: str, trial: bytes) -> str | None:
+def why_not(provider: str, trial: bytes, **options: Any) -> str | None:
     try:
-        Session(trial, provider, outputs=["y"]).run({"x": np.ones((1, 1, 4, 4), np.float32)})
+        Session(trial, provider, outputs=["y"], **options).run(
+            {"x": np.ones((1, 1, 4, 4), np.float32)}
+        )
     except Exception as error:  # An ImportError, or whatever its plugins raise.
         advice = (
             "install normfold's `openvino` extra, or name with --python an environment that has it"
@@ -38,7 +40,11 @@ def why_not(provider: str, trial: bytes) -> str | None:
     return None
 
 
-def device(provider: str) -> str:
+def unknown_options(provider: str, keys: Sequence[str]) -> list[str]:
+    return [key for key in keys if key not in _core().get_property("CPU", "SUPPORTED_PROPERTIES")]
+
+
+def device(provider: str, settings: dict[str, str]) -> str:
     return str(_core().get_property("CPU", "FULL_DEVICE_NAME")).strip()
 
 
@@ -75,8 +81,8 @@ class Session:
         results = self._request.infer(self._by_position(feeds))
         return {name: np.array(results[index]) for index, name in enumerate(self._outputs)}
 
-    def placement(self) -> tuple[list[str], list[str]]:
-        return [], []  # It has no fallback.
+    def placement(self) -> tuple[list[str], ...]:
+        return ()  # It has no fallback.
 
     def timed_call(self, feeds: dict[str, Any], bfloat16: Sequence[str]) -> Callable[[], object]:
         openvino, given = _openvino(), dict(feeds)

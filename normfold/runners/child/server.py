@@ -25,7 +25,7 @@ def sampled_places(size: int) -> Any:
 
 
 def _engine(provider: str) -> Any:
-    """The module for ENGINE:NAME. It has `version`, `why_not`, `device` and a class `Session`."""
+    """The module for ENGINE:NAME. It has a class `Session`, and what the `Server` asks for."""
     return import_module(f".{provider.partition(':')[0]}_engine", __package__)
 
 
@@ -46,13 +46,16 @@ class Server:
     def version(self, provider: str) -> str:
         return str(_engine(provider).version())
 
-    def why_not(self, provider: str, trial: bytes) -> str | None:
+    def why_not(self, provider: str, trial: bytes, **options: Any) -> str | None:
         """What keeps the provider from running a small model, and the way out."""
-        reason: str | None = _engine(provider).why_not(_name(provider), trial)
+        reason: str | None = _engine(provider).why_not(_name(provider), trial, **options)
         return reason
 
-    def device(self, provider: str) -> str:
-        return str(_engine(provider).device(_name(provider)))
+    def unknown_options(self, provider: str, keys: Sequence[str]) -> list[str]:
+        return list(_engine(provider).unknown_options(_name(provider), keys))
+
+    def device(self, provider: str, settings: dict[str, str]) -> str:
+        return str(_engine(provider).device(_name(provider), settings))
 
     def open(self, key: int, model: bytes | str, provider: str, **options: Any) -> float:
         """Loads a model or a file. Returns the seconds that it took."""
@@ -65,10 +68,9 @@ class Server:
         if key in self._sessions:
             self._sessions.pop(key).close()
 
-    def placement(self, key: int) -> tuple[list[str], list[str]]:
-        """The ops that ran on the provider, and those that it left to the CPU."""
-        on_device, on_cpu = self._sessions[key].placement()
-        return on_device, on_cpu
+    def placement(self, key: int) -> tuple[list[str], ...]:
+        """The ops that ran on the provider, on the CPU, and on a provider between the two."""
+        return tuple(self._sessions[key].placement())
 
     def run(
         self,

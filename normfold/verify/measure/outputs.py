@@ -38,11 +38,12 @@ _HEAVY = table.standard_ops(
 
 def fallback(placement: Placement, provider: str) -> str | None:
     """Why a run says nothing about the provider's device, if it does not."""
-    on_device, on_cpu = placement
-    heavy_on_cpu, heavy_on_device = (_HEAVY.intersection(ops) for ops in (on_cpu, on_device))
-    if on_cpu and (not on_device or (heavy_on_cpu and not heavy_on_device)):
-        listed = ", ".join(sorted(heavy_on_cpu or set(on_cpu))[:5])
-        return f"the work ran on the CPU, as {provider} has no kernel here for {listed}"
+    on_device, others = placement.on_device, [*placement.on_cpu, *placement.behind]
+    heavy_elsewhere, heavy_on_device = (_HEAVY.intersection(ops) for ops in (others, on_device))
+    if others and (not on_device or (heavy_elsewhere and not heavy_on_device)):
+        listed = ", ".join(sorted(heavy_elsewhere or set(others))[:5])
+        place = providers.of(provider).behind if placement.behind else "the CPU"
+        return f"the work ran on {place}, as {provider} has no kernel here for {listed}"
     return None
 
 
@@ -55,6 +56,8 @@ class OutputCheck:
         self._provider, self._settings = models.new.provider, models.new.settings
         is_same = self._reference.provider in (self._provider, HOME) or models.is_exact
         self._least_limit = 0 if is_same else metrics.WHOLE_MODEL_ERROR
+        if any(providers.of(name).is_half for name in (self._provider, self._reference.provider)):
+            self._least_limit = limits.CLEARLY_MORE * limits.FLOAT16_ERROR
         self._expected = [sample.outputs for sample in samples.usual]
         self.paddings = [Padding(models, own.feeds, own.outputs) for own in samples.usual]
         for padding in self.paddings:
