@@ -36,6 +36,8 @@ class PatchPieces:
         self.outputs = list(self._results)
         # One branch of a patch may read what another replaces.
         self._read = [v for v in map(facts.current, patch.inputs()) if v not in self._results]
+        makers = filter(None, (value.producer() for value in self._results))
+        self._read += [nodes.operand(node) for node in makers if nodes.op(node) == "Shape"]
         self._cut = [value for value in self._read if facts.is_activation(value)]
         self._twins: dict[ir.Value, ir.Value] = {}
         made = (step.op_type for step in patch.steps() if step.twin is None)

@@ -54,6 +54,7 @@ class Attention:
     depth: Axis  # What queries and keys are summed over.
     width: Axis  # Of one value.
     cache: Cache | None
+    inner: list[View]  # The tensors from the scores on, which a fused op does not give out.
     sizes: Sizes
 
 
@@ -84,9 +85,10 @@ def attention(path: Path, facts: Facts) -> Attention:
         views.tie_behind(operand, sizes)
 
     *operands, product = first.layouts(sizes)
-    scores = _Scores(product, [])
+    scores, inner = _Scores(product, []), [View(path.first.outputs[0], product)]
     for link in links:
         _follow(link, scores, sizes)
+        inner.append(View(link.node.outputs[0], scores.layout))
     *weighed, result = second.layouts(sizes, (side, scores.layout))
     q, k = (View(value, layout) for value, layout in zip(first.values, operands))
     if set(layouts.leaves(scores.positions or ())) & set(q.order):
@@ -95,7 +97,7 @@ def attention(path: Path, facts: Facts) -> Attention:
     queries, keys = views.earlier(q, sizes), views.earlier(k, sizes)
     values = views.earlier(v, sizes, scaled=False)
     grown = cache.behind(keys[-1], values[-1], scores.positions or (), sizes)
-    *_, end = views.later(View(last.node.outputs[0], result), sizes)
+    *unfinished, end = views.later(View(last.node.outputs[0], result), sizes)
 
     all_scores, positions = layouts.flat(product), layouts.leaves(scores.positions or ())
     rows = tuple(f for f in all_scores if f not in positions)
@@ -111,7 +113,7 @@ def attention(path: Path, facts: Facts) -> Attention:
         raise _other("its Softmax does not run along the axis that weighs the values")
     return Attention(
         *(queries, keys, values, end, scores.scale, scores.cap, scores.terms, scores.is_guarded),
-        *(rows, positions, depth, width, grown, sizes),
+        *(rows, positions, depth, width, grown, inner + unfinished, sizes),
     )
 
 

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from normfold.analysis import layout as layouts
 from normfold.analysis.attention import find, path
+from normfold.analysis.attention.cache import Cache
 from normfold.analysis.attention.find import Attention
 from normfold.graph import nodes
 from normfold.graph.facts import dims
@@ -18,10 +19,11 @@ from normfold.ops.record import Trait
 from normfold.passes.findings import settle
 from normfold.passes.fuse import choose_opset
 from normfold.passes.fuse.relayout import Inexpressible
-from normfold.passes.jobs import Context, Job, Proposal
+from normfold.passes.jobs import Context, Job, Proposal, alone
 from normfold.passes.lower import attention_masks, attention_ops, attention_roles
 from normfold.passes.lower.attention_masks import Mask
 from normfold.passes.lower.attention_ops import MULTI_HEAD, STANDARD, STANDARD_OPSET, Form
+from normfold.passes.lower.attention_roles import Roles
 from normfold.passes.lower.pricing import Pricing
 from normfold.passes.lower.sharing import Shared
 from normfold.remarks import Reason, Refusal
@@ -55,8 +57,12 @@ def write_attention(context: Context) -> Iterator[Job]:
     shared = Shared()
     for softmax, around in _paths(context):
         site = context.findings.site("Attention", softmax.outputs[0])
-        yield (job := Job(partial(_propose, around, shared, context), [site]))
+        shapes: dict[ir.Node, Patch] = {}
+        yield (job := Job(partial(_propose, around, shared, shapes, context), [site]))
         shared.note(job)
+        for node, patch in shapes.items():
+            if job.refusal is None and node.graph is not None:  # Most go with the primitives.
+                yield Job(partial(alone, patch))
     yield from shared.merges(context)
 
 
@@ -73,7 +79,9 @@ def _wants_the_standard_op(around: path.Path, context: Context) -> bool:
     return False
 
 
-def _propose(around: path.Path, shared: Shared, context: Context) -> Proposal:
+def _propose(
+    around: path.Path, shared: Shared, shapes: dict[ir.Node, Patch], context: Context
+) -> Proposal:
     found, target = find.attention(around, context.facts), context.target
     if target.takes_onnxruntime_ops and not target.own_ops:
         remedy = "--target onnxruntime-cpu or onnxruntime-cuda fuses it, and is faster"
@@ -81,7 +89,8 @@ def _propose(around: path.Path, shared: Shared, context: Context) -> Proposal:
     if not target.own_ops:
         raise Refusal(Reason.TARGET_LACKS_OP, f"no fused form is written for {target.any_name}")
     form = _fastest(found, context, context.facts.opset)
-    patch, mask = attention_ops.written(found, form, _type(found), shared.lengths)
+    patch, mask, read = attention_ops.written(found, form, _type(found), shared.lengths)
+    shapes.update(read)
     return Proposal([shared.offer(patch, mask.common())], "fused", form.op_type)
 
 
@@ -112,7 +121,7 @@ def _forms(found: Attention, pricing: Pricing) -> Iterator[Form]:
         yield from (Form(MULTI_HEAD, roles) for roles in attention_roles.with_own_keys(found))
     roles, cache = attention_roles.with_shared_keys(found), found.cache
     has_guard = pricing.allows(STANDARD, found.result.value, has_empty_rows=True)
-    if cache is not None:
+    if cache is not None and _always_grows(cache, roles):
         pairs = (cache.keys, found.depth), (cache.values, found.width)
         if all(
             layouts.resolved(grown.whole.layout)
@@ -123,10 +132,19 @@ def _forms(found: Attention, pricing: Pricing) -> Iterator[Form]:
     yield Form(STANDARD, roles, None, has_guard)
 
 
+def _always_grows(cache: Cache, roles: Roles) -> bool:
+    """The op takes an empty past, but no empty new keys. What the caller feeds is the past."""
+    parts = (view for grown in (cache.keys, cache.values) for view in (grown.old, grown.new[0]))
+    is_fed = [nodes.origin(view.value, nodes.CASTS).is_graph_input() for view in parts]
+    if any(is_fed):
+        return all(is_fed[::2])
+    return attention_roles.has_keys(layouts.size(cache.added), layouts.size(roles.length))
+
+
 def _saving(found: Attention, form: Form, context: Context, opset: int) -> float:
     pricing = context.shared(Pricing)
     _require_kernel(found, form, pricing)
-    patch, mask = attention_ops.written(found, form, _type(found), {})
+    patch, mask, _ = attention_ops.written(found, form, _type(found), {})
     if form.cache is not None and (mask.is_causal or not _can_wait(patch)):
         raise Refusal(Reason.ACTIVATION_SHARED, "its cache is needed before it")
     before, after = _times(found, form, mask, pricing)

@@ -16,7 +16,7 @@ from normfold.io.tensors import Array
 from normfold.ops import table
 from normfold.ops.record import Trait
 from normfold.passes.jobs import Context, Job, alone
-from normfold.passes.lower import attention_masks, sums
+from normfold.passes.lower import attention_masks, attention_roles, sums
 
 _KEYS, _VALUES = 1, 2  # Inputs of both fused ops.
 _MAX_WEIGHT = 1 << 26  # Elements of a projection that is read: 8,192 by 8,192.
@@ -83,6 +83,9 @@ def _with_value_bias_behind(attention: ir.Node, facts: Facts) -> Patch | None:
 
 
 def _may_give_zeros(attention: ir.Node, facts: Facts) -> bool:
-    """The standard op does so for a row of −∞, whose weights then do not sum to 1."""
+    """With no keys, or in the standard op for a row of −∞, the weights do not sum to 1."""
+    queries, keys = ((facts.shape(x) or ())[-2:] for x in nodes.operands(attention)[:2])
+    if not (queries and keys and attention_roles.has_keys(keys[0], queries[0])):
+        return True
     bias = nodes.optional_operand(attention, 3) if nodes.op(attention) else None
     return bias is not None and attention_masks.may_be_infinite(bias, facts)

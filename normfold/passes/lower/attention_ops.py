@@ -38,6 +38,7 @@ class Written(NamedTuple):
 
     patch: Patch
     mask: Mask
+    shapes: dict[ir.Node, Patch]  # For each Shape node that would keep the primitives running.
 
 
 def written(found: Attention, form: Form, dtype: ir.DataType, lengths: Lengths) -> Written:
@@ -71,7 +72,19 @@ def written(found: Attention, form: Form, dtype: ir.DataType, lengths: Lengths) 
     results = {found.result.value: arranger.moved(y, y_layout, found.result.layout)}
     if cache is not None:
         results |= {cache.keys.whole.value: Made(step, 1), cache.values.whole.value: Made(step, 2)}
-    return Written(Patch(results, probing=_probing(found, mask)), mask)
+    probing = _probing(found, mask)
+    shapes = {
+        node: Patch({node.outputs[0]: arranger.shape(_measured(node, view))}, probing=probing)
+        for view in found.inner
+        for node in view.value.consumers()
+        if nodes.op(node) == "Shape"
+    }
+    return Written(Patch(results, probing=probing), mask, shapes)
+
+
+def _measured(shape: ir.Node, view: View) -> Layout:
+    start, end = nodes.attribute(shape, "start", 0), nodes.attribute(shape, "end", len(view.layout))
+    return layouts.resolved(view.layout)[start:end]
 
 
 class _Arranged(NamedTuple):

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from normfold.analysis.attention.find import Attention
 from normfold.analysis.layout import Axis, Layout
+from normfold.graph.facts.dims import Dim
 from normfold.passes.lower import arranging
 
 
@@ -77,3 +78,8 @@ def _distinct_heads(found: Attention) -> Axis:
     earliest = (arranging.earliest(trail)[-1] for trail in (found.keys, found.values))
     stored = {factor for view in earliest for factor in view.order}
     return tuple(factor for factor in _repeated(found).heads if factor in stored)
+
+
+def has_keys(keys: Dim, queries: Dim) -> bool:
+    """Whether so many keys are at least one, wherever there is a query."""
+    return isinstance(keys, int) or keys == queries

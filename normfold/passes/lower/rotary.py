@@ -90,21 +90,27 @@ def _patch(found: Rotation, y: ir.Value, shared: Shared, context: Context) -> Pa
     tables = []
     for table, half, own in zip((found.cos, found.sin), halves, owned):
         assert half is not None
-        # An open size of a table may be 1, and broadcast.
-        is_full = sizes.shape(table)[:-1] == layouts.shape(own)
-        full = half if is_full else make("Expand", half, arranger.shape((*own, ())))
-        tables.append(arranger.spread(full, (*own, pairs), (tokens, pairs)))
+        if sizes.shape(table)[:-1] != layouts.shape(own):
+            # An open size of a table may be 1. The Reshape fails if instead that of x is.
+            wanted = arranger.shape((*own, pairs))
+            half = _reshaped(make("Expand", half, wanted), wanted, facts)
+        tables.append(arranger.spread(half, (*own, pairs), (tokens, pairs)))
     positions: Operand = ints([0])
     if not batch and tokens[1:]:  # With the number of each token's row, x needs no Reshape.
         count = make("Reshape", arranger.length(tokens), ints([]))
         batch, tokens = tokens[:1], tokens[1:]
         every = make("Range", ints(0), count, ints(1))
-        positions = make("Reshape", every, arranger.shape((batch, tokens)))
+        positions = _reshaped(every, arranger.shape((batch, tokens)), facts)
     flat, is_interleaved = (batch, tokens, heads + depth), int(found.is_interleaved)
     turned = make_own(
         _OP, arranger.arranged(x, flat), positions, *tables, interleaved=is_interleaved
     )
     return shared.offer(Patch({y: arranger.moved(turned, flat, layout)}), [positions, *tables])
+
+
+def _reshaped(x: Operand, shape: Operand, facts: Facts) -> Operand:
+    """Also to a size of 0, as that of a cache may be."""
+    return make("Reshape", x, shape, **({"allowzero": 1} if facts.opset >= 14 else {}))
 
 
 def _table_layout(table: ir.Value, layout: Layout, sizes: Sizes) -> tuple[Axis, ...]:

@@ -455,3 +455,37 @@ def test_other_targets_count_it_and_the_default_names_the_flag(target, is_hinted
 def test_a_fused_attention_is_counted_as_such():
     report = normfold.inspect(lowered(self_attention, target=CPU).model)
     assert [(site.outcome, site.form) for site in report.sites] == [("native", STANDARD)]
+
+
+def test_a_shape_that_is_read_inside_does_not_keep_the_primitives():
+    def measured(g):
+        q, k, v = cases.qkv(g)
+        weights = g.Softmax(g.MatMul(q, g.Transpose(k, perm=[0, 1, 3, 2])), axis=-1)
+        y = g.MatMul(weights, v)
+        return [cases.joined(g, y), g.Shape(y), g.Shape(weights, start=-2)]
+
+    result = lowered(measured, F32, target=CPU)
+    assert result.report and not counts(result)["Softmax"] and not counts(result)["MatMul"]
+
+
+def new_keys_first(g, order=-1):
+    q, k, v = cases.qkv(g, keys="T")
+    old_k, old_v = (g.input("N", cases.HEADS, "W", SIZE, name=n) for n in ("old_k", "old_v"))
+    return cases.attend(g, q, g.Concat(*(old_k, k)[::order], axis=2), g.Concat(v, old_v, axis=2))
+
+
+def rotated_cache(g):
+    old = g.input("N", cases.HEADS, "W", SIZE, name="old")
+    angles = g.input("N", 1, "W", SIZE // 2, name="angles")
+    angles = g.Concat(angles, angles, axis=-1)
+    y = g.Add(g.Mul(old, g.Cos(angles)), g.Mul(cases.rotate_halves(g, old, SIZE), g.Sin(angles)))
+    return g.Concat(y, g.input("N", cases.HEADS, "T", SIZE), axis=2)
+
+
+@pytest.mark.parametrize("build", [new_keys_first, partial(new_keys_first, order=1), rotated_cache])
+def test_an_empty_cache_runs_wherever_it_stands(build):
+    (model, declared), result = built(build, F32), lowered(build, F32, target=CPU)
+    assert counts(result)[STANDARD] + counts(result)[OP] + counts(result)["RotaryEmbedding"]
+    feeds = [typed(feeds_for(declared, 2, 5, keys, "none"), F32) for keys in (5, 9)]
+    for wanted, found in zip(judge.run(model, feeds), judge.run(result.model, feeds)):
+        np.testing.assert_allclose(found[0], wanted[0], atol=1e-5)
