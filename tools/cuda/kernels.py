@@ -14,19 +14,13 @@ from onnxruntime.capi import _pybind_state as state
 
 from normfold.ops.onnxruntime import DOMAIN
 from tools.forms.graphs import CHANNELS_LAST
+from tools.matrix.registry import serves
 
 _INTEGERS = [f"{sign}int{bits}" for bits in (8, 16, 32, 64) for sign in ("", "u")]
 _TYPES = ("bool", *_INTEGERS, "float16", "bfloat16", "float", "double", "string")
 # Functions that onnxruntime replaces by their bodies, all of whose nodes have kernels.
 _INLINED = ("CastLike", "GroupNormalization", "Mish", "Swish")
 _DOMAINS = ("", DOMAIN, CHANNELS_LAST)
-_NEWEST = 2**31 - 1
-
-
-def _serves(kernel: Any, since: int) -> bool:
-    """A kernel whose range has no end serves only the version that it was written for."""
-    first, last = kernel.version_range
-    return bool(first == since or first < since <= last < _NEWEST)
 
 
 def _lacking(schema: Any, kernels: list[Any]) -> dict[int, str]:
@@ -53,7 +47,7 @@ def table() -> dict[str, dict[int, dict[int, str] | None]]:
             [
                 k
                 for k in registered[p, schema.domain, schema.name]
-                if _serves(k, schema.since_version)
+                if serves(k, schema.since_version)
             ]
             for p in ("CUDAExecutionProvider", "CPUExecutionProvider")
         )

@@ -1,0 +1,1 @@
+"""Run normfold's results in each runtime that it names as a target."""
