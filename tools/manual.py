@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 from pathlib import Path
 
 from normfold.passes.registry import RULES
@@ -23,20 +24,20 @@ def _rules() -> str:
 def _targets() -> str:
     rows = []
     for name, family in FAMILIES.items():
-        how = "read"
-        for version, target in family.releases.items():
-            refused = sorted(rule.op_type for rule in target.rules if rule.where is None)
-            lacks = ", ".join(refused).replace("Normalization", "Norm")
-            limit = str(target.max_opset or "none known")
-            how = "run" if version == family.run_from else how
-            rows.append([f"`{name}`", version or "any", limit, lacks, how])
-    header = ["`--target`", "From version", "Highest opset", "Ops that it lacks", "Run or read"]
-    return _table(header, rows)
+        releases = {} if family.engine else family.releases  # Those are their engine's.
+        for version, target in releases.items():
+            refused = (rule.op_type for rule in target.rules if not (rule.where or rule.domain))
+            lacks = ", ".join(sorted(refused)).replace("Normalization", "Norm")
+            rows.append(
+                [f"`{name}`", version or "any", str(target.max_opset or "none known"), lacks]
+            )
+    changes = (next(alike) for _, alike in groupby(rows, lambda row: (row[0], row[2:])))
+    return _table(["`--target`", "From version", "Highest opset", "Ops that it lacks"], changes)
 
 
 def _sources() -> str:
-    rows = ([f"`{name}`", family.source] for name, family in FAMILIES.items())
-    return _table(["Target", "Source"], rows)
+    rows = ([f"`{name}`", f"{family.source}."] for name, family in FAMILIES.items())
+    return _table(["Target", "What ran"], rows)
 
 
 TABLES = {"rules": _rules, "targets": _targets, "sources": _sources}

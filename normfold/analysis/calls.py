@@ -2,6 +2,7 @@
 
 import onnx_ir as ir
 
+from normfold.graph import nodes
 from normfold.graph.facts.dims import Shape
 from normfold.graph.facts.facts import Facts
 from normfold.targets.rules import Call, Sizes, TensorType
@@ -14,6 +15,12 @@ def call_of(node: ir.Node, facts: Facts) -> Call:
     )
     attributes = {name: attribute.value for name, attribute in node.attributes.items()}
     return Call(node.op_type, facts.opset, inputs, outputs, attributes, node.domain)
+
+
+def of_norms(facts: Facts) -> list[Call]:
+    """Many rules about these depend on their shapes, which a stored model does not tell."""
+    present = nodes.walk(facts.model.graph)
+    return [call_of(node, facts) for node in present if nodes.op(node) in nodes.FUSED_NORMS]
 
 
 def type_of(value: ir.Value, facts: Facts) -> TensorType:

@@ -46,7 +46,10 @@ def inspect(
         report = reporting.new_report("inspect", source, runtime.settings)
         runtime.settings = require_usable(source, runtime.settings)
         model = rewrite(source, recipe, runtime, report).driver.context.model
-        _describe_float16(model, replace(recipe, precision="float16"), runtime, report)
+        anywhere = replace(recipe.target, refused_precisions={})
+        _describe_float16(
+            model, replace(recipe, target=anywhere, precision="float16"), runtime, report
+        )
     return report
 
 

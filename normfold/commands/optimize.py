@@ -9,6 +9,7 @@ import onnx
 import onnx_ir as ir
 
 from normfold import providers
+from normfold.analysis import calls
 from normfold.commands import judging, reporting
 from normfold.commands.destinations import Destinations
 from normfold.commands.output import Output
@@ -145,7 +146,7 @@ def _check(
     source: StoredModel, rewritten: Rewritten, recipe: Recipe, runtime: Runtime, report: Report
 ) -> list[Outcome]:
     """Returns what the gate found of the exact rewrites."""
-    reference, exact, rounded, result, implied, _, driver = rewritten
+    reference, exact, rounded, result, implied, _, driver, _ = rewritten
     if not recipe.check:
         report.explanation = "Not checked, as --no-check was given."
         return []
@@ -192,12 +193,12 @@ def _check(
 def rewrite(source: StoredModel, recipe: Recipe, runtime: Runtime, report: Report) -> Rewritten:
     rewritten = pipeline.rewrite(source, recipe, runtime, report)
     report.candidate = reporting.model_info(rewritten.result, on_disk=False, made_from=source)
-    _note_reach(source, rewritten.result, recipe, report)
+    _note_reach(source, rewritten, recipe, report)
     return rewritten
 
 
-def _note_reach(source: StoredModel, result: StoredModel, recipe: Recipe, report: Report) -> None:
-    target = recipe.target
+def _note_reach(source: StoredModel, rewritten: Rewritten, recipe: Recipe, report: Report) -> None:
+    target, result = recipe.target, rewritten.result
     if problem := next(target.objections(result.traits), None):
         refusals = (
             site for site in report.sites if site.outcome == "left" and site.form in problem
@@ -215,5 +216,11 @@ def _note_reach(source: StoredModel, result: StoredModel, recipe: Recipe, report
         )
     if target.own_ops and report.candidate:
         report.candidate.oldest_onnxruntime = reach.release_of(target)
-    elif sentence := reach.narrowed(source.traits, result.traits):
+        return
+    norms = rewritten.calls, calls.of_norms(rewritten.driver.context.facts)
+    before, after = (
+        replace(model.traits, calls=[*model.traits.calls, *own])
+        for model, own in zip((source, result), norms)
+    )
+    if sentence := reach.narrowed(before, after):
         report.notes.append(sentence)

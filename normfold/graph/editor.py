@@ -40,7 +40,7 @@ class Editor:
         for old, new in results.items():
             value = lowering.value(new)
             if isinstance(new, Constant):
-                self._store(value, anchor)
+                self._store(value, anchor.graph)
             self._replace(old, value, rename=not isinstance(new, ir.Value))
         built = lowering.nodes
         twins = {step.twin: node for step, node in built.items() if step.twin is not None}
@@ -93,9 +93,11 @@ class Editor:
     def _insert(self, node: ir.Node, step: Step, anchor: ir.Node) -> None:
         neighbour = step.twin or anchor
         assert neighbour.graph is not None
-        for operand, value in zip(step.inputs, node.inputs):
+        for index, (operand, value) in enumerate(zip(step.inputs, node.inputs)):
             if isinstance(operand, Constant) and value is not None:
-                self._store(value, neighbour)
+                # Where the old weight was, as a provider may go by that in a body.
+                old = step.twin and nodes.optional_operand(step.twin, index)
+                self._store(value, old.graph if old and old.is_initializer() else neighbour.graph)
         self._facts.model.opset_imports.setdefault(step.domain, 1)
         node.metadata_props.update(neighbour.metadata_props)
         neighbour.graph.insert_before(neighbour, node)
@@ -103,9 +105,9 @@ class Editor:
         for old, new in zip(step.twin.outputs if step.twin else (), node.outputs):
             self._facts.learn_same_shape(old, new)
 
-    def _store(self, constant: ir.Value, user: ir.Node) -> None:
+    def _store(self, constant: ir.Value, home: ir.Graph | None) -> None:
         # IR version 3 allows no initializers in subgraphs.
-        graph = user.graph if self._facts.model.ir_version > 3 else self._graph
+        graph = home if self._facts.model.ir_version > 3 else self._graph
         assert graph is not None
         graph.register_initializer(constant)
         self._facts.learn_initializer(constant)

@@ -23,7 +23,11 @@ def traits_of(model: onnx.ModelProto) -> Traits:
         domain = "" if table.is_standard(node) else node.domain
         alike = domain, node.op_type, inputs, outputs, *attributes.items()
         calls[alike] = Call(node.op_type, opset, inputs, outputs, attributes, domain)
-    return Traits(opset, model.ir_version, [*calls.values()], frozenset(foreign), bool(functions))
+    numbers = {tensor.data_type for tensor in protos.all_tensors(model)}
+    types = frozenset(name.lower() for name, n in onnx.TensorProto.DataType.items() if n in numbers)
+    return Traits(
+        opset, model.ir_version, [*calls.values()], frozenset(foreign), bool(functions), types
+    )
 
 
 def _value(attribute: onnx.AttributeProto) -> Hashable:

@@ -35,6 +35,12 @@ def group_normalization(g: Builder) -> list[Any]:
     return [_cast(g, y, _wide(g), g.dtype())]
 
 
+def instance_normalization(g: Builder) -> list[Any]:
+    y, _, _ = _standardized(g, g.input(0), range(2, g.rank()), True)
+    sizes = _ints(g, [-1, *[1] * (g.rank() - 2)])
+    return [_affine(g, y, *(g.make("Reshape", g.input(index), sizes) for index in (1, 2)))]
+
+
 def group_norm(g: Builder) -> list[Any]:
     return [_activated_group_norm(g, g.input(0))]
 

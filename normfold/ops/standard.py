@@ -47,7 +47,7 @@ LINES = {
     "LSTM GRU RNN": Op(Trait.RECURRENT),
     "Attention": Op(Trait.ATTENTION | Trait.FORGETS | Trait.SATURATES),
     "BatchNormalization": Op(epsilon=USUAL_EPSILON),
-    "InstanceNormalization": NORM("InstanceNorm"),
+    "InstanceNormalization": NORM("InstanceNorm", expansion=expansions.instance_normalization),
     "GroupNormalization": NORM("GroupNorm", expansion=expansions.group_normalization),
     "LayerNormalization": NORM("LayerNorm", expansion=partial(expansions.layer_norm, centred=True)),
     "RMSNormalization": RMS_NORM,

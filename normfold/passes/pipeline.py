@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from normfold.analysis import calls
 from normfold.graph import functions
 from normfold.graph.editable_model import EditableModel
 from normfold.inputs.sizes import Implied
@@ -16,6 +17,7 @@ from normfold.passes.recipe import Recipe
 from normfold.passes.registry import PASSES, Relation
 from normfold.records import Report
 from normfold.runners.runtime import Runtime
+from normfold.targets.rules import Call
 from normfold.targets.target import OLDEST_RUNNABLE_OPSET
 
 
@@ -29,15 +31,17 @@ class Rewritten(NamedTuple):
     implied: Implied
     switched: Report  # As far as it tells how the reference came about.
     driver: Driver
+    calls: list[Call]  # Of the input, as `calls.of_norms` gives them.
 
 
 def rewrite(source: StoredModel, recipe: Recipe, runtime: Runtime, report: Report) -> Rewritten:
     report.target = recipe.target.name
     model = EditableModel(source, _functions_to_inline(source, recipe, runtime, report))
     driver, implied = Driver(model, recipe, runtime, report), Implied.of(model.facts)
+    given = calls.of_norms(model.facts)
     if 0 < source.opset < OLDEST_RUNNABLE_OPSET and recipe.opset == "keep":
         report.notes.append(f"Nothing was done: opset {source.opset} must be raised to 7 first.")
-        return Rewritten(source, source, source, source, implied, report, driver)
+        return Rewritten(source, source, source, source, implied, report, driver, given)
     driver.run(item for item in PASSES if item.relation is Relation.OTHER)
     is_switched = driver.has_changed_outputs or source.opset < OLDEST_RUNNABLE_OPSET
     reference = model.snapshot() if recipe.check and is_switched else source
@@ -55,7 +59,7 @@ def rewrite(source: StoredModel, recipe: Recipe, runtime: Runtime, report: Repor
     exact, rounded, result = states
     if rounded is exact:  # Then one comparison spans all the rewrites.
         exact = rounded = result
-    return Rewritten(reference, exact, rounded, result, implied, switched, driver)
+    return Rewritten(reference, exact, rounded, result, implied, switched, driver, given)
 
 
 def _functions_to_inline(

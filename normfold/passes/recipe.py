@@ -31,6 +31,8 @@ class Recipe:
     def __post_init__(self) -> None:
         if self.precision is not None:
             require_choice("precision", self.precision, ("float16-safe", "float16"))
+        if refusal := self.target.refused_precisions.get(self.precision or ""):
+            raise InputError(refusal)
         if (self.keep_float32 or self.float16_io) and not self.converts:
             flag = "--float16-io" if self.float16_io else "--keep-float32"
             raise InputError(f"{flag} says how to convert; give --precision float16 with it")

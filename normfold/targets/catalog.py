@@ -6,7 +6,7 @@ from dataclasses import replace
 from normfold import providers
 from normfold.errors import InputError
 from normfold.options import require_choice
-from normfold.targets import cpu, cuda, mobile, onnxruntime, openvino, tensorrt
+from normfold.targets import converters, cpu, cuda, onnxruntime, openvino, tensorrt
 from normfold.targets.target import Family, Target, intersect, version_of
 
 GENERIC = "generic"
@@ -16,13 +16,16 @@ FAMILIES = {
     "onnxruntime-cuda": cuda.CUDA,
     "openvino": openvino.OPENVINO,
     "tensorrt": tensorrt.TENSORRT,
-    "mnn": mobile.MNN,
-    "ncnn": mobile.NCNN,
-    "rknn": mobile.RKNN,
+    "mnn": converters.MNN,
+    "ncnn": converters.NCNN,
+    "rknn": converters.RKNN,
+    "qnn": converters.QNN,
+    "opencv": converters.OPENCV,
+    "tract": converters.TRACT,
     "directml": onnxruntime.DIRECTML,
     "coreml": onnxruntime.COREML,
     "webgpu": onnxruntime.WEBGPU,
-    GENERIC: Family("", "the ONNX standard", {"": Target(GENERIC)}),
+    GENERIC: Family("", "Nothing; it is the ONNX standard", {"": Target(GENERIC)}),
 }
 
 

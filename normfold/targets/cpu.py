@@ -35,8 +35,7 @@ def _on_the_cpu(version: str, release: Target) -> Target:
 
 CPU = Family(
     "onnxruntime on the CPU",
-    "its wheels were run, and 1.32 was timed",
+    "Inference, in 1.22, 1.24, 1.26, 1.30 and 1.32",
     {version: _on_the_cpu(version, release) for version, release in ONNXRUNTIME.releases.items()},
-    run_from="1.20",
     engine="onnxruntime",
 )

@@ -12,7 +12,7 @@ from normfold.ops.record import ONNXRUNTIME_DOMAIN as DOMAIN
 from normfold.targets.costs import NO_KERNEL
 from normfold.targets.device import Device
 from normfold.targets.onnxruntime import EMPTY_ROWS, ONNXRUNTIME, own_ops
-from normfold.targets.rules import GROUP_NORM, UNKNOWN, Call, Rule
+from normfold.targets.rules import GROUP_NORM, UNKNOWN, Call, Rule, is_half
 from normfold.targets.target import Family, Target, version_of
 from normfold.targets.timings import Timings
 
@@ -59,10 +59,6 @@ def _has_odd_heads(call: Call) -> bool:
     return any(size % _HEAD_STEP or size > _LARGEST_HEAD for size in sizes)
 
 
-def _is_half(call: Call) -> bool:
-    return (call.inputs[0] or UNKNOWN).dtype == "float16"
-
-
 _own = partial(Rule, domain=DOMAIN)
 _GROUPS = "takes only an even number of channels to a group, up to 512"
 _WIDTHS = "has BiasSplitGelu only for some widths"
@@ -80,7 +76,7 @@ _RISKS = (
 _UNTIMED = Rule("Attention", "has had its Attention run only from 1.32 on")
 # Both were mended between 1.26 and 1.30.
 _OLD_RULES = (
-    *(_own(op, f"adds the squares of a {op} in float16", _is_half) for op in _SKIP_NORMS),
+    *(_own(op, f"adds the squares of a {op} in float16", is_half) for op in _SKIP_NORMS),
     _own("BiasSplitGelu", _WIDTHS, partial(_has_other_width, widths=_OLD_SPLIT_WIDTHS)),
 )
 
@@ -148,8 +144,7 @@ def _on_cuda(version: str, release: Target) -> Target:
 
 CUDA = Family(
     "onnxruntime on CUDA",
-    "1.32 was run on an H100; the source of the others was read",
+    "Inference in 1.32, on an H100. Of older releases the registries and the source were read",
     {version: _on_cuda(version, release) for version, release in ONNXRUNTIME.releases.items()},
-    run_from="1.32",
     engine="onnxruntime",
 )

@@ -1,42 +1,30 @@
 """onnxruntime on the CPU and on CUDA, and on the providers that run only part of a model."""
 
 from dataclasses import replace
-from functools import partial
 
-from normfold.targets import rules
+from normfold.targets import measured, rules
 from normfold.targets.costs import NO_KERNEL, Cost, Pattern
-from normfold.targets.rules import GROUP_NORM, LAYER_NORM, RMS_NORM, UNKNOWN, Call, Rule, Sizes
-from normfold.targets.target import Family, Fusion, LostKernel, Target, lost_kernels, version_of
+from normfold.targets.rules import (
+    GROUP_NORM,
+    INSTANCE_NORM,
+    LAYER_NORM,
+    RMS_NORM,
+    UNKNOWN,
+    Call,
+    Rule,
+    Sizes,
+    lacks,
+)
+from normfold.targets.target import Family, Fusion, LostKernel, Target, version_of
 
-_cpu, _cuda = partial(lost_kernels, "CPU"), partial(lost_kernels, "CUDA")
-_RANDOM = "RandomNormal RandomNormalLike RandomUniform RandomUniformLike"
-_CPU = _cpu(
-    {
-        22: f"RoiAlign MaxRoiPool GlobalLpPool Multinomial Bernoulli {_RANDOM}",
-        28: "QuantizeLinear DequantizeLinear Optional OptionalGetElement OptionalHasElement",
-    }
+# The CPU's fastest Convs work in a blocked layout. Up to 1.24 its optimizer does not know these
+# versions of the ops, and each that is left out converts the layout back.
+_BLOCKED = frozenset(
+    LostKernel("blocked CPU", op, since)
+    for op, since in {"Resize": 18, "AveragePool": 19, "Conv": 22, "MaxPool": 22}.items()
 )
-# The CPU's fastest Convs work in a blocked layout, and each op without one converts it back.
-_BLOCKED = lost_kernels("blocked CPU", {18: "Resize", 19: "AveragePool", 22: "Conv MaxPool"})
-_CPU_1_24 = _CPU | _BLOCKED | _cpu({22: "LpNormalization"})
-_CPU_1_23 = _CPU_1_24 | _cpu({23: "QuantizeLinear DequantizeLinear"})
-
-# From the kernel registries of the onnxruntime-gpu wheels 1.23, 1.24, 1.26, 1.30 and 1.32. Each
-# release lacks what later ones lack, and one that was not read counts as the one before it.
-_CUDA = _cuda({22: "MaxPool InstanceNormalization Dropout Elu Selu ThresholdedRelu EyeLike"})
-_CUDA_1_26 = _CUDA.union(
-    _cuda({19: "Equal", 20: "ReduceMax ReduceMin"}),
-    _cuda({22: f"ConvTranspose Cos Sin LSTM RNN Round Softplus Softsign {_RANDOM}"}),
-)
-_CUDA_1_24 = _CUDA_1_26.union(
-    _cuda({16: "RoiAlign", 19: "Pad Resize Size", 20: "ConstantOfShape GridSample"}),
-    _cuda({21: "Flatten Identity If Loop Scan", 22: "GRU GlobalAveragePool GlobalMaxPool"}),
-    _cuda({23: "QuantizeLinear DequantizeLinear"}),
-)
-_CUDA_1_23 = _CUDA_1_24.union(
-    _cuda({19: "AveragePool", 21: "Cast Reshape Shape Squeeze Transpose Unsqueeze"}),
-    _cuda({22: "Conv HardSigmoid"}),
-)
+# Those whose registry was read. Any other counts as the one before it, or else as the first.
+_GPU_WHEELS = ("1.23", "1.24", "1.26", "1.30", "1.32")
 
 _SHORT_SET = 16  # Between Transposes, a block runs at 0.4× with 3, 0.9× with 12 and 1.1× with 16.
 _FEW_SETS = 128  # Up to here, saving the calls of nine nodes outweighs a slow kernel.
@@ -66,49 +54,67 @@ _COSTS: dict[str, Cost] = {
 # Its optimizer breaks some such models.
 _SIGNED = "may fail to load int8 activations after opset 20"
 
-NEWEST = Target(
+_1_30 = Target(
     "onnxruntime",
     takes_onnxruntime_ops=True,
     risks=(Rule("QuantizeLinear", _SIGNED, _has_signed_activations, since=21),),
-    lost_kernels=_CPU | _CUDA,
     costs=_COSTS | {Pattern.TRANSPOSED_SPLIT: lambda dtype, shape: 2 if None in shape else 0},
     fusions=frozenset(Fusion),
     unstable_ops=frozenset({GROUP_NORM}),
 )
-_1_27 = replace(NEWEST, costs=_COSTS)
+_1_27 = replace(_1_30, costs=_COSTS)
 _1_26 = replace(_1_27, risks=(), unstable_ops=frozenset({GROUP_NORM, LAYER_NORM}))
 _1_23 = replace(_1_26, rules=(rules.NO_BROADCAST_SCALE,))
-# It crashes at load where a LayerNormalization without a bias gives them.
-_1_18 = replace(_1_23, rules=(*_1_23.rules, rules.NO_STATISTICS))
+# It crashes at load where the results of a LayerNormalization without a bias have two readers.
+_1_18 = replace(_1_23, rules=(*_1_23.rules, rules.NEEDS_BIAS, rules.NO_STATISTICS))
 
 
-def _release(like: Target, opset: int, ir_version: int, lost: frozenset[LostKernel]) -> Target:
-    return replace(like, max_opset=opset, max_ir_version=ir_version, lost_kernels=lost)
+def _release(version: str, like: Target, opset: int, ir_version: int) -> Target:
+    name, number = f"onnxruntime:{version}", version_of(version)
+    *_, wheel = _GPU_WHEELS[0], *(own for own in _GPU_WHEELS if version_of(own) <= number)
+    lost = measured.lost_kernels(name, "CPU") | measured.lost_kernels(
+        f"onnxruntime-gpu:{wheel}", "CUDA"
+    )
+    return replace(
+        like,
+        max_opset=opset,
+        max_ir_version=ir_version,
+        lacking_types=measured.lacking_types(name),
+        rules=(*like.rules, *measured.lacking_ops(name)),
+        lost_kernels=lost | _BLOCKED if number < (1, 25) else lost,
+    )
 
 
-OLDEST = _release(_1_18, 21, 10, _CPU_1_23 | _CUDA_1_23)
+_RELEASES = {
+    row[0]: _release(*row)
+    for row in (
+        ("1.15", _1_18, 19, 9),
+        ("1.17", _1_18, 20, 9),
+        ("1.18", _1_18, 21, 10),
+        ("1.19", _1_23, 21, 10),
+        ("1.20", _1_23, 21, 10),
+        ("1.21", _1_23, 22, 10),
+        ("1.22", _1_23, 22, 10),
+        ("1.23", _1_23, 23, 11),
+        ("1.24", _1_26, 25, 13),
+        ("1.25", _1_26, 26, 13),
+        ("1.26", _1_26, 26, 13),
+        ("1.27", _1_27, 26, 13),
+        ("1.28", _1_27, 26, 13),
+        ("1.29", _1_27, 26, 13),
+        ("1.30", _1_30, 26, 13),
+        ("1.31", _1_30, 26, 13),
+        ("1.32", _1_30, 28, 14),
+    )
+}
+OLDEST, NEWEST = _RELEASES["1.18"], _RELEASES["1.32"]
+# Too old to be targets, but a report may name them as the oldest that load a model.
+BEFORE_TARGETS = {version: _RELEASES[version] for version in ("1.15", "1.17")}
 ONNXRUNTIME = Family(
     "onnxruntime",
-    "its CPU wheels were run; the kernel registries of its CUDA wheels were read",
-    {
-        "1.18": OLDEST,
-        "1.19": _release(_1_23, 21, 10, _CPU_1_23 | _CUDA_1_23),
-        "1.21": _release(_1_23, 22, 10, _CPU_1_23 | _CUDA_1_23),
-        "1.23": _release(_1_23, 23, 11, _CPU_1_23 | _CUDA_1_23),
-        "1.24": _release(_1_26, 25, 13, _CPU_1_24 | _CUDA_1_24),
-        "1.25": _release(_1_26, 26, 13, _CPU | _CUDA_1_24),
-        "1.26": _release(_1_26, 26, 13, _CPU | _CUDA_1_26),
-        "1.27": _release(_1_27, 26, 13, _CPU | _CUDA_1_26),
-        "1.30": _release(NEWEST, 26, 13, _CPU | _CUDA),
-        "1.32": _release(NEWEST, 28, 14, _CPU | _CUDA),
-    },
-    run_from="1.18",
+    "Inference on the CPU, in each release. Of CUDA the kernel registries were read",
+    {version: own for version, own in _RELEASES.items() if version not in BEFORE_TARGETS},
 )
-# Too old to be targets, but a report may name them as the oldest that load a model.
-BEFORE_TARGETS = {
-    "1.15": _release(_1_18, 19, 9, _CPU_1_23 | _CUDA_1_23),
-    "1.17": _release(_1_18, 20, 9, _CPU_1_23 | _CUDA_1_23),
-}
 
 
 EMPTY_ROWS = Rule(
@@ -127,23 +133,34 @@ def own_ops(version: str) -> frozenset[str]:
     )
 
 
-def _provider(
-    label: str, source: str, opset: int | None, lacks: str, lost_at_22: str = ""
-) -> Family:
+def _provider(label: str, source: str, opset: int | None, *own: Rule, advice: str = "") -> Family:
     """What a provider lacks runs on the CPU, with copies both ways."""
-    own = (rules.NO_BROADCAST_SCALE, *rules.lacks(*lacks.split()))
-    lost = _CPU | lost_kernels(label, {22: lost_at_22})
-    return Family(label, source, {"": Target(label, opset, rules=own, lost_kernels=lost)})
+    on_the_cpu = (kernel for kernel in NEWEST.lost_kernels if kernel.kind == "CPU")
+    target = Target(
+        label,
+        opset,
+        rules=(rules.NO_BROADCAST_SCALE, *own),
+        lost_kernels=measured.lost_kernels(label.lower(), label).union(on_the_cpu),
+        advice={"": advice} if advice else {},
+    )
+    return Family(label, source, {"": target})
 
 
 DIRECTML = _provider(
-    "DirectML", "onnxruntime's page on the provider, for 1.24", 20, f"{GROUP_NORM} {RMS_NORM}"
+    "DirectML", "Nothing; its table of kernels in 1.24 was read", 20, *lacks(GROUP_NORM, RMS_NORM)
 )
-COREML = _provider("CoreML", "`op_builder_factory.cc` in onnxruntime", None, RMS_NORM)
+COREML = _provider(
+    "CoreML",
+    "Nothing; the provider's source was read",
+    None,
+    *lacks(RMS_NORM),
+    *rules.only_stored_parameters(LAYER_NORM, GROUP_NORM, INSTANCE_NORM),
+    advice="CoreML takes norms only with the provider option ModelFormat=MLProgram.",
+)
 WEBGPU = _provider(
     "WebGPU",
-    "the provider's list of kernels in onnxruntime",
+    "Loading and placement, in onnxruntime-ep-webgpu 0.5.0 on a software adapter",
     28,
-    GROUP_NORM,
-    lost_at_22="ConvTranspose MaxPool AveragePool GlobalMaxPool GlobalAveragePool",
+    *lacks(GROUP_NORM),
+    *rules.no_float16("LSTM"),
 )

@@ -1,6 +1,6 @@
 """OpenVINO's own reader of ONNX, on the CPU. It has no highest opset, only ops that it lacks."""
 
-from normfold.targets import rules
+from normfold.targets import measured, rules
 from normfold.targets.costs import Cost, Pattern
 from normfold.targets.rules import GROUP_NORM, RMS_NORM, Rule, lacks
 from normfold.targets.target import Family, Target
@@ -27,13 +27,15 @@ _2023_3 = (
     Rule("Resize", "does not load a Resize with `axes`", lambda call: "axes" in call.attributes),
 )
 _RULES = {"2023.3": _2023_3, "2026.1": _2026_1, "2026.2": _2026_2, "2026.3": _2026_3}
+_LOST = measured.lost_kernels("openvino")
 
 OPENVINO = Family(
     "OpenVINO",
-    "its wheels were run, on the CPU",
+    "Inference on the CPU, in 2026.5; each older row was tried with some models",
     {
-        version: Target("openvino", takes_functions=False, rules=own, costs=_COSTS)
+        version: Target(
+            "openvino", takes_functions=False, rules=own, costs=_COSTS, lost_kernels=_LOST
+        )
         for version, own in _RULES.items()
     },
-    run_from="2023.3",
 )

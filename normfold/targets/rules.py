@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 LAYER_NORM, GROUP_NORM, RMS_NORM = "LayerNormalization", "GroupNormalization", "RMSNormalization"
+INSTANCE_NORM = "InstanceNormalization"
 
 Sizes: TypeAlias = tuple[int | None, ...]
 """A shape, with None for a size that is open."""
@@ -57,6 +58,38 @@ def lacks(*op_types: str) -> tuple[Rule, ...]:
     return tuple(Rule(op_type, f"has no {op_type}") for op_type in op_types)
 
 
+def only_ranks(op_type: str, least: int, most: int | None = None) -> Rule:
+    def has_another(call: Call) -> bool:
+        shape = (call.inputs[0] or UNKNOWN).shape
+        return shape is not None and not least <= len(shape) <= (most or len(shape))
+
+    ranks = f"{least} or more" if most is None else f"{least} to {most}" if least < most else least
+    return Rule(op_type, f"takes {op_type} only on {ranks} axes", has_another)
+
+
+def only_the_last_axis(*op_types: str) -> tuple[Rule, ...]:
+    def has_more(call: Call) -> bool:
+        axis, shape = call.attributes.get("axis", -1), (call.inputs[0] or UNKNOWN).shape
+        return axis < -1 or (shape is not None and 0 <= axis < len(shape) - 1)
+
+    return tuple(Rule(op, f"takes {op} only over one axis", has_more) for op in op_types)
+
+
+def only_stored_parameters(*op_types: str) -> tuple[Rule, ...]:
+    def has_computed(call: Call) -> bool:
+        return any(t and t.shape is not None and not t.is_constant for t in call.inputs[1:])
+
+    return tuple(Rule(op, f"takes {op} only with a stored scale", has_computed) for op in op_types)
+
+
+def no_float16(*op_types: str) -> tuple[Rule, ...]:
+    return tuple(Rule(op, f"has no {op} in float16", is_half) for op in op_types)
+
+
+def is_half(call: Call) -> bool:
+    return (call.inputs[0] or UNKNOWN).dtype == "float16"
+
+
 def new_grid_sample_modes(fault: str) -> tuple[Rule, ...]:
     """From opset 20 on, `bilinear` and `bicubic` are spelled `linear` and `cubic`.
 
@@ -86,6 +119,9 @@ def _broadcasts(layer_norm: Call) -> bool:
 # Several runtimes share these. One that was not seen to take a broadcast scale has that rule.
 NO_BROADCAST_SCALE = Rule(
     LAYER_NORM, "may refuse a LayerNormalization whose scale is broadcast", _broadcasts
+)
+NEEDS_BIAS = Rule(
+    LAYER_NORM, "needs a bias for a LayerNormalization", lambda call: not any(call.inputs[2:])
 )
 NO_STATISTICS = Rule(
     LAYER_NORM,

@@ -31,6 +31,7 @@ class Traits:
     calls: Sequence[Call]  # One for all nodes that are alike, without types and shapes.
     foreign_ops: frozenset[str]  # Those outside the standard.
     has_functions: bool
+    data_types: frozenset[str]  # Of its stored tensors.
 
 
 class LostKernel(NamedTuple):
@@ -39,13 +40,6 @@ class LostKernel(NamedTuple):
     kind: str
     op_type: str
     since: int
-
-
-def lost_kernels(kind: str, by_opset: Mapping[int, str]) -> frozenset[LostKernel]:
-    """From op types with spaces between them."""
-    return frozenset(
-        LostKernel(kind, op, since) for since, ops in by_opset.items() for op in ops.split()
-    )
 
 
 class Fusion(Enum):
@@ -66,6 +60,7 @@ class Target:
     takes_onnxruntime_ops: bool = False  # SimplifiedLayerNormalization and the like.
     own_ops: frozenset[str] = frozenset()  # Those of onnxruntime's that are written for it.
     takes_functions: bool = True  # Those that the model defines itself.
+    lacking_types: frozenset[str] = frozenset()
     rules: tuple[Rule, ...] = ()  # No result breaks these.
     risks: tuple[Rule, ...] = ()  # An input may break these, but no rewrite leads into one.
     lost_kernels: frozenset[LostKernel] = frozenset()
@@ -74,7 +69,9 @@ class Target:
     device: Device | None = None  # Where all of a model's work is to stay.
     fusions: frozenset[Fusion] = frozenset()
     unstable_ops: frozenset[str] = frozenset()  # Their variance is E[x²] − E[x]².
-    precisions: Mapping[str, str] = field(default_factory=dict)  # Why each of these does not work.
+    # What the user is told, by the --precision that it goes with; "" is for any.
+    advice: Mapping[str, str] = field(default_factory=dict)
+    refused_precisions: Mapping[str, str] = field(default_factory=dict)  # With the way out.
 
     @property
     def any_name(self) -> str:
@@ -113,6 +110,8 @@ class Target:
             yield f"it has IR version {model.ir_version}, which is above {self.max_ir_version}"
         if model.has_functions and not self.takes_functions:
             yield "it has local functions"
+        for name in sorted(model.data_types & self.lacking_types):
+            yield f"it has tensors of {name}"
         for rule in self.rules:
             if any(map(rule.forbids, model.calls)):
                 yield f"the target {rule.because}"
@@ -139,7 +138,9 @@ def intersect(targets: Sequence[Target]) -> Target:
         device=targets[0].device if all(target.device for target in targets) else None,
         fusions=frozenset(fusion for target in targets for fusion in target.fusions),
         unstable_ops=frozenset(op for target in targets for op in target.unstable_ops),
-        precisions={name: why for target in targets for name, why in target.precisions.items()},
+        lacking_types=frozenset(name for target in targets for name in target.lacking_types),
+        advice={name: text for target in targets for name, text in target.advice.items()},
+        refused_precisions={k: why for t in targets for k, why in t.refused_precisions.items()},
     )
 
 
@@ -148,9 +149,8 @@ class Family:
     """The releases of one runtime. Each entry holds from its version until the next one's."""
 
     label: str
-    source: str  # Where the facts come from.
+    source: str  # What ran there: inference, a simulator, a parser or nothing.
     releases: Mapping[str, Target]
-    run_from: str | None = None  # The oldest of them that was tried, and not only read.
     engine: str = ""  # Whose installed version is meant, if the family has another name.
     usual: str = ""  # The oldest release in common use; the first, if this is empty.
 

@@ -231,7 +231,10 @@ def test_narrow_group_norm_is_transposed_only_where_that_is_free(
     assert "Transpose" not in op_types(onnx.load(tmp_path / "loaded.onnx"))
 
 
-@pytest.mark.parametrize(("target", "count"), [("openvino:2026.3", 0), ("mnn", 0), ("generic", 1)])
+@pytest.mark.parametrize(
+    ("target", "count"),
+    [("openvino:2026.3", 0), ("mnn", 0), ("tensorrt:8.6", 0), ("tensorrt:9", 1)],
+)
 def test_local_functions_are_inlined_for_who_has_none(target, count):
     model = parse("""g (float[2] x) => (float[2] y) { y = local.F(x) }
         <domain: "local", opset_import: ["": 17]> F(a) => (b) { b = Tanh(a) }""")

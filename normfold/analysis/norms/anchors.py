@@ -9,6 +9,8 @@ from normfold.analysis.norms.transfers import MEANS, SUMS, TRANSFERS
 from normfold.graph import nodes
 from normfold.graph.facts.facts import Facts
 from normfold.io import tensors
+from normfold.ops import table
+from normfold.ops.record import Trait
 
 _SEARCHED_NODES = 48  # Looking for the reductions behind a root; no spelling has more.
 _MAX_PEELED = 8  # Casts, reshapes and scalings in a row that are looked through.
@@ -147,6 +149,9 @@ def _upstream_views(value: ir.Value, facts: Facts) -> list[ir.Value]:
     views = [value]
     for source in islice(nodes.upstream(value, nodes.LAYOUT_OPS | nodes.CASTS), 1, _MAX_VIEWS):
         if not tensors.holds(facts.dtype(views[-1]), facts.dtype(source)):
+            break
+        # Converters know a recurrent layer only with the Squeeze that its exporter put behind it.
+        if (maker := source.producer()) is not None and Trait.RECURRENT in table.of(maker):
             break
         views.append(source)
     return views[::-1]

@@ -9,13 +9,14 @@ from functools import partial
 import onnx_ir as ir
 
 from normfold.analysis.calls import call_of
+from normfold.analysis.load_time_fusions import torch_group_norm
 from normfold.graph import nodes
 from normfold.graph.expand import expanded
 from normfold.graph.facts.facts import Facts
 from normfold.graph.patch import Patch
 from normfold.ops import table
 from normfold.passes.jobs import Context, Job, Proposal
-from normfold.targets.target import FIRST_OPSET, Target
+from normfold.targets.target import FIRST_OPSET, Fusion, Target
 
 
 def expand_norms(context: Context) -> Iterator[Job]:
@@ -35,6 +36,8 @@ def _is_beyond(node: ir.Node, facts: Facts, target: Target) -> bool:
     if nodes.onnxruntime_norm(node):
         return not target.takes_onnxruntime_ops and table.of(node).expansion is not None
     if kind not in nodes.FUSED_NORMS or not facts.is_activation(node.outputs[0]):
+        return False
+    if Fusion.TORCH_GROUP_NORM in target.fusions and torch_group_norm(node, facts):
         return False
     # onnxruntime had a LayerNormalization before the standard.
     is_onnxruntimes = kind == "LayerNormalization" and facts.opset < FIRST_OPSET[kind]

@@ -18,8 +18,9 @@ from normfold.targets.rules import Rule
 
 def fit_limits(context: Context) -> Iterator[Job]:
     facts, target = context.facts, context.target
-    if why_not := target.precisions.get(context.recipe.precision or ""):
-        context.findings.note(why_not)
+    for precision, advice in target.advice.items():
+        if precision in ("", context.recipe.precision):
+            context.findings.note(advice)
     last_legal = (rule.since - 1 for _, rule in _violations(context) if rule.since)
     highest = min(facts.opset, target.max_opset or facts.opset, *last_legal)
     if highest < facts.opset:

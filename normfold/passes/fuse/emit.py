@@ -17,7 +17,7 @@ from normfold.passes.fuse.forms import Form
 from normfold.passes.fuse.parameters import Coefficient, cast, wider
 from normfold.passes.fuse.relayout import relayout
 from normfold.passes.jobs import Context
-from normfold.targets.rules import UNKNOWN, Call
+from normfold.targets.rules import UNKNOWN, Call, TensorType
 from normfold.targets.target import FIRST_OPSET
 
 
@@ -42,9 +42,9 @@ class Emitter:
         x = cast(lay_out(lay_out(view.value, view.layout, via), via, form.layout), source, dtype)
 
         scale, shift = self.coefficients(head)
-        scale_fits = scale.fits(form.parameters)
+        scale_fits = self._fits(scale, form)
         takes_shift = scale_fits and form.op_type != "RMSNormalization"
-        shift_fits = takes_shift and shift.fits(form.parameters)
+        shift_fits = takes_shift and self._fits(shift, form)
         one, zero = (Coefficient(number(n), (), self._facts) for n in (1, 0))
         inside = [scale if scale_fits else one, shift if shift_fits else zero]
         y = self._op(x, view, form, inside, dtype, is_careful)
@@ -59,6 +59,11 @@ class Emitter:
         for kind, item in outside.items():
             y = make(kind, y, item.as_operand(stage, dtype))
         return lay_out(cast(y, dtype, result), stage, head.layout)
+
+    def _fits(self, coefficient: Coefficient, form: Form) -> bool:
+        given = TensorType(shape=(), is_constant=coefficient.is_stored)
+        call = Call(form.op_type, FIRST_OPSET[form.op_type], (UNKNOWN, given, given))
+        return coefficient.fits(form.parameters) and self._target.legal(call)
 
     def _working_type(self, form: Form, dtype: ir.DataType, allow_bfloat16: bool) -> ir.DataType:
         if dtype == ir.DataType.BFLOAT16 and not allow_bfloat16:

@@ -45,6 +45,10 @@ class Coefficient:
         }
         self.constant = self._terms[ONE] if self._terms.keys() == {ONE} else None
 
+    @property
+    def is_stored(self) -> bool:
+        return self.constant is not None or not self._terms
+
     def is_always(self, number: float) -> bool:
         if self.constant is None:
             return not self._terms and number == 0

@@ -168,10 +168,12 @@ class Planner:
             is_unfit = form.op_type == "InstanceNormalization" and (is_double or may_be_empty)
             # Its definition takes no empty tensor at all, so no Reshape can guard it.
             is_unfit |= form.op_type == "GroupNormalization" and self.emitter.must_take_empty_sets
-            inputs = [self._tensor(view, own) for own in (form.layout, *[form.parameters] * 2)]
+            stored = self._tensor(view, form.parameters)._replace(is_constant=True)
+            inputs = [self._tensor(view, form.layout), stored, stored]
             call = Call(form.op_type, FIRST_OPSET[form.op_type], inputs, attributes=form.attributes)
             if not self._target.runs_well(call):
-                because = f"{self._target.any_name} has no {form.op_type}"
+                broken = (rule.because for rule in self._target.broken_rules(call))
+                because = f"{self._target.any_name} {next(broken, f'has no {form.op_type}')}"
                 self._refusal = Refusal(Reason.TARGET_LACKS_OP, because)
             elif not is_unfit:
                 yield form

@@ -1,11 +1,13 @@
 """Which nodes float16 is not shown to be safe for, in range and in resolution."""
 
 import math
+from dataclasses import replace
 from functools import cache
 
 import onnx
 import onnx_ir as ir
 
+from normfold.analysis.calls import call_of
 from normfold.graph import nodes
 from normfold.io.tensors import LARGEST_HALF, SMALLEST_HALF
 from normfold.ops import table
@@ -17,6 +19,7 @@ from normfold.passes.half.flow import Flow
 from normfold.passes.half.margins import Margins
 from normfold.passes.half.ranges import Ranges
 from normfold.passes.half.resolution import Resolution
+from normfold.targets.target import Target
 
 _BOUNDING = ("Clip", "Min", "Max")  # A constant of theirs that is out of range stands for none.
 
@@ -24,8 +27,8 @@ _BOUNDING = ("Clip", "Min", "Max")  # A constant of theirs that is out of range 
 class Hazards:
     """A tensor is safe in range if it is bounded, or if its peak leaves room for its margin."""
 
-    def __init__(self, flow: Flow, ranges: Ranges, *, has_half_ports: bool) -> None:
-        self._flow, self._ranges = flow, ranges
+    def __init__(self, flow: Flow, ranges: Ranges, target: Target, *, has_half_ports: bool) -> None:
+        self._flow, self._ranges, self._target = flow, ranges, target
         self._filled = fills.reach(fills.found(flow, ranges))
         self._bounds = Bounds(flow, ranges)
         self.resolution = Resolution(flow, self._filled, has_half_ports=has_half_ports)
@@ -48,7 +51,16 @@ class Hazards:
         causes = (self._of_operand(node, value) for value in read)
         if cause := next(filter(None, (*map(self.of_value, results), *causes)), None):
             return cause
-        return None if _has_half_form(node, flow) else Cause.NO_FORM
+        return None if _has_half_form(node, flow) and self._is_legal(node) else Cause.NO_FORM
+
+    def _is_legal(self, node: ir.Node) -> bool:
+        """Whether float16 breaks no further rule of the target."""
+        call = call_of(node, self._flow.facts)
+        inputs = [
+            t._replace(dtype="float16") if t and t.dtype == "float" else t for t in call.inputs
+        ]
+        broken = self._target.broken_rules
+        return broken(replace(call, inputs=inputs)) == broken(call)
 
     def of_value(self, value: ir.Value) -> Cause | None:
         if (size := self._ranges.get(value)) is None:

@@ -94,6 +94,8 @@ class Pricing:
         domain = "" if op_type in _STANDARD_OPS else DOMAIN
         if domain and op_type not in self._target.own_ops:
             return f"has no {op_type}"
+        if not domain and self._target.kernels_lost({op_type}, 0, self._facts.opset):
+            return f"has no kernel for {op_type} in opset {self._facts.opset}"
         if first.dtype not in ("float", "float16"):
             return f"has no {op_type} for its type"
         call = Call(op_type, self._facts.opset, [first], attributes=attributes, domain=domain)
