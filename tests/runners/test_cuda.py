@@ -257,7 +257,7 @@ def test_cuda_session_is_exact_and_never_falls_back(monkeypatch):
     monkeypatch.setattr(engine, "_load_nvidia_libraries", lambda: calls.append("libraries"))
     monkeypatch.setattr(engine.ort, "InferenceSession", stand_in("CUDAExecutionProvider", calls))
     settings = providers.of("cuda").exact_options
-    assert engine.Session(b"", "cuda", settings=settings).placement() == ([], ["MaxPool"])
+    assert engine.Session(b"", "cuda", settings=settings).placement() == ([], ["MaxPool"], [])
     exact = {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"}
     exact |= {"use_ep_level_unified_stream": "1"}
     assert calls == ["libraries", ([("CUDAExecutionProvider", exact)], {"enable_fallback": 0})]
