@@ -290,3 +290,14 @@ def test_tables_that_were_merged_are_no_alarm(lossy):
     table, further = noise(300, 64), noise(300, 64, seed=1) * (np.arange(300) > 280)[:, None]
     both = embedding("a = Gather(T, ids) b = Gather(U, ids) e = Add(a, b)", T=table, U=further)
     assert normfold.check(both, embedding(T=table + further), lossy=lossy)
+
+
+def test_a_massive_activation_is_signal_and_no_fill():
+    weight = np.random.default_rng(0).uniform(-0.4, 0.4, (16, 16))
+    weight[:, 0] = -100
+    ends = "(float[4,16] x) => (float[4,16] y)"
+    old = graph(f"{ends} {{ y = MatMul(x, W) }}", W=weight)
+    text = f"{ends} {{ W = DequantizeLinear(codes, step) y = MatMul(x, W) }}"
+    new = graph(text, codes=np.int8(np.rint(weight)), step=1.0)
+    report = normfold.check(old, new, lossy=True, inputs={"x": np.full((4, 16), 10.0)})
+    assert [item.snr > 40 for item in report.losses] == [True]

@@ -93,17 +93,30 @@ class Losses:
                     layer.figures = _SATURATION.format(other.snr)
         return layer
 
-    def _noise(self, expected: Any, actual: Any, hidden: Array | None = None) -> Noise | None:
+    def _noise(
+        self, segment: Segment, expected: Any, actual: Any, hidden: Array | None = None
+    ) -> Noise | None:
         """None for anything but numbers of one shape."""
         both = (isinstance(a, np.ndarray) and a.dtype.kind in "fiub" for a in (expected, actual))
         if not all(both) or expected.shape != actual.shape:
             return None
-        return Noise(expected, actual, hidden, self._sides.padding.where(expected))
+        padded = self._sides.padding.where(expected)
+        return Noise(expected, actual, hidden, padded, may_be_fills=not self._is_weighed(segment))
+
+    def _is_weighed(self, segment: Segment) -> bool:
+        """Whether it ends in a layer with a weight, whose largest results only look like fills."""
+        old, made = self._old, [segment.old.end]
+        if (node := old.maker(made[0])).op_type == "Add":  # Its bias.
+            made = [name for name in node.input if name in old.dynamic]
+        node = old.maker(made[0]) if len(made) == 1 else node
+        return Trait.LINEAR in table.of(node) and node.input[1] not in old.dynamic
 
     def _measured(self, segment: Segment, value: Any) -> tuple[Layer, Noise | None]:
         used, expected = segment.format, self._truth[segment.old.end]
         value = self._sides.in_order(segment.new.end, expected, value)
-        if (found := self._noise(expected, value)) is None:  # An output that is no plain tensor.
+        if (
+            found := self._noise(segment, expected, value)
+        ) is None:  # An output that is no plain tensor.
             gap = metrics.gap(expected, value)
             snr = noise.decibels(1, gap.error**2)
             cause = "other values" if snr < used.least_snr else ""
@@ -111,7 +124,7 @@ class Losses:
         layer = self.held(segment, found, is_scaled=self._is_scaled(found, used, expected, value))
         if layer.passes and segment.is_lossy and segment.new.end in self._unmixed:
             louder = noise.louder_channels(expected)
-            finer = None if louder is None else self._noise(expected, value, louder)
+            finer = None if louder is None else self._noise(segment, expected, value, louder)
             if finer and not (own := self.held(segment, finer)).passes:
                 how = f"channels within {finer.peak:.3g} are lost beside others of {found.peak:.3g}"
                 return replace(own, cause="shared range", figures=how), finer
@@ -148,10 +161,13 @@ class Losses:
         """The limit for a layer that loses much to any rounding of its inputs."""
         if segment.format is Format.INT8 and segment.new.having(Trait.QUANTIZER):
             moved = segment.old.run({n: _in_256_levels(self._truth[n]) for n in segment.old.starts})
-            found, relief = self._noise(self._truth[segment.old.end], moved), limits.RANGE_RELIEF_DB
+            found, relief = (
+                self._noise(segment, self._truth[segment.old.end], moved),
+                limits.RANGE_RELIEF_DB,
+            )
         else:
             moved = segment.new.run(nudged_feeds(feeds, np.random.default_rng(0)))
-            found, relief = self._noise(value, moved), limits.ROUNDING_RELIEF_DB
+            found, relief = self._noise(segment, value, moved), limits.ROUNDING_RELIEF_DB
         limit = math.inf if found is None else found.snr - relief
         return max(limit, segment.format.least_snr - limits.MOST_RELIEF_DB, limits.HOPELESS_DB)
 

@@ -56,11 +56,14 @@ def louder_channels(values: Array) -> Array | None:
 
 
 class Noise:
-    """Fills, and the elements in any of `hidden`, do not count."""
+    """The elements in any of `hidden` do not count, nor do fills, where there `may_be_fills`."""
 
-    def __init__(self, expected: Array, actual: Array, *hidden: Array | None) -> None:
+    def __init__(
+        self, expected: Array, actual: Array, *hidden: Array | None, may_be_fills: bool = True
+    ) -> None:
         old, new = (np.asarray(a, np.float64).reshape(-1) for a in (expected, actual))
-        if ignored := [h.reshape(-1) for h in (fills(old, new), *hidden) if h is not None]:
+        filled = fills(old, new) if may_be_fills or not np.isfinite(old).all() else None
+        if ignored := [h.reshape(-1) for h in (filled, *hidden) if h is not None]:
             kept = ~np.logical_or.reduce(ignored)
             old, new = old[kept], new[kept]
         with np.errstate(all="ignore"):
