@@ -25,6 +25,7 @@ class RunOptions(TypedDict, total=False):
     inputs: Data | None
     shape: Mapping[str, int | Sequence[int]] | str | Sequence[str] | None
     range: Mapping[str, tuple[float, float]] | str | Sequence[str] | None
+    state: Mapping[str, str] | str | Sequence[str] | None
     provider: str | Sequence[str] | None
     provider_option: Mapping[str, object] | str | Sequence[str] | None
     python: PathLike | None
@@ -36,6 +37,14 @@ class RunOptions(TypedDict, total=False):
     progress: Progress
 
 
+class StepOptions(RunOptions, total=False):
+    """With those that mirror --steps, --prompts and --tokenizer."""
+
+    steps: int | None
+    prompts: PathLike | Sequence[str] | None
+    tokenizer: PathLike | None
+
+
 @dataclass(frozen=True)
 class Settings:
     """`RunOptions`, checked and with the defaults filled in."""
@@ -44,6 +53,7 @@ class Settings:
     shapes: dict[str, tuple[int, ...]]
     sizes: dict[str, int]
     ranges: dict[str, tuple[float, float]]
+    state: dict[str, str]  # The input that an output becomes in the next step.
     providers: list[str]  # If none was named, `Runtime` fills in the default.
     provider_options: dict[str, dict[str, str]]  # By provider; "" has those that name none.
     python: str | None
@@ -72,6 +82,7 @@ class Settings:
             {name: shape for name, shape in given.items() if isinstance(shape, tuple)},
             {name: size for name, size in given.items() if isinstance(size, int)},
             _ranges(options.get("range")),
+            _links(options.get("state")),
             providers,
             _provider_options(options.get("provider_option")),
             _interpreter(options.get("python")),
@@ -153,6 +164,20 @@ def _ranges(given: Any) -> dict[str, tuple[float, float]]:
             )
         _set_once(ranges, name, (low, high), "--range")
     return ranges
+
+
+def _links(given: Any) -> dict[str, str]:
+    """Names may have colons of their own, as TensorFlow's do. Then both have as many."""
+    if isinstance(given, Mapping):
+        return dict(given)
+    links: dict[str, str] = {}
+    for text in listed(given):
+        parts = text.split(":")
+        if len(parts) % 2 or not all(parts):
+            raise InputError(f"cannot read --state {text!r}; write OUTPUT:INPUT")
+        middle = len(parts) // 2
+        _set_once(links, ":".join(parts[:middle]), ":".join(parts[middle:]), "--state")
+    return links
 
 
 def _set_once(values: dict[str, Any], name: str, value: object, flag: str) -> None:

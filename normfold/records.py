@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-FORMAT_VERSION = 2  # Of the JSON report. Raising it needs a migration in report/json.py.
+FORMAT_VERSION = 3  # Of the JSON report. Raising it needs a migration in report/json.py.
 
 
 class Verdict(StrEnum):
@@ -26,7 +26,10 @@ class Worst:
 
 @dataclass
 class Comparison:
-    """One numeric check. `scope` is "rewrite", "layer", "loss", "output", "shipped" or "model"."""
+    """One numeric check.
+
+    `scope` is "rewrite", "layer", "loss", "output", "shipped", "steps" or "model".
+    """
 
     scope: str
     name: str
@@ -39,17 +42,20 @@ class Comparison:
 
     @property
     def is_of_an_output(self) -> bool:
-        return self.scope in ("output", "shipped")
+        return self.scope in ("output", "shipped", "steps")
 
     def share(self) -> float:
         """How much of its limit the error takes."""
         return (self.error or 0) / (self.limit or 1)
 
     def describe(self) -> str:
-        subject = {"shipped": "output", "loss": "layer", "model": ""}.get(self.scope, self.scope)
+        subject = {"loss": "layer", "model": ""}.get(self.scope, self.scope)
+        subject = "output" if self.is_of_an_output else subject
         where = f"{subject} '{self.name}'" if subject else self.name
         if self.scope == "shipped":
             where += " at onnxruntime's default optimization level"
+        if self.scope == "steps":
+            where += " over the steps"
         return f"{where} on {self.provider}: {self.facts()}"
 
     def facts(self) -> str:
@@ -83,18 +89,40 @@ class Loss:
 
 @dataclass
 class Fidelity:
-    """What is left of one output. `snr` is in dB, and `top1` is a share; None where meaningless."""
+    """What is left of one output. `snr` is in dB, `top1` a share and `kl` in nats, or None."""
 
     output: str
     provider: str
     snr: float | None
     cosine: float | None
     top1: float | None
+    kl: float | None = None
 
     def describe(self) -> str:
         forms = ("signal-to-noise {:.1f} dB", "centred cosine {:.4f}", "top-1 agreement {:.1%}")
-        figures = zip(forms, (self.snr, self.cosine, self.top1))
+        figures = zip((*forms, "KL divergence {:.2g}"), (self.snr, self.cosine, self.top1, self.kl))
         return ", ".join(form.format(n) for form, n in figures if n is not None) or "no figures"
+
+
+@dataclass
+class Generation:
+    """Steps from one start, with a figure for each. Only language models have more than `errors`.
+
+    `reference` and `candidate` are the texts with which each, left to itself, goes on.
+    """
+
+    provider: str
+    errors: list[float]
+    kl: list[float] = field(default_factory=list)
+    top1: list[float] = field(default_factory=list)
+    prompt: str = ""
+    reference: str = ""
+    candidate: str = ""
+
+    @property
+    def first_difference(self) -> int | None:
+        """The first step, counted from 1, at which the two choose other tokens."""
+        return next((at for at, share in enumerate(self.top1, start=1) if share < 1), None)
 
 
 @dataclass
@@ -166,6 +194,7 @@ class Timing:
     speedup: float
     interval: list[float]
     within_noise: bool
+    step: str = ""  # "first" or "further", in a generation.
 
 
 @dataclass
@@ -216,6 +245,7 @@ class Report:
     comparisons: list[Comparison] = field(default_factory=list)
     losses: list[Loss] = field(default_factory=list)
     fidelity: list[Fidelity] = field(default_factory=list)
+    generations: list[Generation] = field(default_factory=list)
     float16: list[Risk] = field(default_factory=list)
     timings: list[Timing] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)

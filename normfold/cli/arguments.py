@@ -105,10 +105,15 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         "model.onnx model.opt.onnx",
         "a.onnx b.onnx --provider cpu --provider cuda --report parity.xml",
         "model.onnx model.int8.onnx --lossy --inputs sample.npz",
+        "decoder.onnx decoder.int4.onnx --prompts prompts.txt --max-kl 0.1",
         "golden/ model.onnx",
     )
     flag = check.add_argument
-    flag("reference", metavar="REFERENCE", help="a model, a folder of them, or recorded outputs")
+    flag(
+        "reference",
+        metavar="REFERENCE",
+        help="a model, a folder of them, recorded outputs, or a transformers checkpoint",
+    )
     flag("candidate", metavar="CANDIDATE")
     flag("--eval", action="store_true", help="switch both models to eval mode first")
     flag("--save-inputs", metavar="FILE.npz", help="keep the inputs that show a mismatch")
@@ -123,6 +128,13 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         ("top1", "X", "likewise, top-1 agreement, from 0 to 1"),
     ):
         flag(f"--min-{figure}", action="append", metavar=f"[OUTPUT:]{number}", help=meaning)
+    flag(
+        "--max-kl",
+        action="append",
+        metavar="[OUTPUT:]X",
+        help="likewise, the mean KL divergence of a language model's logits, in nats",
+    )
+    _add_step_flags(check)
     _add_run_flags(check)
 
     record = command(
@@ -137,6 +149,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         help="an earlier recording there is replaced, but no data set that you added or changed",
     )
     record.add_argument("--eval", action="store_true", help="switch the model to eval mode first")
+    _add_step_flags(record)
     _add_run_flags(record)
 
     inspect = command(
@@ -171,6 +184,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         "--adapt", action="store_true", help="time models whose inputs differ in name, type or size"
     )
     flag("--min-speedup", type=float, metavar="X", help="exit 1 if a whole interval lies below X")
+    _add_step_flags(bench)
     _add_run_flags(bench)
 
     arguments, extra = parser.parse_known_args(argv)
@@ -242,6 +256,13 @@ def _add_rewrite_flags(parser: argparse.ArgumentParser) -> None:
     flag("--skip", action="append", default=[], metavar="RULE", help="repeatable")
 
 
+def _add_step_flags(parser: argparse.ArgumentParser) -> None:
+    flag = parser.add_argument_group("decoders and other models with a state").add_argument
+    flag("--steps", type=int, metavar="N", help="run N steps; each model carries its own state")
+    flag("--prompts", metavar="FILE", help="text, one prompt a line; implies --steps 24")
+    flag("--tokenizer", metavar="FILE", help="default: the tokenizer.json beside the model")
+
+
 def _add_run_flags(parser: argparse.ArgumentParser) -> None:
     flag = parser.add_argument_group("running models").add_argument
     flag(
@@ -257,6 +278,12 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> None:
         action="append",
         metavar="NAME:LOW,HIGH",
         help="the values of an input; repeatable",
+    )
+    flag(
+        "--state",
+        action="append",
+        metavar="OUTPUT:INPUT",
+        help="a state that the graph does not show; repeatable",
     )
     flag(
         "--provider",

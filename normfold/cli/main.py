@@ -14,7 +14,7 @@ from typing import NoReturn
 from normfold.cli import arguments
 from normfold.cli.progress import showing_progress
 from normfold.errors import InputError, ParityError
-from normfold.options import RunOptions
+from normfold.options import StepOptions
 from normfold.progress import Progress
 from normfold.records import Part, Report, Verdict
 from normfold.report import stale
@@ -105,7 +105,7 @@ def _execute(given: argparse.Namespace, progress: Progress) -> Report:
     if getattr(given, "check", True):
         Worker.warm_up()
     flags = vars(given) | {"progress": progress}
-    options: RunOptions = {name: flags[name] for name in RunOptions.__annotations__}  # type: ignore[assignment]
+    options: StepOptions = {name: flags.get(name) for name in StepOptions.__annotations__}  # type: ignore[assignment]
     if given.command == "check":
         from normfold.commands.check import CheckOptions, check
 

@@ -4,13 +4,15 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from typing import Unpack
+from dataclasses import replace
+from typing import Unpack, cast
 
 import numpy as np
 
 from normfold import providers
 from normfold.commands import reporting
 from normfold.commands.destinations import Destinations
+from normfold.commands.steps import Steps, paths_of
 from normfold.errors import InputError, ParityError, RunError
 from normfold.graph.editable_model import EditableModel
 from normfold.inputs import files, fitting
@@ -20,7 +22,7 @@ from normfold.inputs.samples import gather
 from normfold.inputs.sizes import Implied
 from normfold.io.load import ModelLike, load
 from normfold.io.stored_model import StoredModel
-from normfold.options import Feeds, RunOptions, Settings
+from normfold.options import Feeds, Settings, StepOptions
 from normfold.progress import track
 from normfold.records import Report, Timing, Verdict
 from normfold.report.files import write_report
@@ -44,7 +46,7 @@ def bench(
     seconds: float = 3.0,
     adapt: bool = False,
     min_speedup: float | None = None,
-    **options: Unpack[RunOptions],
+    **options: Unpack[StepOptions],
 ) -> Report:
     """Time models against the first, in turns, as the runtime runs them by default.
 
@@ -56,9 +58,11 @@ def bench(
         raise InputError("bench needs a model, at least 1 thread, and a positive time")
     if min_speedup is not None and (len(models) < 2 or not 0 < min_speedup < math.inf):
         raise InputError("--min-speedup needs two models and a positive number")
-    settings = Settings.of(options)
-    sources = [load(model) for model in models]
-    Destinations().begin(settings, *sources)
+    sources, rest = [load(model) for model in models], dict(options)
+    steps = Steps.taken(rest, paths_of(*sources))
+    settings, destinations = Settings.of(cast(StepOptions, rest)), Destinations()
+    destinations.spare(steps.files if steps else [])
+    destinations.begin(settings, *sources)
     report = reporting.new_report("bench", sources[0], settings)
     common, matches = _shared_inputs(sources, adapt, report)
     with Runtime(require_usable(common, settings)) as runtime:
@@ -66,15 +70,16 @@ def bench(
             if missing := runtime.missing_provider():
                 raise RunError(missing)
             reporting.note_providers(report, runtime)
-            runs = list(itertools.product(report.providers, counts))
-            for provider, count in track(runs, "Timing", settings.progress):
+            phases = _phases(common, runtime, steps, report)
+            runs = list(itertools.product(report.providers, counts, phases))
+            for provider, count, step in track(runs, "Timing", settings.progress):
                 batches = [
-                    [_own(feeds, *item) for item in zip(sources, matches)]
-                    for feeds in _batches(common, runtime, provider, report)
+                    [_own(feeds, *item) for item in zip(sources, matches)] for feeds in phases[step]
                 ]
                 for source, feeds in zip(sources, batches[0]):
                     _require_device(source, feeds, runtime, provider)
-                report.timings += _time(sources, batches, runtime, provider, count, seconds)
+                timings = _time(sources, batches, runtime, provider, count, seconds)
+                report.timings += (replace(item, step=step) for item in timings)
         except RunError as error:
             report.verdict, report.explanation = Verdict.INCONCLUSIVE, f"Could not time: {error}."
     if min_speedup is not None and report.verdict is Verdict.UNCHECKED:
@@ -125,17 +130,25 @@ def _own(feeds: Feeds, source: StoredModel, matches: Matches) -> Feeds:
     }
 
 
-def _batches(source: StoredModel, runtime: Runtime, provider: str, report: Report) -> list[Feeds]:
+def _phases(
+    source: StoredModel, runtime: Runtime, steps: Steps | None, report: Report
+) -> dict[str, list[Feeds]]:
+    """The batches that are timed together. A generation has its first step, and one midway."""
     if (given := runtime.settings.inputs) is None:
         model = EditableModel(source)
-        runner = ModelRunner(runtime, provider, model.snapshot())
-        return gather(runner, Implied.of(model.facts), count=1).feeds
+        runner = ModelRunner(runtime, runtime.settings.providers[0], model.snapshot())
+        if steps is None:
+            return {"": gather(runner, Implied.of(model.facts), count=1).feeds}
+        script = steps.script(runner, Implied.of(model.facts), runner)
+        report.notes += script.notes
+        further = {"further": [script.midway]} if script.midway else {}
+        return {"first": [episode[0].feeds for episode in script.episodes]} | further
     batches = list(files.batches(given, source.proto))
     if len(batches) > 1:
         report.notes.append(
             f"The runs went through all {len(batches)} batches; the shapes are those of the first."
         )
-    return batches
+    return {"": batches}
 
 
 def _require_device(source: StoredModel, feeds: Feeds, runtime: Runtime, provider: str) -> None:

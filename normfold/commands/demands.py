@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from normfold.errors import InputError
 from normfold.io.stored_model import StoredModel
-from normfold.verify.measure.demands import Demand
+from normfold.verify.measure.demands import FLAGS, Demand
 
 Least: TypeAlias = float | str | Mapping[str, float] | Sequence[float | str]
 """A number for every output, or numbers by output: in a mapping, or as "OUTPUT:NUMBER"."""
@@ -16,8 +16,8 @@ Least: TypeAlias = float | str | Mapping[str, float] | Sequence[float | str]
 def parsed(options: Mapping[str, Any]) -> list[Demand]:
     return [
         _demand(figure, output, least)
-        for figure in ("snr", "cosine", "top1")
-        for output, least in _given(options.get(f"min_{figure}"))
+        for figure, flag in FLAGS.items()
+        for output, least in _given(options.get(flag[2:].replace("-", "_")))
     ]
 
 
@@ -35,8 +35,12 @@ def _demand(figure: str, output: str, given: Any) -> Demand:
     try:
         least = float(given)
     except (TypeError, ValueError):
-        raise InputError(f"--min-{figure} takes a number or OUTPUT:NUMBER, not {given!r}") from None
-    if not math.isfinite(least) or (figure != "snr" and not 0 <= least <= 1):
+        raise InputError(
+            f"{FLAGS[figure]} takes a number or OUTPUT:NUMBER, not {given!r}"
+        ) from None
+    if figure == "kl" and not 0 <= least < math.inf:
+        raise InputError("--max-kl must be finite and not negative")
+    if not math.isfinite(least) or (figure in ("cosine", "top1") and not 0 <= least <= 1):
         raise InputError("--min-snr must be finite, and --min-cosine and --min-top1 from 0 to 1")
     return Demand(figure, least, output or None)
 

@@ -5,6 +5,7 @@ A later check has no graph in which to find a changed ε or a lost cap, so the i
 
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 
 from normfold.errors import RunError
 from normfold.inputs.generate import Generator
@@ -17,6 +18,18 @@ from normfold.verify.inputs import unusual
 _FAINT = 1e-3  # A variance of 1e-6, so that any usual ε is a large part of the divisor.
 _LOUD = (100, 10)  # Far past caps such as ReLU6's; the second for models that overflow.
 _MAX_LONG_BYTES = 16 << 20  # Of inputs and outputs. It holds 4096 tokens of 768 channels.
+
+
+def at_extreme_sizes(runner: ModelRunner, usual: Samples) -> list[Feeds]:
+    """Less the caches that are too large to store."""
+    cases = [[own for own in case if _bytes(own) <= _MAX_LONG_BYTES / 2] for case in usual.extremes]
+    return [
+        sample.feeds for sample in unusual.extreme_sizes(runner, replace(usual, extremes=cases))
+    ]
+
+
+def _bytes(values: Feeds) -> int:
+    return sum(array.nbytes for array in tensors.arrays_in(list(values.values())))
 
 
 def accepted(runner: ModelRunner, usual: Samples) -> Iterator[tuple[str, Feeds]]:
@@ -37,9 +50,9 @@ def _longest(runner: ModelRunner, generator: Generator) -> Feeds | None:
     longest = None
     with suppress(RunError), runner.open(budget=generator.budget) as running:
         for feeds in generator.ever_longer():
-            outputs = list(running.run(feeds).values())
-            arrays = tensors.arrays_in([*feeds.values(), *outputs])
-            if tensors.has_nan(outputs) or sum(a.nbytes for a in arrays) > _MAX_LONG_BYTES:
+            outputs = running.run(feeds)
+            is_large = _bytes(feeds) + _bytes(outputs) > _MAX_LONG_BYTES
+            if is_large or tensors.has_nan(list(outputs.values())):
                 break
             longest = feeds
     return longest

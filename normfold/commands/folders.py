@@ -17,6 +17,7 @@ from normfold.options import PathLike, listed
 from normfold.records import ModelInfo, Part, Report, Verdict
 from normfold.report import stale
 from normfold.report.files import write_report
+from normfold.runners.torch.checkpoint import Checkpoint
 
 _BY_SEVERITY = (Verdict.DIFFER, Verdict.INCONCLUSIVE, Verdict.UNCHECKED, Verdict.AGREE)
 
@@ -69,6 +70,8 @@ def check_folders(
         raise InputError("--save-inputs is for one pair of models; check that pair alone")
     trees = Tree.of(reference, without=candidate), Tree.of(candidate, without=reference)
     old, new = (set(tree.models) for tree in trees)
+    is_checkpoint = not old and Checkpoint.is_in(reference)  # It stands for each of them.
+    old = new if is_checkpoint else old
     if not old:
         raise InputError(
             f"{reference} holds no .onnx file; give two folders of models, or two models"
@@ -79,7 +82,9 @@ def check_folders(
 
     def checked(name: Path) -> Report:
         if name in new:
-            return check(reference / name, candidate / name, **options)
+            return check(
+                reference if is_checkpoint else reference / name, candidate / name, **options
+            )
         missing = Report("check", _described(reference / name), verdict=Verdict.DIFFER)
         missing.explanation = f"{candidate} has no such model."
         return missing

@@ -14,6 +14,7 @@ from normfold.runners.model import ModelRunner
 from normfold.runners.runner import Runner
 from normfold.runners.runtime import Runtime
 from normfold.verify import explain
+from normfold.verify.exported import Twin
 from normfold.verify.gate import Rigour, gate
 from normfold.verify.outcome import Outcome, first
 
@@ -28,11 +29,17 @@ def judge(
     *,
     found: Sequence[Comparison] = (),
     reference_provider: str | None = None,
+    twin: Twin | None = None,
 ) -> list[Outcome]:
     """One outcome for each provider. Comparisons `found` before count towards the verdict too."""
     outcomes, asked = [], runtime.settings.providers
     # Without a second graph there are no layers, and so no need for another provider.
     exact = providers.for_layers(asked) if isinstance(reference, StoredModel) else asked
+    exported = None
+    if twin and isinstance(reference, Runner):
+        first_exact = ModelRunner(runtime, providers.for_layers(asked)[0], candidate)
+        exported = twin.layers(reference, first_exact, implied, lossy=rigour.lossy)
+        rigour = replace(rigour, has_twin=exported is not None)
     names = list(dict.fromkeys([*(exact if rigour.layers else ()), *asked]))
     for provider in names:
         new = ModelRunner(runtime, provider, candidate)
@@ -41,8 +48,12 @@ def judge(
             if isinstance(reference, StoredModel)
             else reference
         )
-        own = rigour if provider in exact else replace(rigour, layers=False)
+        script = rigour.script if provider in asked else None
+        own = replace(rigour, layers=rigour.layers and provider in exact, script=script)
         outcomes.append(gate(old, new, implied, own))
+    if exported is not None:
+        outcomes[0].put_first(exported)
+        outcomes[0].feeds = exported.feeds if exported.has(Verdict.DIFFER) else outcomes[0].feeds
     comparisons = [*found, *(item for outcome in outcomes for item in outcome.comparisons)]
     report.comparisons += comparisons
     reporting.note_providers(report, runtime)
@@ -51,11 +62,12 @@ def judge(
     report.notes += explain.grouped(note for outcome in outcomes for note in outcome.notes)
     report.losses = [loss for outcome in outcomes for loss in outcome.losses]
     report.fidelity = [item for outcome in outcomes for item in outcome.fidelity]
+    report.generations = [item for outcome in outcomes for item in outcome.generations]
     places = [_place(runtime, *item) for item in zip(names, outcomes)]
     where = " and ".join(places)
     if reference_provider not in (None, HOME):
         where += f", against {reference_provider}"
-    _conclude(report, comparisons, where, isinstance(reference, StoredModel))
+    _conclude(report, comparisons, where, isinstance(reference, StoredModel) or rigour.has_twin)
     say_what_stood_in(report, runtime, [reference, candidate])
     return outcomes
 

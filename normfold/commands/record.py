@@ -3,20 +3,21 @@
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Unpack
+from typing import Unpack, cast
 
 from normfold.commands import extra_sets, judging, reporting
 from normfold.commands.destinations import Destinations
 from normfold.commands.prepared import Prepared, prepared
 from normfold.commands.recording_folder import RecordingFolder
+from normfold.commands.steps import Steps, paths_of
 from normfold.errors import InputError, ParityError, RunError
 from normfold.inputs import files
 from normfold.inputs.generate import require_usable
-from normfold.inputs.manifest import About
+from normfold.inputs.manifest import About, AboutSteps
 from normfold.inputs.recording import Recording
 from normfold.inputs.samples import Samples, gather
 from normfold.io.load import ModelLike, load
-from normfold.options import Feeds, PathLike, RunOptions, Settings, listed
+from normfold.options import Feeds, PathLike, Settings, StepOptions, listed
 from normfold.records import Comparison, Report, Verdict
 from normfold.report import stale
 from normfold.report.content import counted
@@ -25,8 +26,8 @@ from normfold.runners.model import ModelRunner
 from normfold.runners.recorded import Extra, Limits
 from normfold.runners.runtime import Placement, Runtime
 from normfold.verify import gate
-from normfold.verify.inputs import unusual
 from normfold.verify.measure.outputs import OutputCheck
+from normfold.verify.measure.steps import StepCheck
 from normfold.verify.pair.side import Models
 
 _ROOM = 3  # Times what the runtime's optimizer changes, which a later one may change too.
@@ -40,17 +41,21 @@ class _ShowsNothing(Exception):
 
 
 def record(
-    model: ModelLike, folder: PathLike, *, eval: bool = False, **options: Unpack[RunOptions]
+    model: ModelLike, folder: PathLike, *, eval: bool = False, **options: Unpack[StepOptions]
 ) -> Report:
     """Write inputs and outputs as ONNX's test_data_set_N folders, with their limits.
 
     Raises `ParityError`, and writes nothing, if the outputs could never show a fault.
     """
     with stale.removed(listed(options.get("report")), model):
-        settings, source = Settings.of(options), load(model)
+        source, rest = load(model), dict(options)
+        steps = Steps.taken(rest, paths_of(source))
+        settings = Settings.of(cast(StepOptions, rest))
         if len(settings.providers) > 1 or settings.tolerance:
             raise InputError("record takes one --provider, and no tolerance; give that to check")
         destinations = Destinations()
+        read = steps.files if steps else files.paths(settings.inputs)
+        destinations.spare(read)
         destinations.begin(settings, source)
         place = RecordingFolder(Path(folder), destinations)
         report = reporting.new_report("record", source, settings)
@@ -59,8 +64,8 @@ def record(
             if judging.has_providers(report, runtime):
                 reporting.note_providers(report, runtime)
                 side = prepared(source, runtime, report, eval)
-                if made := _recording(side, runtime, report):
-                    kept = place.write(made, side.model.proto, files.paths(settings.inputs))
+                if made := _recording(side, runtime, steps, report):
+                    kept = place.write(made, side.model.proto, read)
                     _describe(made, place.path, kept, report)
         write_report(report, *settings.reports)
         if report.verdict is not Verdict.UNCHECKED:
@@ -68,12 +73,15 @@ def record(
         return report
 
 
-def _recording(side: Prepared, runtime: Runtime, report: Report) -> Recording | None:
+def _recording(
+    side: Prepared, runtime: Runtime, steps: Steps | None, report: Report
+) -> Recording | None:
     """None, and a verdict in the report, if the outputs could never show a fault."""
     runner = ModelRunner(runtime, runtime.settings.providers[0], side.model)
     try:
+        script = steps and steps.script(runner, side.implied, runner)
         found = gather(runner, side.implied)
-        feeds = [*found.feeds, *(sample.feeds for sample in unusual.extreme_sizes(runner, found))]
+        feeds = [*found.feeds, *extra_sets.at_extreme_sizes(runner, found)]
         limits = _limits(runner, feeds, found.placement)
         extras = {}
         for kind, more in extra_sets.accepted(runner, found):
@@ -89,7 +97,15 @@ def _recording(side: Prepared, runtime: Runtime, report: Report) -> Recording | 
         doubt = error.doubt
     else:
         made_with = report.seed, runner.provider, report.versions, report.reference.sha256
-        return Recording(sets, About(limits, *made_with), extras)
+        made = Recording(sets, About(limits, *made_with), extras)
+        if script:
+            widest = StepCheck(Models(runner, runner, feeds[0]), script, 0).widest_limits()
+            made.about.steps = AboutSteps(
+                script.stepping.state.links, widest, bool(script.tokenizer)
+            )
+            made.episodes = script.episodes
+            report.notes += script.notes
+        return made
     report.verdict = Verdict.INCONCLUSIVE
     report.explanation = f"Could not record {doubt.describe()}."
     return None
@@ -113,8 +129,9 @@ def _widening(usual: dict[str, Limits], own: dict[str, Limits]) -> float:
 
 def _describe(made: Recording, folder: Path, kept: list[Path], report: Report) -> None:
     widest = max(limits.plain for limits in made.about.limits.values())
+    steps = f" and {counted(sum(map(len, made.episodes)), 'step')}" if made.episodes else ""
     report.explanation = (
-        f"Recorded {counted(len(made.sets), 'input')} with their outputs in {folder}; "
+        f"Recorded {counted(len(made.sets), 'input')}{steps} with their outputs in {folder}; "
         f"the widest limit is {widest:.2g}."
     )
     if made.extras:

@@ -9,7 +9,8 @@ import onnx
 
 from normfold.commands.destinations import Destinations
 from normfold.errors import InputError
-from normfold.inputs import data_sets, manifest
+from normfold.inputs import data_sets, episode_files, manifest
+from normfold.inputs.episodes import Episode
 from normfold.inputs.recording import Recording
 from normfold.io import access, staging
 from normfold.options import Feeds
@@ -67,7 +68,8 @@ class RecordingFolder:
             renames, sets = [], dict[str, dict[str, str]]()
             for folder, tensors in zip(self._free_sets(users), recording.sets):
                 hashes = sets[folder.name] = {}
-                for name, content in _files(*tensors, model):
+                steps = recording.episodes if len(sets) == 1 else []
+                for name, content in _files(*tensors, steps, model):
                     with stage.writing(removed=replaced) as (file, written):
                         file.write(content)
                     hashes[name] = manifest.sha256(content)
@@ -92,7 +94,11 @@ class RecordingFolder:
         return (path for path in numbered if path not in users and not path.is_file())
 
 
-def _files(feeds: Feeds, outputs: Feeds, model: onnx.ModelProto) -> Iterator[tuple[str, bytes]]:
+def _files(
+    feeds: Feeds, outputs: Feeds, steps: list[Episode], model: onnx.ModelProto
+) -> Iterator[tuple[str, bytes]]:
+    if steps:
+        yield episode_files.NAME, episode_files.encoded(steps)
     inputs = [info for info in model.graph.input if info.name in feeds]
     for side, infos, values in (("input", inputs, feeds), ("output", model.graph.output, outputs)):
         for index, info in enumerate(infos):

@@ -1,19 +1,24 @@
 """Bring a candidate and its reference, of whatever kind, to one interface."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 
 from normfold import providers
+from normfold.commands.modules import Fitting
 from normfold.commands.prepared import Prepared, prepared
 from normfold.commands.reporting import options_text
-from normfold.errors import RunError
+from normfold.commands.steps import stepping_of
+from normfold.errors import InputError, RunError
+from normfold.graph import wrapping
 from normfold.inputs.declared import required_inputs
-from normfold.inputs.generate import require_usable
+from normfold.inputs.episodes import Script
+from normfold.inputs.generate import Sample, require_usable
 from normfold.inputs.recording import Recording
 from normfold.inputs.samples import gather
+from normfold.io import tensors
 from normfold.io.stored_model import StoredModel
 from normfold.options import Feeds
 from normfold.records import Report
@@ -21,7 +26,8 @@ from normfold.runners.model import ModelRunner
 from normfold.runners.recorded import RecordedRunner
 from normfold.runners.runner import Runner
 from normfold.runners.runtime import Runtime, widened
-from normfold.runners.torch import TorchRunner
+from normfold.runners.torch.checkpoint import Checkpoint
+from normfold.verify.exported import Twin
 from normfold.verify.pair import interface
 from normfold.verify.pair.adapter import Adapter
 
@@ -34,6 +40,9 @@ class Pair(NamedTuple):
     differences: list[str]
     is_training: bool = False  # The reference.
     is_comparable: bool = True
+    script: Script | None = None  # Recorded steps.
+    has_text: bool = False  # They were recorded from prompts.
+    twin: Twin | None = None  # Of a module.
 
 
 class Pairing:
@@ -114,15 +123,61 @@ class Pairing:
             self._runtime, provider
         )
         runner = RecordedRunner(sets, about.limits, provider if is_same else "", recording.extras)
-        return Pair(runner, new._replace(model=model), others or retyped, is_comparable=not others)
+        pair = Pair(runner, new._replace(model=model), others or retyped, is_comparable=not others)
+        if not recording.episodes or others:
+            return pair
+        episodes = [
+            [
+                Sample(_typed(s.feeds, graph.input), widened(_typed(s.outputs, graph.output)))
+                for s in own
+            ]
+            for own in recording.episodes
+        ]
+        stepping = stepping_of(model, about.steps.state)
+        if stepping.state.links != about.steps.state:
+            raise InputError("--output leaves out a state of the recorded steps; drop it")
+        script = Script(stepping, episodes, limits=about.steps.limits)
+        return pair._replace(script=script, has_text=about.steps.has_text)
 
     def of_module(self, module: object, candidate: StoredModel) -> Pair:
+        """Or of a checkpoint."""
+        if self._bridges_floats and not _is_half(module):
+            candidate = wrapping.with_types_of(_in_float32(candidate), candidate)
         self._runtime.settings = require_usable(candidate, self._runtime.settings)
         new = self._prepared(candidate)
-        runner = TorchRunner(module, _input_names(new.model), list(new.model.proto.graph.output))
         _, model = self._adapter.outputs(new.model, new.model, lambda: ({}, {}))
-        runner.judged = [info.name for info in model.proto.graph.output]
-        return Pair(runner, new._replace(model=model), [])
+        judged = [info.name for info in model.proto.graph.output]
+        fitting = Fitting(self._runner(new.model), new.implied, judged)
+        runner = (
+            fitting.of_checkpoint(module)
+            if isinstance(module, Checkpoint)
+            else fitting.runner(module)
+        )
+        self._report.notes += fitting.notes
+        pair = Pair(runner, new._replace(model=model), [])
+        try:
+            fresh, submodules = fitting.export(runner)
+        except RunError as error:
+            return pair._replace(twin=Twin(None, {}, str(error)))
+        adapter = Adapter(freely=True)
+        before, after = adapter.inputs(self._prepared(fresh).model, model)
+        both = adapter.outputs(before, after, lambda: ({}, {}))
+        return pair._replace(twin=Twin(both, submodules))
+
+
+def _is_half(module: Any) -> bool:
+    parameters = module.parameters() if hasattr(module, "parameters") else ()
+    return any(item.is_floating_point() and item.element_size() == 2 for item in parameters)
+
+
+def _in_float32(model: StoredModel) -> StoredModel:
+    """Only its inputs and outputs."""
+    graph = model.proto.graph
+    ends = onnx.GraphProto(input=required_inputs(model.proto), output=graph.output)
+    for kind in (info.type.tensor_type for info in (*ends.input, *ends.output)):
+        if kind.elem_type in tensors.HALF_TYPES:
+            kind.elem_type = onnx.TensorProto.FLOAT
+    return StoredModel(onnx.ModelProto(graph=ends))
 
 
 def _input_names(model: StoredModel) -> list[str]:
@@ -132,7 +187,7 @@ def _input_names(model: StoredModel) -> list[str]:
 def _typed(values: Feeds, infos: Iterable[onnx.ValueInfoProto]) -> Feeds:
     """The values for these inputs or outputs, which the adapter may have made narrower."""
     found = {}
-    for info in infos:
+    for info in (info for info in infos if info.name in values):
         found[info.name] = value = values[info.name]
         if isinstance(value, np.ndarray):
             dtype = onnx.helper.tensor_dtype_to_np_dtype(info.type.tensor_type.elem_type)

@@ -81,6 +81,23 @@ class Dataflow:
             name = node.input[0]
         return self.initializers.get(name)
 
+    def table_dims(self, name: str) -> tuple[int, ...]:
+        """Of stored numbers, also if they are tied to a layer's weight in another layout."""
+        if name in self.dynamic:
+            return ()
+        if (stored := self.stored(name)) is not None:
+            return tuple(stored.dims) if stored.data_type != stored.STRING else ()
+        node = self.maker(name)
+        if node.op_type not in ("Transpose", "Reshape") or not (
+            dims := self.table_dims(node.input[0])
+        ):
+            return ()
+        if node.op_type == "Reshape":
+            sizes = tuple(map(int, self.numbers(node.input[1])))
+            return sizes if min(sizes, default=0) > 0 else ()
+        order = next((a.ints for a in node.attribute), range(len(dims))[::-1])
+        return tuple(dims[axis] for axis in order)
+
     def numbers(self, name: str) -> list[float]:
         """Of a constant that has only a few, also behind the ops that exporters put around one."""
         if name in self.dynamic:

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from normfold.errors import Crash, InputError, OutOfMemory, RunError
 from normfold.graph.dataflow import Dataflow, flattened
-from normfold.inputs import files, roles
+from normfold.inputs import files, roles, state
 from normfold.inputs.declared import required_inputs
 from normfold.inputs.roles import Role, Use
 from normfold.inputs.sizes import Family, Implied, Shapes, Sizer, tensor_type
@@ -42,6 +42,7 @@ def require_usable(model: StoredModel, settings: Settings) -> Settings:
     """Find fault with --inputs and --shape before the work starts. Reads the inputs, once."""
     Sizer(model.proto, settings, {})
     _require_ranges(model.proto, settings)
+    state.require_known(model.proto, settings.state)
     if settings.inputs is None:
         return settings
     notes = list(settings.notes)
@@ -79,7 +80,7 @@ class Generator:
         self._uses = {info.name: roles.use_of(info.name, flow) for info in self._inputs}
         self._implied = implied
         self._model, self._settings = model, settings
-        self._accepted = Family([], [])
+        self._accepted, self._carried = Family([], []), set[str]()
         self.placement = Placement()
         # onnxruntime may copy or widen the weights within the same memory.
         self.budget = ACTIVATION_BUDGET + model.size()
@@ -184,11 +185,11 @@ class Generator:
         """First with the sizes that constants anywhere in the graph imply, which may be wrong."""
         hinted, required = self._implied.by_any_constant, self._implied.by_weights
         for implied in (hinted, required) if hinted != required else (required,):
-            yield from Sizer(self._model.proto, self._settings, implied).guesses()
+            yield from Sizer(self._model.proto, self._settings, implied, self._carried).guesses()
 
     def _sample(self, session: Running, shapes: Shapes, number: int) -> Sample:
         for tame in (False, True):
-            feeds = self.feeds(shapes, number, tame=tame)
+            feeds = self._drawn(session, shapes, number, tame=tame)
             try:
                 outputs = session.run(feeds)
             except RunError:
@@ -198,6 +199,10 @@ class Generator:
             if not tensors.has_nan(list(outputs.values())):
                 break
         return Sample(feeds, outputs)
+
+    def _drawn(self, session: Running, shapes: Shapes, number: int, *, tame: bool) -> Feeds:
+        """The inputs of a usual sample, for which the model is at hand."""
+        return self.feeds(shapes, number, tame=tame)
 
     def feeds(self, shapes: Shapes, number: int, *, tame: bool = False, scale: float = 1) -> Feeds:
         """If `tame`, numbers are positive, as roots want them, and masks pad only on the right."""

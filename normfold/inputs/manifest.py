@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,15 @@ FORMAT_VERSION = 2  # Every later release must read all earlier versions.
 
 
 @dataclass
+class AboutSteps:
+    """The input that each output of a state becomes, and the limit of each other output."""
+
+    state: dict[str, str] = field(default_factory=dict)
+    limits: dict[str, float] = field(default_factory=dict)
+    has_text: bool = False
+
+
+@dataclass
 class About:
     """What is known of recorded outputs. For a model zoo's, that is nothing."""
 
@@ -24,6 +33,7 @@ class About:
     provider: str = ""
     versions: dict[str, str] = field(default_factory=dict)
     model: dict[str, str] = field(default_factory=dict)  # The SHA-256 of each of its files.
+    steps: AboutSteps = field(default_factory=AboutSteps)
 
 
 @dataclass
@@ -66,6 +76,10 @@ def _parsed(fields: dict[str, Any], folder: Path) -> Manifest:
         {str(k): str(v) for k, v in fields["versions"].items()},
         {str(k): str(v) for k, v in fields["model_sha256"].items()},
     )
+    if steps := fields.get("steps"):
+        links = {str(output): str(name) for output, name in steps["state"].items()}
+        limits = {name: _limit(name, limit) for name, limit in steps["limits"].items()}
+        about.steps = AboutSteps(links, limits, bool(steps["has_text"]))
     if version == 1:  # It only counted its sets. One more than are there shows that some are lost.
         count = min(int(fields["sets"]), len(data_sets.sets_in(folder)) + 1)
         return Manifest(about, {f"{data_sets.PREFIX}{n}": None for n in range(count)})
@@ -77,10 +91,13 @@ def _parsed(fields: dict[str, Any], folder: Path) -> Manifest:
 
 
 def _limits(name: str, item: dict[str, Any]) -> Limits:
-    limits = Limits(float(item["limit"]), float(item["limit_as_shipped"]))
-    if not all(0 <= limit < math.inf for limit in limits):
+    return Limits(_limit(name, item["limit"]), _limit(name, item["limit_as_shipped"]))
+
+
+def _limit(name: str, given: Any) -> float:
+    if not 0 <= float(given) < math.inf:
         raise ValueError(f"the limits of '{name}' must be finite and not negative")
-    return limits
+    return float(given)
 
 
 def _extra(name: str, item: dict[str, Any]) -> Extra:
@@ -105,6 +122,7 @@ def encoded(manifest: Manifest) -> bytes:
         "sets": manifest.sets,
         "extra_sets": {name: extra._asdict() for name, extra in manifest.extras.items()},
     }
+    fields |= {"steps": asdict(about.steps)} if about.steps.limits else {}
     return (json.dumps(fields | {"seal": _seal(fields)}, indent=1, allow_nan=False) + "\n").encode()
 
 

@@ -8,8 +8,9 @@ import onnx
 
 from normfold.errors import InputError
 from normfold.graph.dataflow import declared_like
-from normfold.inputs import data_sets, manifest
+from normfold.inputs import data_sets, episode_files, manifest
 from normfold.inputs.declared import required_inputs
+from normfold.inputs.episodes import Episode
 from normfold.inputs.manifest import About
 from normfold.io.stored_model import StoredModel
 from normfold.options import Feeds
@@ -23,6 +24,7 @@ class Recording:
     sets: list[tuple[Feeds, Feeds]]
     about: About
     extras: dict[int, Extra] = field(default_factory=dict)  # By their place in `sets`.
+    episodes: list[Episode] = field(default_factory=list)
 
     def interface(self, like: onnx.ModelProto) -> StoredModel:
         """A model without nodes, with the names and types of the stored tensors."""
@@ -72,4 +74,9 @@ def read(folder: Path, like: onnx.ModelProto) -> Recording:
         if path.name in extras:
             recording.extras[len(recording.sets)] = extras[path.name]
         recording.sets.append((feeds, results))
+        if is_own and (path / episode_files.NAME).exists():
+            state = recording.about.steps.state.values()
+            recording.episodes += episode_files.read(path / episode_files.NAME, state)
+    if recording.about.steps.limits and not recording.episodes:
+        raise InputError(f"{folder} lacks its {episode_files.NAME}; restore that, or record again")
     return recording

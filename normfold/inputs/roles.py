@@ -82,8 +82,8 @@ def _number(name: str, flow: Dataflow) -> float | None:
 
 
 def _rows(gather: onnx.NodeProto, flow: Dataflow) -> list[int]:
-    table = flow.stored(gather.input[0])
+    dims = flow.table_dims(gather.input[0])
     axis = next((a.i for a in gather.attribute if a.name in ("axis", "gather_axis")), 0)
-    if table is None or not -len(table.dims) <= axis < len(table.dims):
+    if not -len(dims) <= axis < len(dims):
         return [2] if gather.input[0] in flow.varying else []
-    return [table.dims[axis]]
+    return [dims[axis]]

@@ -1,9 +1,11 @@
 """The inputs on which two models are compared: the user's, or else made-up ones."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
-from normfold.inputs import files
+from normfold.errors import RunError
+from normfold.inputs import files, generate_steps, state
 from normfold.inputs.generate import SAMPLES, Generator, Sample
 from normfold.inputs.sizes import Implied
 from normfold.options import Feeds
@@ -40,14 +42,19 @@ def gather(runner: ModelRunner, implied: Implied, count: int | None = None) -> S
     if settings.inputs is not None:
         given = list(islice(files.batches(settings.inputs, runner.model.proto), count))
         with runner.open() as running:
-            return Samples(
-                [Sample(feeds, running.run(feeds)) for feeds in given], running.placement()
-            )
+            usual = [Sample(feeds, running.run(feeds)) for feeds in given]
+            found = Samples(usual, running.placement())
+        # Whatever they hold, a state starts empty and grows long.
+        if count is None and state.of(runner.model.proto, settings.state):
+            with suppress(RunError):
+                own = made_up(runner, implied, 1)
+                found = replace(found, extremes=own.extremes, budget=own.budget)
+        return found
     return made_up(runner, implied, count)
 
 
 def made_up(runner: ModelRunner, implied: Implied, count: int | None = None) -> Samples:
-    generator = Generator(runner.model, runner.runtime.settings, implied)
+    generator = generate_steps.generator(runner.model, runner.runtime.settings, implied)
     usual = generator.samples(runner, count or SAMPLES)
     found = Samples(usual, generator.placement, generator.extremes(), generator.budget, generator)
     # The attempts drew random numbers too.

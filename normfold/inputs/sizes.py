@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
@@ -25,8 +25,8 @@ _SEQUENCES = ((8, 4), (16, 0), (64, 32), (128, 0), (512, 0), (4000, 0), (16000, 
 # Small ones first, as they run fast; the last two are for want of memory.
 _IMAGES = ((64, 32), (32, 0), (48, 0), (128, 0), (224, 0), (256, 0), (512, 0), (16, 0), (8, 0))
 _VOLUMES = ((8, 8), (16, 0), (32, 0), (64, 0))  # Three dimensions grow fast, so these stay small.
-_LONG = (160, 70)  # Tokens: past 128, where many windows end; else as long as 77 positions allow.
-_POSITION_LIMITS = (256, 512, 1024, 2048, 4096)  # The usual ends of position tables and windows.
+LONG = (160, 70)  # Tokens: past 128, where many windows end; else as long as 77 positions allow.
+POSITION_LIMITS = (256, 512, 1024, 2048, 4096)  # The usual ends of position tables and windows.
 _STRIDES = (1, 2, 4, 8, 16, 32, 64)  # What sizes may have to be multiples of: up to six halvings.
 _MAX_GUESSES = 24  # At which dimension is a sum, or is independent of the others; each costs a run.
 
@@ -80,16 +80,20 @@ def tensor_type(kind: onnx.TypeProto) -> onnx.TypeProto:
     return kind
 
 
-def _long_lengths(base: int) -> list[int]:
+def long_lengths(base: int) -> list[int]:
     """Longer by `base` than a limit, a length still suits a model that takes its multiples."""
-    return [limit + more for limit in _POSITION_LIMITS if limit > 2 * base for more in (0, base)]
+    return [limit + more for limit in POSITION_LIMITS if limit > 2 * base for more in (0, base)]
 
 
 class Sizer:
     """Works out which dimensions are free, after --shape and what the graph implies."""
 
     def __init__(
-        self, model: onnx.ModelProto, settings: Settings, implied: dict[str, dict[int, int]]
+        self,
+        model: onnx.ModelProto,
+        settings: Settings,
+        implied: dict[str, dict[int, int]],
+        state: Container[str] = (),
     ):
         self._fixed = dict(settings.sizes)
         self._declared: dict[str, list[int | str]] = {}
@@ -127,7 +131,11 @@ class Sizer:
         self._free = list(
             dict.fromkeys(d for _, d in placed if isinstance(d, str) and d not in self._fixed)
         )
-        self._batches = {d for axis, d in placed if axis == 0} - {d for axis, d in placed if axis}
+        # A recurrent layer's state has its batch second.
+        later = {
+            d for name, shape in self._declared.items() if name not in state for d in shape[1:]
+        }
+        self._batches = {d for axis, d in placed if axis == 0} - later
         self._inner = [dim for dim in self._free if dim not in self._batches]
 
     def _require_known(self, model: onnx.ModelProto, settings: Settings) -> None:
@@ -168,7 +176,7 @@ class Sizer:
             usual = [self._shapes(batch, size, step, rule) for batch, size in zip(batches, bases)]
             first, more_rows, larger, odd = usual
             small = [self._shapes(1, size, 0, rule) for size in (1, base)]
-            long = [self._shapes(1, size, 0, rule) for size in _LONG if size > 2 * base]
+            long = [self._shapes(1, size, 0, rule) for size in LONG if size > 2 * base]
             if first not in seen:
                 seen.append(first)
                 # A size of 1 broadcasts, so a model would accept it beside any other.
@@ -183,7 +191,7 @@ class Sizer:
                 extremes = (small, long) if has_length else (small[1:],)
                 unusual = [[s for s in case if s not in usual] for case in extremes]
                 sized = partial(self._shapes, step=0, sums=rule)
-                longer = [sized(1, n) for n in _long_lengths(base)]
+                longer = [sized(1, n) for n in long_lengths(base)]
                 yield Family(choices, unusual, sized, base, longer if has_length else ())
 
     def _rows_apart(self, shapes: Shapes, batch: int) -> list[Shapes]:

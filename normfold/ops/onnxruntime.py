@@ -48,11 +48,19 @@ LINES = {
     "Attention MultiHeadAttention GroupQueryAttention RotaryEmbedding FusedMatMul": Op(
         Trait.FLOAT16
     ),
-    "RotaryEmbedding": Op(Trait.LIKE_ITS_INPUT | Trait.KEEPS_SHAPE),
+    "RotaryEmbedding": Op(Trait.LIKE_ITS_INPUT | Trait.KEEPS_SHAPE, tables=(2, 3)),
+    # What it hands to its next call.
+    "Attention": Op(state={1: 4}),
+    "QAttention": Op(state={1: 8}),
+    "MultiHeadAttention": Op(state={1: 6, 2: 7}),
+    "GroupQueryAttention": Op(state={1: 3, 2: 4}, tables=(7, 8)),
+    "SparseAttention": Op(state={1: 3, 2: 4}, tables=(9, 10)),
     # Quantization.
     "QuantizeLinear": Op(Trait.QUANTIZED | Trait.QUANTIZER, output_scale=1),
     "DequantizeLinear QAttention QEmbedLayerNormalization": Op(Trait.QUANTIZED),
-    "DynamicQuantizeLSTM": Op(Trait.QUANTIZED | Trait.QUANTIZER | Trait.RECURRENT),
+    "DynamicQuantizeLSTM": Op(
+        Trait.QUANTIZED | Trait.QUANTIZER | Trait.RECURRENT, state={1: 5, 2: 6}
+    ),
     "DynamicQuantizeMatMul": Op(_PRODUCT_OF_CODES | Trait.QUANTIZER),
     "MatMulIntegerToFloat MatMulNBits MatMulBnb4 QMoE": Op(_PRODUCT_OF_CODES),
     "MatMulNBits MatMulBnb4": Op(bits=4),

@@ -1,7 +1,7 @@
 """What is known of one op."""
 
-from collections.abc import Callable, Container, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import Flag, auto
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -74,6 +74,8 @@ class Op:
     weight_codes: tuple[int, int] | None = None  # The inputs that are a weight and its zero point.
     bits: int = 0  # Of its packed weights, unless it says so itself.
     size_axis: int = 1  # The axis that its size thresholds are about, unless it names one.
+    state: Mapping[int, int] = field(default_factory=dict)  # The input that an output carries on.
+    tables: Sequence[int] = ()  # The inputs of which it reads the rows for its positions.
     expansion: Expansion | None = None
 
     def __contains__(self, traits: Trait) -> bool:

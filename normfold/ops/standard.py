@@ -45,7 +45,7 @@ LINES = {
     "Conv ConvTranspose Gemm MatMul": Op(Trait.LINEAR),
     "Conv ConvTranspose Gemm": Op(weights=(1, 2)),
     "LSTM GRU RNN": Op(Trait.RECURRENT),
-    "Attention": Op(Trait.ATTENTION | Trait.FORGETS | Trait.SATURATES),
+    "Attention": Op(Trait.ATTENTION | Trait.FORGETS | Trait.SATURATES, state={1: 4, 2: 5}),
     "BatchNormalization": Op(epsilon=USUAL_EPSILON),
     "InstanceNormalization": NORM("InstanceNorm", expansion=expansions.instance_normalization),
     "GroupNormalization": NORM("GroupNorm", expansion=expansions.group_normalization),
@@ -68,6 +68,11 @@ LINES = {
     "ReduceMean ReduceSum ReduceMax ReduceMin ReduceL1 CumSum": _COMMUTES(),
     "Add Sub Sum Mean Max Min Clip": _COMMUTES(scaled=EVERY_INPUT),
     "TopK": Op(scaled=(0,)),
+    # What it hands to its next call, and looks up by position.
+    "LSTM": Op(state={1: 5, 2: 6}),
+    "GRU RNN": Op(state={1: 5}),
+    "ScatterND ScatterElements TensorScatter": Op(state={0: 0}),
+    "RotaryEmbedding": Op(tables=(1, 2)),
     # What float16 does to it.
     "Conv ConvTranspose Gemm MatMul Einsum LSTM GRU RNN Attention RotaryEmbedding": Op(
         Trait.FLOAT16

@@ -1,6 +1,6 @@
 """Look an op up."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Protocol
 
@@ -18,6 +18,13 @@ class Named(Protocol):
 
     @property
     def op_type(self) -> str: ...
+
+
+class Reading(Named, Protocol):
+    """A node as a proto."""
+
+    @property
+    def input(self) -> Sequence[str]: ...
 
 
 def _records(lines: Mapping[str, Op]) -> dict[str, Op]:
@@ -43,6 +50,12 @@ _BY_DOMAIN = {
 
 def of(node: Named) -> Op:
     return _BY_DOMAIN.get(node.domain, {}).get(node.op_type, _UNKNOWN)
+
+
+def tables_of(node: Reading) -> list[str]:
+    """The inputs of which it may read only some rows."""
+    places = (0,) if Trait.LOOKUP in of(node) else of(node).tables
+    return [name for at, name in enumerate(node.input) if at in places and name]
 
 
 def is_standard(node: Named) -> bool:

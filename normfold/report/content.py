@@ -1,11 +1,13 @@
 """What every view of a report says, as plain sentences and tables."""
 
+import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
+from statistics import fmean
 
-from normfold.records import Comparison, Fidelity, ModelInfo, Report, Site, Verdict
+from normfold.records import Comparison, Fidelity, ModelInfo, Report, Site, Timing, Verdict
 from normfold.remarks import Reason
 from normfold.report import headline
 
@@ -19,7 +21,8 @@ _COLUMNS = {
     "fastest": "already fastest",
     "left": "left",
 }
-_SCOPES = {"shipped": "output, runtime's optimizer on"}
+_SCOPES = {"shipped": "output, runtime's optimizer on", "steps": "output, over the steps"}
+_INPUTS_SHOWN = 5  # A decoder has two for each layer.
 _LARGEST_HALF = 65504  # In float16.
 _FUTURE = {
     "folded": "fold into",
@@ -90,10 +93,40 @@ def parity_lines(report: Report) -> list[str]:
     passed_count = sum(item.verdict is Verdict.AGREE for item in report.losses)
     if passed_count < len(report.losses) or (report.losses and not failing):
         lines.append(f"{passed_count:,} of {counted(len(report.losses), 'lossy layer')} passed.")
+    lines += _step_lines(report)
     is_written = report.command == "optimize" and report.candidate and report.candidate.path
     if is_written and not report.parts and report.verdict is Verdict.INCONCLUSIVE:
         lines.append("Every applied rewrite passed alone, but the whole model was not judged.")
     return lines
+
+
+def _step_lines(report: Report) -> Iterator[str]:
+    for provider in dict.fromkeys(own.provider for own in report.generations):
+        runs = [own for own in report.generations if own.provider == provider]
+        kl, top1 = [n for own in runs for n in own.kl], [n for own in runs for n in own.top1]
+        lead = f"Over {counted(sum(len(own.errors) for own in runs), 'step')} on {provider}"
+        if not kl:
+            yield f"{lead}, the largest error is {max(max(own.errors) for own in runs):.2g}."
+            continue
+        first = min(filter(None, (own.first_difference for own in runs)), default=None)
+        tokens = f"the first other token is at step {first}" if first else "all tokens are the same"
+        yield (
+            f"{lead}: KL divergence {fmean(kl):.2g} (at most {max(kl):.2g}), "
+            f"top-1 agreement {fmean(top1):.1%}; {tokens}."
+        )
+
+
+def continuations(report: Report, most: int | None = None) -> Table:
+    """Those that part the soonest come first."""
+    texts = [own for own in report.generations if own.prompt]
+    ranked = sorted(texts, key=lambda own: own.first_difference or math.inf)[:most]
+    rows = [
+        [own.prompt, own.reference, own.candidate, str(own.first_difference or "")]
+        for own in ranked
+    ]
+    shown = "" if len(rows) == len(texts) else f" ({len(rows)} of {len(texts)})"
+    header = [f"prompt{shown}", "reference", "candidate", "part at step"]
+    return Table("Continuations", header, rows, {3})
 
 
 def _grouped(sites: Iterable[Site], key: Callable[[Site], Hashable]) -> list[list[Site]]:
@@ -217,19 +250,21 @@ def drift(report: Report, most: int | None = None) -> Table:
     return Table("Calibration", header, rows, {1, 2, 3})
 
 
+def _timed_on(item: Timing) -> str:
+    step = {"first": ", first step", "further": ", each further step"}.get(item.step, "")
+    return f"{item.provider}, {counted(item.threads, 'thread')}{step}"
+
+
 def timings(report: Report) -> Table:
     rows = []
     for index, item in enumerate(report.timings):
         previous = report.timings[index - 1]
-        is_first = not index or (previous.provider, previous.threads) != (
-            item.provider,
-            item.threads,
-        )
+        is_first = not index or _timed_on(previous) != _timed_on(item)
         ratio = f"{item.speedup:.2f}× ({item.interval[0]:.2f}–{item.interval[1]:.2f})"
         rows.append(
             [
                 item.model,
-                f"{item.provider}, {counted(item.threads, 'thread')}",
+                _timed_on(item),
                 f"{item.median_ms:.3g} ({item.quartiles_ms[0]:.3g}–{item.quartiles_ms[1]:.3g})",
                 f"{item.load_ms:.0f}",
                 "" if is_first else ratio + (", within noise" if item.within_noise else ""),
@@ -271,14 +306,17 @@ def losses(report: Report, most: int | None = None) -> Table:
 
 def fidelity(report: Report, most: int | None = None) -> Table:
     def cells(item: Fidelity) -> list[str]:
-        figures = zip((item.snr, item.cosine, item.top1), (".1f", ".4f", ".1%"))
+        figures = zip((item.snr, item.cosine, item.top1, item.kl), (".1f", ".4f", ".1%", ".2g"))
         return ["" if number is None else format(number, form) for number, form in figures]
 
-    ranked = sorted(report.fidelity, key=lambda item: item.snr or 0)[:most]
-    rows = [[item.output, item.provider, *cells(item)] for item in ranked]
-    shown = "" if len(rows) == len(report.fidelity) else f" ({len(rows)} of {len(report.fidelity)})"
+    ranked = sorted(report.fidelity, key=lambda item: (item.kl is None, item.snr or 0))[:most]
+    shown = (
+        "" if len(ranked) == len(report.fidelity) else f" ({len(ranked)} of {len(report.fidelity)})"
+    )
     header = [f"output{shown}", "on", "signal-to-noise, dB", "centred cosine", "top-1 agreement"]
-    return Table("Outputs", header, rows, {2, 3, 4})
+    header += ["KL divergence"] if any(item.kl is not None for item in ranked) else []
+    rows = [[item.output, item.provider, *cells(item)][: len(header)] for item in ranked]
+    return Table("Outputs", header, rows, {2, 3, 4, 5})
 
 
 def float16(report: Report) -> Table:
@@ -344,7 +382,12 @@ def tables(report: Report, most: int | None = None) -> list[Table]:
             fidelity(report, most),
         ],
         "inspect": [sites(report), float16(report), models(report)],
-        "check": [models(report), losses(report, most), fidelity(report, most)],
+        "check": [
+            models(report),
+            losses(report, most),
+            fidelity(report, most),
+            continuations(report, most),
+        ],
         "bench": [timings(report)],
     }.get(report.command, [models(report)])
     return [table for table in chosen if table.rows]
@@ -363,7 +406,8 @@ def remarks(report: Report) -> list[str]:
             "a fused op keeps its statistics in float32."
         )
     for timing in report.timings[:1]:
-        shapes = ", ".join(f"{name} {shape}" for name, shape in timing.shapes.items())
+        shown = [f"{name} {shape}" for name, shape in timing.shapes.items()]
+        shapes = ", ".join([*shown[:_INPUTS_SHOWN], "…"] if shown[_INPUTS_SHOWN:] else shown)
         lines.append(f"Inputs: {shapes}. {counted(timing.runs, 'run')} each, in turns.")
     led_with = "".join(headline.lines(report))
     return [*lines, *(note for note in dict.fromkeys(report.notes) if note not in led_with)]

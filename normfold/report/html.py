@@ -2,9 +2,9 @@
 
 import html
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
-from normfold.records import Comparison, Loss, Report, Verdict
+from normfold.records import Comparison, Generation, Loss, Report, Verdict
 from normfold.report import content, headline
 
 _STYLE = """
@@ -21,6 +21,7 @@ th, td { padding: .2rem 1.2rem .2rem 0; text-align: left; border-bottom: 1px sol
 svg { width: 100%; font-size: 12px; } svg text { fill: currentColor; }
 svg line { stroke: var(--line); } svg circle, svg rect { fill: var(--tone); }
 svg path { stroke: currentColor; fill: none; stroke-dasharray: 4 3; }
+svg polyline { stroke: currentColor; fill: none; opacity: .6; }
 footer { margin-top: 2rem; font-size: .85rem; opacity: .7; overflow-wrap: anywhere; }
 """
 _MOST_DB = 90  # Above this only float32 rounds.
@@ -40,22 +41,51 @@ def _table(table: content.Table) -> Iterator[str]:
     yield "</table>"
 
 
-def _plot(points: list[Comparison]) -> Iterator[str]:
-    numbers = [n for p in points for n in (p.error, p.limit) if n and math.isfinite(n)] or [1]
+def _log_axis(given: Iterable[float | None]) -> tuple[Callable[[float | None], float], list[str]]:
+    """The height of a number, and the lines of the grid."""
+    numbers = [n for n in given if n and math.isfinite(n)] or [1]
     low = max(math.floor(math.log10(min(numbers))) - 1, -18)
     high = max(min(math.ceil(math.log10(max(numbers))), 6), low + 1)
-    step = (_WIDTH - _LEFT) / len(points)
 
     def y(number: float | None) -> float:
         exponent = min(max(math.log10(number or 1e-300), low), high)
         return round(_MARGIN + (high - exponent) / (high - low) * (_HEIGHT - 2 * _MARGIN), 1)
 
-    yield "<h2>Error against limit</h2>"
-    yield f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="Error by layer">'
+    grid = []
     for exponent in range(high, low - 1, -1 - (high - low) // 14):
         level, label = y(10.0**exponent), f"{'≤ ' * (exponent == low)}1e{exponent}"
-        yield f'<line x1="{_LEFT}" x2="{_WIDTH}" y1="{level}" y2="{level}"/>'
-        yield f'<text x="{_LEFT - 6}" y="{level + 4}" text-anchor="end">{label}</text>'
+        grid.append(f'<line x1="{_LEFT}" x2="{_WIDTH}" y1="{level}" y2="{level}"/>')
+        grid.append(f'<text x="{_LEFT - 6}" y="{level + 4}" text-anchor="end">{label}</text>')
+    return y, grid
+
+
+def _step_plot(generations: list[Generation]) -> Iterator[str]:
+    series = [own.kl or own.errors for own in generations]
+    y, grid = _log_axis(number for own in series for number in own)
+    count, figure = max(map(len, series)), "KL divergence" if generations[0].kl else "Error"
+    yield f"<h2>{figure} by step</h2>"
+    yield f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{figure} by step">'
+    yield from grid
+    for own, numbers in zip(generations, series):
+        places = [
+            (_LEFT + (at + 0.5) * (_WIDTH - _LEFT) / count, y(n)) for at, n in enumerate(numbers)
+        ]
+        points = " ".join(f"{x:.1f},{level}" for x, level in places)
+        yield f'<polyline points="{points}"><title>{_escaped(own.prompt)}</title></polyline>'
+        for step, ((x, level), share) in enumerate(zip(places, own.top1), start=1):
+            if share < 1:
+                hint = f"<title>Step {step} of {_escaped(own.prompt or 'a start')}</title>"
+                yield f'<circle class="differ" cx="{x:.1f}" cy="{level}" r="4">{hint}</circle>'
+    dots = " At a dot, the two choose other tokens." if generations[0].kl else ""
+    yield f"</svg><p>Each line runs from a start to step {count}.{dots}</p>"
+
+
+def _plot(points: list[Comparison]) -> Iterator[str]:
+    y, grid = _log_axis(number for point in points for number in (point.error, point.limit))
+    step = (_WIDTH - _LEFT) / len(points)
+    yield "<h2>Error against limit</h2>"
+    yield f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="Error by layer">'
+    yield from grid
     steps = " ".join(f"V{y(point.limit)} h{step:.2f}" for point in points)
     yield f'<path d="M{_LEFT},{y(points[0].limit)} {steps}"/>'
     for index, point in enumerate(points):
@@ -120,6 +150,7 @@ def render(report: Report) -> str:
     parts += [f"<p>{_escaped(line)}</p>" for line in headline.lines(report)]
     remarks = [*content.parity_lines(report), *content.remarks(report)]
     parts += ["<ul>", *(f"<li>{_escaped(line)}</li>" for line in remarks), "</ul>"]
+    parts += _step_plot(report.generations) if report.generations else ()
     parts += _loss_plot(losses) if (losses := _plotted(report.losses)) else ()
     if points := [item for item in report.comparisons if item.error is not None]:
         parts += _plot(points)

@@ -29,9 +29,7 @@ def parse(content: bytes) -> Report:
         raise ValueError(
             f"its format version is {version!r}, and this release reads up to {FORMAT_VERSION}"
         )
-    if version < 2:
-        fields |= {"format_version": 2, "losses": [], "fidelity": [], "float16": [], "parts": []}
-    report: Report = _built(Report, fields)
+    report: Report = _built(Report, fields)  # Each version only adds fields, which have defaults.
     return report
 
 
@@ -45,5 +43,6 @@ def _built(kind: Any, value: Any) -> Any:
         return {key: _built(arguments[1], item) for key, item in value.items()}
     if dataclasses.is_dataclass(kind) and isinstance(kind, type):
         hints = get_type_hints(kind)
-        return kind(**{name: _built(hints[name], item) for name, item in value.items()})
+        given = (item for item in value.items() if item[0] != "format_version")
+        return kind(**{name: _built(hints[name], item) for name, item in given})
     return kind(value)

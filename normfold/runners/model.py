@@ -7,12 +7,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from normfold import providers
+from normfold.graph.halves import has_halves
 from normfold.io import protos
 from normfold.io.stored_model import StoredModel
 from normfold.options import Feeds
 from normfold.runners import rounding, stepwise
 from normfold.runners.float64 import in_float64
-from normfold.runners.runner import Runner, Running
+from normfold.runners.runner import Runner, Running, Stepper
 from normfold.runners.runtime import Runtime
 
 # Another kernel is off by this many last places, which tips values over a quantizer's step where
@@ -50,6 +51,15 @@ class ModelRunner(Runner):
                 yield cleanup.enter_context(
                     self.runtime.session(self.model, self.provider, **options)
                 )
+
+    @contextmanager
+    def stepper(self, links: dict[str, str]) -> Iterator[Stepper]:
+        """As in production; but on the CPU, half precision rounds only with the optimizer off."""
+        is_emulated = providers.of(self.provider).is_plain_cpu and has_halves(self.model.proto)
+        options = {"optimized": not is_emulated, "runs_often": True}
+        with self.runtime.session(self.model, self.provider, **options) as session:
+            session.worker.call("carry", session.key, links)
+            yield session
 
     def run_piece(self, samples: Sequence[Feeds]) -> list[Feeds]:
         """`run` in one call to the worker, for a model that is small."""

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from normfold.io.stored_model import StoredModel
 from normfold.io.tensors import Array
 from normfold.options import Feeds
+from normfold.runners.child.carrying import Carrier
 from normfold.runners.runtime import Placement
 
 
@@ -19,6 +20,14 @@ class Running(Protocol):
     def placement(self) -> Placement: ...
 
     def run(self, feeds: Feeds) -> Feeds: ...
+
+
+class Stepper(Protocol):
+    """A runner that carries its own state, as a `Carrier` does."""
+
+    def step(self, feeds: Feeds, lane: int = 0) -> Feeds: ...
+
+    def state(self) -> Feeds: ...
 
 
 class Call(NamedTuple):
@@ -72,6 +81,11 @@ class Runner(ABC):
     @abstractmethod
     def variants(self, rng: np.random.Generator) -> Iterator["Runner"]:
         """Runners that differ from this one by rounding alone, cheapest first."""
+
+    @contextmanager
+    def stepper(self, links: dict[str, str]) -> Iterator[Stepper]:
+        with self.open() as running:
+            yield Carrier(running.run, links)
 
     def run(self, samples: Sequence[Feeds], *, optimized: bool = False) -> list[Feeds]:
         """Outputs from a fresh start, at which random ops draw the same numbers again."""

@@ -71,6 +71,14 @@ class Session:
         outputs, samples = self.worker.call("run", self.key, widened(feeds), sampled, whole)
         return outputs, samples
 
+    def step(self, feeds: Feeds, lane: int = 0) -> Feeds:
+        outputs: Feeds = self.worker.call("step", self.key, widened(feeds), lane)
+        return outputs
+
+    def state(self) -> Feeds:
+        state: Feeds = self.worker.call("state", self.key)
+        return state
+
     def placement(self) -> Placement:
         """To be asked once, after a run. Empty where there is no other device to fall back to."""
         if not providers.of(self.provider).falls_back:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from normfold.errors import Crash, OutOfMemory, RunError
+from normfold.inputs.episodes import Script
 from normfold.inputs.generate import Sample
 from normfold.inputs.samples import Samples, gather
 from normfold.inputs.sizes import Implied
@@ -22,6 +23,7 @@ from normfold.verify.measure import demands, metrics, second_opinions
 from normfold.verify.measure.demands import Demand
 from normfold.verify.measure.layers import LayerCheck
 from normfold.verify.measure.outputs import OutputCheck
+from normfold.verify.measure.steps import StepCheck
 from normfold.verify.outcome import Outcome
 from normfold.verify.pair import interface
 from normfold.verify.pair.side import Models
@@ -34,6 +36,8 @@ class Rigour:
     layers: bool = True
     lossy: bool = False
     demands: Sequence[Demand] = ()
+    has_twin: bool = False  # An export of the reference has shown the layers.
+    script: Script | None = None  # Steps for the candidate to repeat.
 
 
 def gate(reference: Runner, candidate: ModelRunner, implied: Implied, rigour: Rigour) -> Outcome:
@@ -54,7 +58,8 @@ def gate(reference: Runner, candidate: ModelRunner, implied: Implied, rigour: Ri
             samples = gather(candidate, implied).of(reference)
     except RunError as error:
         return unrunnable(provider, error)
-    outcome = _Gate(Models(reference, candidate, samples.feeds[0]), samples, rigour).run(implied)
+    models = Models(reference, candidate, samples.feeds[0], has_twin=rigour.has_twin)
+    outcome = _Gate(models, samples, rigour).run(implied)
     if samples.generator is not None:
         explain.blame_made_up_inputs(outcome)
     return outcome
@@ -101,8 +106,13 @@ class _Gate:
         if not outcome.has(Verdict.DIFFER):
             # Many models mean nothing at such sizes, so only what is clearly wrong counts.
             outcome.add(self._failures(extremes, self._outputs.further))
+        stepped = {}
+        if rigour.script:
+            steps = StepCheck(models, rigour.script, self._outputs.least_limit)
+            outcome.add(steps.run())
+            stepped = steps.fidelity
         if rigour.lossy or (rigour.layers and outcome.has(Verdict.DIFFER) and self._is_converted):
-            demands.judge(outcome, models, figures, rigour.demands)
+            demands.judge(outcome, models, figures, rigour.demands, stepped)
         return outcome
 
     def _add_layers(self, outcome: Outcome, implied: Implied) -> None:
@@ -125,7 +135,7 @@ class _Gate:
 
         def judge(sample: Sample) -> Outcome:
             seen = self._failures([sample], [])
-            seen.put_first(layers.aimed(sample.feeds))
+            seen.put_first(layers.aimed(sample.feeds, differs=seen.has(Verdict.DIFFER)))
             return seen
 
         if not outcome.has(Verdict.DIFFER) and not outcome.candidate_fails:

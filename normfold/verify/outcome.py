@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from normfold.options import Feeds
-from normfold.records import Comparison, Fidelity, Loss, Verdict
+from normfold.records import Comparison, Fidelity, Generation, Loss, Verdict
 from normfold.runners.runtime import Placement
 
 WHOLE = "the whole model"
@@ -22,6 +22,7 @@ class Outcome:
     losses: list[Loss] = field(default_factory=list)
     spread: str = ""  # Which kinds of layer those come from.
     fidelity: list[Fidelity] = field(default_factory=list)
+    generations: list[Generation] = field(default_factory=list)
     candidate_fails: bool = False  # It does not run, although the reference does.
     is_noise: bool = False  # Next to nothing is left of one of its outputs.
 
@@ -39,6 +40,7 @@ class Outcome:
 
     def add(self, further: "Outcome") -> None:
         """Take in what a further check found, with its inputs."""
+        self.generations += further.generations
         if further.comparisons:
             self.comparisons += further.comparisons
             self.feeds = further.feeds or self.feeds

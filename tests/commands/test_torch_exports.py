@@ -85,5 +85,5 @@ def test_assert_parity_takes_a_module_and_leaves_it_alone(tmp_path):
     model = normfold.optimize(exported(module, 17, tmp_path)).model
     assert assert_parity(module.train(), model) and module.training
     module[1].weight.data[3] *= 1.02
-    with pytest.raises(AssertionError, match=r"differ at output.*worst element"):
+    with pytest.raises(AssertionError, match=r"differ at layer.*worst element"):
         assert_parity(module, model)

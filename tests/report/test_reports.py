@@ -81,6 +81,19 @@ def test_published_schema_is_current():
     assert report_schema.schema() == SCHEMA
 
 
+def in_current_format(stored):
+    """With the fields that later formats have added, all empty."""
+    report = {name: [] for name in ("losses", "fidelity", "generations", "float16", "parts")}
+    report |= stored | {"format_version": FORMAT_VERSION}
+    report["fidelity"] = [item | {"kl": None} for item in report["fidelity"]]
+    report["timings"] = [item | {"step": ""} for item in report["timings"]]
+    report["parts"] = [
+        part | {"report": part["report"] and in_current_format(part["report"])}
+        for part in report["parts"]
+    ]
+    return report
+
+
 @pytest.mark.parametrize(
     "path", sorted(Path(__file__).with_name("released").glob("*.json")), ids=lambda path: path.stem
 )
@@ -88,9 +101,7 @@ def test_report_of_a_released_format_opens_whole(path, tmp_path):
     """These files are never regenerated: a new format adds a file, and a migration."""
     normfold.write_report(normfold.read_report(path), tmp_path / "again.json")
     again, stored = (json.loads(file.read_bytes()) for file in (tmp_path / "again.json", path))
-    assert again == {"losses": [], "fidelity": [], "float16": [], "parts": []} | stored | {
-        "format_version": FORMAT_VERSION
-    }
+    assert again == in_current_format(stored)
 
 
 def test_report_never_takes_the_place_of_a_model(tmp_path, cli):

@@ -163,7 +163,7 @@ def test_shift_is_cancelled_only_by_a_softmax_within_reach(value, wanted):
     assert verdict(model(body, shift=0.0), model(body, shift=2**-10)) == wanted
 
 
-@either_side("WIDE_ROW", {3: (), 4: (0,)})
+@either_side("WIDE_ROW", {3: (), 4: ((0, "T"),)})
 def test_small_table_is_compared_in_every_row_only_if_those_are_wide(value, wanted):
     picked = graph("(int64[n] i) => (float[n,w] y) { y = Gather(T, i) }", T=noise(3, value))
     assert tables.lookups(Dataflow(StoredModel(picked), ["i"]), [0]) == wanted

@@ -14,7 +14,7 @@ from normfold.graph import nodes
 from normfold.graph.dataflow import Dataflow, flattened
 from normfold.graph.editable_model import EditableModel
 from normfold.graph.recoding import Recoding
-from normfold.inputs import files, special_ids
+from normfold.inputs import files, special_ids, state
 from normfold.inputs.samples import made_up
 from normfold.inputs.sizes import Implied
 from normfold.io import protos, tensors
@@ -90,7 +90,10 @@ class Ranges:
             place: value for place, value in bodies.places(flow.main) if _needs_a_run(value, flow)
         }
         implied, errors = Implied.of(model.facts), []
-        variants = list(_with_each_branch(half.in_float32(model.snapshot(as_declared=True))))
+        whole = half.in_float32(model.snapshot(as_declared=True))
+        # The steps of a merged decoder take both branches, and one needs what the other makes.
+        self._switches = state.of(whole.proto, runtime.settings.state).switches
+        variants = [whole] if self._switches else list(_with_each_branch(whole))
         for variant in variants:
             try:
                 self._measure_all(StreamingRunner(runtime, HOME, variant), implied)
@@ -145,10 +148,13 @@ class Ranges:
             given = files.batches(settings.inputs, runner.model.proto)
             taken = [feeds for feeds in given if self._takes(runner.model, [feeds])]
         if not taken:  # The user's inputs may all be for the other branch.
-            taken = made_up(runner, implied, _MADE_UP).feeds
-            self._measure(runner.model, taken)
             self.is_given = False
-        self.inputs.append(taken[len(self.inputs) % len(taken)])
+        if not taken or (self._switches and len(self._by_branch(taken)) < 2):
+            more = made_up(runner, implied, _MADE_UP).feeds
+            self._measure(runner.model, more)
+            taken += more
+        ways = self._by_branch(taken) if self._switches else [taken[len(self.inputs) % len(taken)]]
+        self.inputs += ways
         flow = Dataflow(flattened(runner.model), taken[0])
         special = list(special_ids.variations(taken[:2][-1], flow, settings.seed))
         # One id that the model refuses must not hide the others.
@@ -156,6 +162,11 @@ class Ranges:
             if sum(self._takes(runner.model, batches) for batches in attempt):
                 self._has_special_ids = True
                 break
+
+    def _by_branch(self, batches: list[Feeds]) -> list[Feeds]:
+        """One for each branch of a merged decoder that they take."""
+        ways = {tuple(bool(own[name].all()) for name in self._switches): own for own in batches}
+        return list(ways.values())
 
     def _takes(self, model: StoredModel, batches: list[Feeds]) -> bool:
         with suppress(RunError):

@@ -148,6 +148,7 @@ class Session:
         folder: str = "",
         optimized: bool = False,
         timed: bool = False,
+        runs_often: bool = False,
         threads: int = 0,
         arena: bool = True,
         custom_ops: Sequence[str] = (),
@@ -166,7 +167,7 @@ class Session:
         if not optimized:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         # Weights then stay mapped instead of being copied. Other providers' kernels need the step.
-        if not timed and self._name == CPU:
+        if not (timed or runs_often) and self._name == CPU:
             config["session.disable_prepacking"] = "1"
         if not timed or threads != 1:  # An idle session must not spin on the other's cores.
             config["session.force_spinning_stop"] = "1"

@@ -15,6 +15,7 @@ from typing import IO, Any
 import numpy as np
 
 from . import channel
+from .carrying import Carrier
 
 _SAMPLED_ELEMENTS = 256  # Enough to tell any two activations of a model apart.
 
@@ -38,6 +39,7 @@ class Server:
 
     def __init__(self) -> None:
         self._sessions: dict[int, Any] = {}
+        self._carriers: dict[int, Carrier] = {}
         self._kept: dict[str, dict[bytes, Any]] = {}  # For each provider, the stalest first.
 
     def has(self, package: str) -> bool:
@@ -65,6 +67,7 @@ class Server:
         return time.perf_counter() - start
 
     def close(self, key: int) -> None:
+        self._carriers.pop(key, None)
         if key in self._sessions:
             self._sessions.pop(key).close()
 
@@ -86,6 +89,15 @@ class Server:
             if isinstance(array, np.ndarray) and array.dtype.kind == "f" and array.size:
                 samples[name] = (array.shape, array.reshape(-1)[sampled_places(array.size)])
         return outputs, samples
+
+    def carry(self, key: int, links: dict[str, str]) -> None:
+        self._carriers[key] = Carrier(self._sessions[key].run, links)
+
+    def step(self, key: int, feeds: dict[str, Any], lane: int) -> dict[str, Any]:
+        return self._carriers[key].step(feeds, lane)
+
+    def state(self, key: int) -> dict[str, Any]:
+        return self._carriers[key].state()
 
     def run_once(
         self, model: bytes | str, samples: Sequence[dict[str, Any]], provider: str, **options: Any

@@ -51,6 +51,12 @@ class Faults:
             doubted, banned = doubted | reached, banned | further
             suspects |= {item.segment.new.end: item for item, _ in doubtful}
 
+    def first_aimed(self) -> list[Finding]:
+        """Only to name a layer, where the outputs are known to differ."""
+        walk = Walk(self._sides, self._losses, set(), set())
+        found = self._compared(list(filter(_is_aimed, walk.cuts.differing())), walk)
+        return list(islice((item for item in found if not item.agrees), 1))
+
     def _compared(self, segments: list[Segment], walk: Walk) -> Iterator[Finding]:
         """An op on codes quantizes its input again, and so fails wherever that was clipped."""
         stage, clipped = f"Comparing layers on {self._sides.new.provider}", set[str]()

@@ -1,4 +1,4 @@
-"""What a conversion costs each output: signal-to-noise, centred cosine and top-1 agreement."""
+"""What a conversion costs each output: signal-to-noise, cosine, top-1 and KL divergence."""
 
 import math
 from collections.abc import Iterable
@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from normfold.graph.dataflow import Dataflow, flattened
+from normfold.inputs import roles
 from normfold.inputs.generate import Sample
 from normfold.io import tensors
 from normfold.io.tensors import Array
@@ -15,6 +17,7 @@ from normfold.ops import table
 from normfold.ops.record import Trait
 from normfold.options import Feeds
 from normfold.records import Fidelity
+from normfold.verify import limits
 from normfold.verify.measure import metrics, noise
 from normfold.verify.measure.excuses import Excuses, in_order
 from normfold.verify.measure.metrics import Gap
@@ -25,7 +28,7 @@ _FEWEST_TO_CENTRE = 3  # Two numbers less their mean always have a cosine of 1 o
 
 
 class _Sums(NamedTuple):
-    """Those of several inputs add up. The last three are taken after centring."""
+    """Those of several inputs add up. The product and the energies are taken after centring."""
 
     same: float = 0
     ranked: float = 0
@@ -34,6 +37,8 @@ class _Sums(NamedTuple):
     product: float = 0
     old_energy: float = 0
     new_energy: float = 0
+    divergence: float = 0
+    predictions: float = 0
 
     def figures(self) -> tuple[float | None, ...]:
         energy = math.sqrt(self.old_energy * self.new_energy)
@@ -42,6 +47,7 @@ class _Sums(NamedTuple):
             None if is_empty else noise.decibels(self.signal, self.noise),
             (self.product / energy if energy else 0.0) if self.old_energy else None,
             self.same / self.ranked if self.ranked else None,
+            self.divergence / self.predictions if self.predictions else None,
         )
 
 
@@ -86,18 +92,29 @@ class Figures:
             runs.append({name: np.zeros((2, len(_Sums()))) for name in sample.outputs})
             for name, expected in sample.outputs.items():
                 for old, new in zip(tensors.arrays_in(expected), tensors.arrays_in(actual[name])):
-                    if old.shape == new.shape and old.size and old.dtype.kind in "fiub":
+                    if _are_comparable(old, new):
                         hidden, louder = own.padding.where(old), noise.louder_channels(old)
-                        runs[-1][name][0] += _sums(old, new, hidden)
+                        is_logits = old.shape[1:][-1:] in self._vocabularies
+                        runs[-1][name][0] += _sums(old, new, hidden, is_logits=is_logits)
                         if louder is not None:
                             runs[-1][name][1] += _sums(old, new, hidden, louder)
         return runs
 
     def _fidelity(self, name: str, parts: Any) -> Fidelity:
         """Each figure is that of the channels in which it is worse."""
-        snr, cosine, top1 = map(_least, zip(*(_Sums(*map(float, p)).figures() for p in parts)))
+        snr, cosine, top1, kl = map(_least, zip(*(_Sums(*map(float, p)).figures() for p in parts)))
         top1 = None if name in self._caches else top1
-        return Fidelity(name, self._side.provider, snr, cosine, top1)
+        return Fidelity(name, self._side.provider, snr, cosine, top1, kl)
+
+    @cached_property
+    def _vocabularies(self) -> list[tuple[int]]:
+        """The rows of the tables that inputs index, which logits have as columns."""
+        flow = Dataflow(flattened(self._side.model), self._side.inputs)
+        ids = (
+            name for name, value in self._samples[0].feeds.items() if not tensors.is_float(value)
+        )
+        rows = (roles.use_of(name, flow).rows for name in ids)
+        return [(count,) for count in rows if count >= limits.MANY_NUMBERS]
 
     @cached_property
     def _caches(self) -> set[str]:
@@ -115,11 +132,34 @@ class Figures:
         return set(filter(is_cache, filter(self.holds_measurements, outputs)))
 
 
+def of_pairs(
+    name: str, provider: str, pairs: Iterable[tuple[Any, Any]], logits: str | None
+) -> Fidelity:
+    """Over the reference's and the candidate's values of one output, which may be the `logits`."""
+    total = np.zeros(len(_Sums()))
+    for expected, actual in pairs:
+        for old, new in zip(tensors.arrays_in(expected), tensors.arrays_in(actual)):
+            if _are_comparable(old, new):
+                total += _sums(old, new, None, is_logits=name == logits)
+    return Fidelity(name, provider, *_Sums(*map(float, total)).figures())
+
+
+def _are_comparable(old: Array, new: Array) -> bool:
+    return old.shape == new.shape and old.size > 0 and old.dtype.kind in "fiub"
+
+
 def _least(figures: Iterable[float | None]) -> float | None:
     return min((figure for figure in figures if figure is not None), default=None)
 
 
-def _sums(old: Array, new: Array, hidden: Array | None, louder: Array | None = None) -> _Sums:
+def _sums(
+    old: Array,
+    new: Array,
+    hidden: Array | None,
+    louder: Array | None = None,
+    *,
+    is_logits: bool = False,
+) -> _Sums:
     """A row of classes is the channels of an image, and otherwise the last axis."""
     is_image = (old.ndim > 3 and old.shape[1] <= old.shape[-1]) or old.shape[2:] == (1, 1)
     axis = 1 if is_image and hidden is None else -1
@@ -136,6 +176,7 @@ def _sums(old: Array, new: Array, hidden: Array | None, louder: Array | None = N
     else:
         firsts = (np.argmax(r if counts.all() else np.where(counts, r, -np.inf), 1) for r in (a, b))
         same = np.equal(*firsts) if width > 1 else np.empty(0)
+    divergence = (_divergence(a, b), len(a)) if is_logits and old.dtype.kind == "f" else (0, 0)
     if (fills := noise.fills(old, new)) is not None:
         counts = counts & ~fills
     counts = np.broadcast_to(counts, a.shape)
@@ -143,7 +184,17 @@ def _sums(old: Array, new: Array, hidden: Array | None, louder: Array | None = N
         a[~counts] = b[~counts] = 0
         signal, lost = dot(a), dot(b - a)
         a, b = _centred(a, counts), _centred(b, counts)
-        return _Sums(same.sum(), same.size, signal, lost, dot(a, b), dot(a), dot(b))
+        return _Sums(same.sum(), same.size, signal, lost, dot(a, b), dot(a), dot(b), *divergence)
+
+
+def _divergence(old: Array, new: Array) -> float:
+    """KL(softmax(old) ‖ softmax(new)), summed over the rows."""
+    with np.errstate(all="ignore"):
+        old, new = (rows - rows.max(1, keepdims=True) for rows in (old, new))
+        weights = np.exp(old)
+        total, own = weights.sum(1), np.exp(new).sum(1)
+        apart = np.einsum("ij,ij->i", weights, np.where(weights > 0, old - new, 0))
+        return float(np.maximum(apart / total + np.log(own / total), 0).sum())
 
 
 def _rows(array: Array, axis: int, width: int) -> Array:

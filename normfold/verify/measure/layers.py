@@ -55,10 +55,13 @@ class LayerCheck:
         outcome.add(doubts)
         return outcome, found
 
-    def aimed(self, feeds: Feeds) -> Outcome:
+    def aimed(self, feeds: Feeds, *, differs: bool) -> Outcome:
         """Only the segments that a witness has something new to say about."""
         try:
-            return explain.of_layers(self._along(self._branches(feeds), feeds).run(only_aimed=True))
+            faults = self._along(self._branches(feeds), feeds)
+            return explain.of_layers(
+                faults.first_aimed() if differs else faults.run(only_aimed=True)
+            )
         except RunError:  # The candidate refuses this input, which its outputs show.
             return Outcome()
 
@@ -95,7 +98,7 @@ def _inlined(stored: StoredModel, choices: Sequence[bool]) -> StoredModel:
         return stored
     chosen = {node.output[0]: choice for node, choice in zip(_with_layers(stored), choices)}
     model = protos.copied(stored.proto)
-    graph = model.graph
+    graph, outer = model.graph, _defined(model.graph)
     del graph.node[:]
     for node in map(protos.copied, stored.proto.graph.node):
         if (choice := chosen.get(node.output[0])) is None:
@@ -103,8 +106,8 @@ def _inlined(stored: StoredModel, choices: Sequence[bool]) -> StoredModel:
             continue
         side = "then_branch" if choice else "else_branch"
         body = next(attribute.g for attribute in node.attribute if attribute.name == side)
-        # Two Ifs may use one name inside.
-        clashing = _defined(body) & _defined(graph).union(node.output)
+        # A name inside may be that of another If, or of a later tensor outside.
+        clashing = _defined(body) & (_defined(graph) | outer)
         names = {name: f"{node.output[0]}/{name}" for name in clashing}
         protos.rename(body, names)
         graph.initializer.extend(body.initializer)

@@ -90,11 +90,16 @@ def _scale(size: Array, dtype: "np.dtype[Any]") -> Array | float:
     return max(largest, float(np.finfo(dtype).smallest_normal))
 
 
+def scale_of(reference: Array) -> float:
+    """What the error of such a tensor is a share of."""
+    size = np.nan_to_num(np.abs(reference), nan=0, posinf=0)
+    return float(np.min(_scale(size, size.dtype)))
+
+
 def as_share(tolerance: tuple[float, float], reference: Any) -> float:
     """--rtol and --atol as a limit on the error of a tensor inside a model."""
     arrays = (a for a in tensors.arrays_in(reference) if a.dtype.kind == "f" and a.size)
-    sizes = (np.nan_to_num(np.abs(a), nan=0, posinf=0) for a in arrays)
-    largest = max((float(np.min(_scale(size, size.dtype))) for size in sizes), default=math.inf)
+    largest = max(map(scale_of, arrays), default=math.inf)
     return tolerance[0] + tolerance[1] / largest
 
 

@@ -55,9 +55,9 @@ class OutputCheck:
         self._reference, self._coarse = models.reference, models.coarse
         self._provider, self._settings = models.new.provider, models.new.settings
         is_same = self._reference.provider in (self._provider, HOME) or models.is_exact
-        self._least_limit = 0 if is_same else metrics.WHOLE_MODEL_ERROR
+        self.least_limit = 0 if is_same else metrics.WHOLE_MODEL_ERROR
         if any(providers.of(name).is_half for name in (self._provider, self._reference.provider)):
-            self._least_limit = limits.CLEARLY_MORE * limits.FLOAT16_ERROR
+            self.least_limit = limits.CLEARLY_MORE * limits.FLOAT16_ERROR
         self._expected = [sample.outputs for sample in samples.usual]
         self.paddings = [Padding(models, own.feeds, own.outputs) for own in samples.usual]
         for padding in self.paddings:
@@ -187,7 +187,7 @@ class OutputCheck:
             units = "in units of atol + rtol·|reference|"
             return metrics.judge(replace(subject, detail=units), gap, 1)
         if (recorded := self._reference.limit(name, shipped=is_shipped)) is not None:
-            return metrics.judge(subject, gap, max(recorded, self._least_limit))
+            return metrics.judge(subject, gap, max(recorded, self.least_limit))
         if gap.error <= self._accepted.get(name, -1):
             return metrics.judge(subject, gap, self._accepted[name])
         held_to, jitter = self._standard(name)
@@ -215,7 +215,7 @@ class OutputCheck:
     def _limit(self, name: str) -> float:
         held_to, jitter = self._standard(name)
         own = limits.JITTER_FACTOR * max(jitter.by_output[name], held_to.epsilon)
-        return max(own, self._least_limit)
+        return max(own, self.least_limit)
 
     def _standard(self, name: str) -> tuple[Precision, Jitter]:
         """The finer model sets the limit, so that swapping two files changes nothing."""

@@ -19,11 +19,13 @@ from normfold.verify import limits
 from normfold.verify.measure import formats, metrics
 
 
-def first_differing(module: Runner, runtime: Runtime, model: StoredModel, feeds: Feeds) -> str:
-    """A sentence, or nothing. A result that the export folded away is missed by no one after it."""
+def first_differing(
+    module: Runner, runtime: Runtime, model: StoredModel, feeds: Feeds
+) -> tuple[str, str] | None:
+    """Its name and class. A result that the export folded away is missed by no one after it."""
     with suppress(RunError):
         if not (calls := module.calls(feeds)):
-            return ""
+            return None
         by_size: dict[int, list[Array]] = defaultdict(list)
         for found in stepwise.trace(runtime, HOME, Dataflow(model, feeds), feeds, None):
             for shape, values in found.values():
@@ -39,5 +41,5 @@ def first_differing(module: Runner, runtime: Runtime, model: StoredModel, feeds:
             else:
                 first = call
         if first is not None:
-            return f" The first submodule that differs is '{first.name}' ({first.kind})."
-    return ""
+            return first.name, first.kind
+    return None

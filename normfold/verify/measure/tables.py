@@ -2,8 +2,9 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 import onnx
@@ -44,62 +45,54 @@ class Table:
                 yield values.reshape(-1, values.shape[-1] if self.dims[1:] else 1).astype(float)
 
 
-def lookups(flow: Dataflow, indices: Iterable[int]) -> tuple[int, ...]:
-    """Of these nodes, one for each stored table from which they pick rows at run time."""
+Lookup: TypeAlias = tuple[int, str]
+"""A node, and a table that it reads."""
+
+
+def lookups(flow: Dataflow, indices: Iterable[int]) -> tuple[Lookup, ...]:
+    """One for each stored table from which these nodes pick rows at run time."""
     found: dict[str, int] = {}
     for index in indices:
         node = flow.nodes[index]
-        if Trait.LOOKUP in ops.of(node) and not flow.dynamic.isdisjoint(node.output):
-            dims = _dims(node.input[0], flow)
+        for name in () if flow.dynamic.isdisjoint(node.output) else ops.tables_of(node):
+            dims = flow.table_dims(name)
             if _is_wide(dims) or math.prod(dims) >= limits.MANY_NUMBERS:
-                found.setdefault(node.input[0], index)
-    return tuple(found.values())
+                found.setdefault(name, index)
+    return tuple((index, name) for name, index in found.items())
 
 
-def _read_by(side: Side, indices: Iterable[int]) -> list[Table]:
-    names = {index: side.nodes[index].input[0] for index in indices}
-    shapes = {name: _dims(name, side) for name in names.values()}
+def _read_by(side: Side, found: Sequence[Lookup]) -> list[Table]:
+    shapes = {name: side.table_dims(name) for _, name in found}
     counts = Counter(dims[0] for dims in shapes.values() if _is_wide(dims))
-    return [Table(n, _reader(side, at), shapes[n], counts[shapes[n][0]]) for at, n in names.items()]
+    return [Table(n, _reader(side, at, n), shapes[n], counts[shapes[n][0]]) for at, n in found]
 
 
 def _is_wide(dims: tuple[int, ...]) -> bool:
     return len(dims) > 1 and dims[-1] >= limits.WIDE_ROW and all(dims)
 
 
-def _dims(name: str, flow: Dataflow) -> tuple[int, ...]:
-    if name in flow.dynamic:
-        return ()
-    if (stored := flow.stored(name)) is not None:
-        return tuple(stored.dims) if stored.data_type != stored.STRING else ()
-    if (node := flow.maker(name)).op_type != "Transpose":
-        return ()
-    dims = _dims(node.input[0], flow)
-    order = next((a.ints for a in node.attribute if dims), range(len(dims))[::-1])
-    return tuple(dims[axis] for axis in order)
-
-
-def _reader(flow: Side, lookup: int) -> Side:
+def _reader(flow: Side, lookup: int, name: str) -> Side:
     chain, end = [lookup], flow.nodes[lookup].output[0]
-    while len(readers := flow.readers.get(end, [])) == 1:
+    gives_rows = Trait.LOOKUP in ops.of(flow.nodes[lookup])
+    while gives_rows and len(readers := flow.readers.get(end, [])) == 1:
         node = flow.nodes[readers[0]]
-        others = (name for name in node.input if name and name != end)
+        others = (own for own in node.input if own and own != end)
         if node.op_type not in _RESCALING or any(flow.number(n) is None for n in others):
             break
         chain, end = [*chain, readers[0]], node.output[0]
-    constants = {name for index in chain for name in flow.reads[index]} - flow.dynamic
+    constants = {own for index in chain for own in flow.reads[index]} - flow.dynamic
     indices = [*flow.behind(constants, ())[0], *chain]
     piece = flow.piece(indices, {_ROWS: np.zeros((1, 1), np.int64)}, [end])
     node = piece.proto.graph.node[-len(chain)]
     if node.op_type == _PACKED:
         node.input[1] = _ROWS
     else:
-        node.CopyFrom(onnx.helper.make_node("Gather", [node.input[0], _ROWS], node.output))
+        node.CopyFrom(onnx.helper.make_node("Gather", [name, _ROWS], node.output[:1]))
     return Side(flow.runner.of(piece), [_ROWS])
 
 
 def changed_rows(
-    sides: Sides, old_lookups: Iterable[int], lookups: Iterable[int], is_lossy: bool
+    sides: Sides, old_lookups: Sequence[Lookup], lookups: Sequence[Lookup], is_lossy: bool
 ) -> tuple[Gap, float] | None:
     """The gap and the limit of the first new table that is like an old one but for some rows.
 

@@ -15,10 +15,11 @@ from normfold.io.stored_model import StoredModel
 from normfold.ops import table
 from normfold.ops.record import Trait
 from normfold.options import Feeds
-from normfold.verify.pair import interface, matching
+from normfold.verify.pair import interface, matching, positions
 from normfold.verify.pair.matching import Infos, Matches
 
 Models = tuple[StoredModel, StoredModel]
+_PAIRS_SHOWN = 6  # A decoder has two for each layer.
 
 
 @dataclass
@@ -36,6 +37,9 @@ class Adapter:
     def inputs(self, reference: StoredModel, candidate: StoredModel) -> Models:
         old, new = required_inputs(reference.proto), required_inputs(candidate.proto)
         found = matching.inputs(reference, candidate) if self.freely else _floats_only(old, new)
+        if self.freely and (unfed := [i.name for i in new if i.name not in found.values()]):
+            candidate = positions.counted_inside(candidate, unfed)
+            new = required_inputs(candidate.proto)
         if len(found) < len(new):  # No value could be found for one, and the gate will say so.
             return reference, candidate
         self._shares_rounding = self.freely and not _computes_in_half(candidate)
@@ -97,6 +101,8 @@ class Adapter:
         pairs = [(info, own[found[info.name]]) for info in old if info.name in found]
         shown = ((_shown(a, b, self.freely), _shown(b, a, self.freely)) for a, b in pairs)
         said = [f"{a} as {b}" for a, b in shown if a != b]
+        if said[_PAIRS_SHOWN:]:
+            said[_PAIRS_SHOWN:] = [f"{len(said) - _PAIRS_SHOWN} more"]
         if not said and [b.name for _, b in pairs] != [n for n in own if n in found.values()]:
             said.append("the same, in another order")
         for infos, paired, other in ((old, found, "candidate"), (new, found.values(), "reference")):

@@ -48,17 +48,17 @@ def outputs(old: Infos, new: Infos, values: Callable[[], tuple[Feeds, Feeds]]) -
     # With as many outputs, or with none paired, even one of a wrong shape stands for another.
     misfit = 2 if len(old) == len(new) or not found else math.inf
 
-    def distance(a: str, b: str) -> float:
+    def apart(a: str, b: str) -> float:
         x, y = before.get(a), after.get(b)
         if not isinstance(x, np.ndarray) or not isinstance(y, np.ndarray):
             return 1
-        return _distance(x, y) if x.shape == y.shape else misfit
+        return distance(x, y) if x.shape == y.shape else misfit
 
-    _extend(found, old, new, distance)
+    _extend(found, old, new, apart)
     return found
 
 
-def _distance(old: Array, new: Array) -> float:
+def distance(old: Array, new: Array) -> float:
     """From 0 for equal numbers to 1."""
     if not {old.dtype.kind, new.dtype.kind} <= set("fiub"):
         return 1
@@ -66,10 +66,10 @@ def _distance(old: Array, new: Array) -> float:
     return float(np.linalg.norm(a - b) / (np.linalg.norm(a) + np.linalg.norm(b) or 1))
 
 
-def _extend(found: Matches, old: Infos, new: Infos, distance: Callable[[str, str], float]) -> None:
+def _extend(found: Matches, old: Infos, new: Infos, measure: Callable[[str, str], float]) -> None:
     """The closest pairs first; among equals, in order."""
     choices = [
-        (distance(a.name, b.name), i, j)
+        (measure(a.name, b.name), i, j)
         for i, a in enumerate(old)
         for j, b in enumerate(new)
         if a.name not in found and b.name not in found.values() and is_like(a.type, b.type)

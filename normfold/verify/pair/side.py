@@ -55,7 +55,8 @@ class Side(Dataflow):
     @cached_property
     def timed(self) -> set[str]:
         """The tensors whose length follows from coarse values, as from rounded durations."""
-        rounded = set(self.reached(self._coarse(), lambda node, _: node.op_type not in _MEASURING))
+        coarse = (name for name in self._coarse() if self.maker(name).op_type not in _MEASURING)
+        rounded = set(self.reached(coarse, lambda node, _: node.op_type not in _MEASURING))
         sizing = (
             node
             for node in self.nodes
@@ -120,6 +121,7 @@ class Models:
     candidate: ModelRunner
     fed: Collection[str]
     coarse: Collection[str] = ()
+    has_twin: bool = False  # An export of the reference has shown the layers.
     is_exact: bool = False  # The reference, on purpose. The candidate's rounding then sets limits.
 
     @cached_property

@@ -1,0 +1,1 @@
+"""Torch modules as references. Only these files import torch, and only once one is given."""
