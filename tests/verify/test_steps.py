@@ -110,8 +110,10 @@ def test_kl_is_a_demand_on_the_steps(text):
 def test_kl_is_that_of_the_candidate_from_the_reference():
     old, new = np.array([[0.5, 0.5, 0]]), np.array([[0.1, 0.6, 0.3]])
     with np.errstate(divide="ignore"):
-        found = figures.of_pairs("y", "cpu", [(np.log(old) + 7, np.log(new))], "y")
-    assert found.kl == pytest.approx(0.5 * np.log(5) + 0.5 * np.log(5 / 6))
+        found = figures.sums_of(np.log(old) + 7, np.log(new), is_logits=True)
+    assert figures.of_sums("y", "cpu", found).kl == pytest.approx(
+        0.5 * np.log(5) + 0.5 * np.log(5 / 6)
+    )
 
 
 def test_kl_needs_logits():

@@ -169,7 +169,8 @@ class Session:
         # Weights then stay mapped instead of being copied. Other providers' kernels need the step.
         if not (timed or runs_often) and self._name == CPU:
             config["session.disable_prepacking"] = "1"
-        if not timed or threads != 1:  # An idle session must not spin on the other's cores.
+        # An idle session must not spin on the other's cores.
+        if not runs_often and (not timed or threads != 1):
             config["session.force_spinning_stop"] = "1"
         if not timed and self._name != CPU:  # Its threads have next to no work.
             config["session.intra_op.allow_spinning"] = "0"

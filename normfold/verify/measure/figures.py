@@ -132,16 +132,17 @@ class Figures:
         return set(filter(is_cache, filter(self.holds_measurements, outputs)))
 
 
-def of_pairs(
-    name: str, provider: str, pairs: Iterable[tuple[Any, Any]], logits: str | None
-) -> Fidelity:
-    """Over the reference's and the candidate's values of one output, which may be the `logits`."""
+def sums_of(expected: Any, actual: Any, *, is_logits: bool) -> Array:
+    """Of one output in one run. Those of several runs add up."""
     total = np.zeros(len(_Sums()))
-    for expected, actual in pairs:
-        for old, new in zip(tensors.arrays_in(expected), tensors.arrays_in(actual)):
-            if _are_comparable(old, new):
-                total += _sums(old, new, None, is_logits=name == logits)
-    return Fidelity(name, provider, *_Sums(*map(float, total)).figures())
+    for old, new in zip(tensors.arrays_in(expected), tensors.arrays_in(actual)):
+        if _are_comparable(old, new):
+            total += _sums(old, new, None, is_logits=is_logits)
+    return total
+
+
+def of_sums(name: str, provider: str, *sums: Array) -> Fidelity:
+    return Fidelity(name, provider, *_Sums(*map(float, np.sum(sums, 0))).figures())
 
 
 def _are_comparable(old: Array, new: Array) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import count
+from functools import cache
 
 import numpy as np
 
@@ -24,7 +24,7 @@ SCOPE = "steps"
 _OWN_WAY = 1  # The lane on which a language model reads its own tokens.
 
 
-@dataclass
+@dataclass(eq=False)
 class _Replay:
     """The candidate's outputs at each step, and the tokens that it chooses when left to itself."""
 
@@ -42,6 +42,7 @@ class StepCheck:
         self._settings, self._logits = models.new.settings, script.logits
         self._names = [name for name in script.episodes[0][0].outputs if name in models.new.outputs]
         self._jitter, self._moved = dict.fromkeys(self._names, 0.0), self._jitters()
+        self._gaps, self._sums = cache(self._gaps_of), cache(self._sums_of)
         self.fidelity: dict[str, Fidelity] = {}
 
     def run(self) -> Outcome:
@@ -60,8 +61,8 @@ class StepCheck:
             return outcome.stop(self._provider, verdict, detail)
         outcome.comparisons = [self._compare(name, replays) for name in self._names]
         for name in self._names:
-            pairs = (pair for replay in replays for pair in _pairs(replay, name))
-            self.fidelity[name] = figures.of_pairs(name, self._provider, pairs, self._logits)
+            sums = (step for replay in replays for step in self._sums(replay, name))
+            self.fidelity[name] = figures.of_sums(name, self._provider, *sums)
         outcome.generations = list(map(self._generation, replays))
         return outcome
 
@@ -90,7 +91,12 @@ class StepCheck:
         start = f" of start {episode + 1}" if self._script.episodes[1:] else ""
         return f"step {step + 1}{start}"
 
-    def _gaps(self, replay: _Replay, name: str) -> list[Gap]:
+    def _sums_of(self, replay: _Replay, name: str) -> list[tensors.Array]:
+        return [
+            figures.sums_of(*own, is_logits=name == self._logits) for own in _pairs(replay, name)
+        ]
+
+    def _gaps_of(self, replay: _Replay, name: str) -> list[Gap]:
         """A step's error is a share of the largest value of all steps, as one may be near 0."""
         tolerance, pairs = self._settings.tolerance, list(_pairs(replay, name))
         gaps = [metrics.gap(old, new, tolerance) for old, new in pairs]
@@ -132,13 +138,13 @@ class StepCheck:
 
     def _jitters(self) -> Iterator[int]:
         script, rng = self._script, np.random.default_rng(self._settings.seed)
-        for number, variant in zip(count(), self._models.reference.variants(rng)):
+        for number, variant in enumerate(self._models.reference.variants(rng)):
             try:
                 replay = self._nudged(variant, script.episodes[number % len(script.episodes)], rng)
             except RunError:
                 continue
             for name, known in self._jitter.items():
-                self._jitter[name] = max(known, metrics.widest(*self._gaps(replay, name)).error)
+                self._jitter[name] = max(known, metrics.widest(*self._gaps_of(replay, name)).error)
             yield number
 
     def _nudged(self, variant: Runner, episode: Episode, rng: np.random.Generator) -> _Replay:
@@ -151,7 +157,7 @@ class StepCheck:
         found = Generation(self._provider, [metrics.widest(*own).error for own in gaps])
         if (logits := self._logits) is None or not replay.tokens:
             return found
-        steps = [figures.of_pairs(logits, "", [pair], logits) for pair in _pairs(replay, logits)]
+        steps = [figures.of_sums(logits, self._provider, own) for own in self._sums(replay, logits)]
         found.kl, found.top1 = [own.kl or 0 for own in steps], [own.top1 or 0 for own in steps]
         if tokenizer := self._script.tokenizer:
             prompt = np.atleast_2d(replay.episode[0].feeds[self._script.stepping.tokens])[
