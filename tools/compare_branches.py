@@ -1,4 +1,7 @@
-"""Branched nets: normfold's merge from the file alone, beside their authors' from the source."""
+"""Branched nets: normfold's merge from the file alone, beside their authors' from the source.
+
+It needs `pip install --no-deps timm pillow`.
+"""
 
 import argparse
 

@@ -1,4 +1,10 @@
-"""normfold beside other optimizers, on the whole corpus, which is built first if need be."""
+"""normfold beside other optimizers, on the whole corpus, which is built first if need be.
+
+Norms are counted by models/census.py, which does not use normfold. Kokoro's 10 are fused, but
+count for their Reshapes. "Broken" means a crash, an unreadable file or other outputs. Own time is
+the whole command, run once, over the faster of onnxsim and onnxslim unchecked. onnxsim gets its
+best opset for each model, and onnxruntime is its offline optimizer at the extended level.
+"""
 
 import argparse
 import json

@@ -1,4 +1,9 @@
-"""The CPU target beside the peers that fuse attention, on the corpus's transformers."""
+"""The CPU target beside the peers that fuse attention, on the corpus's transformers.
+
+Each cell is the speed-up over the original on one thread and on two; two runs differ by about
+0.02. A long input is 4 × 256 tokens, or four times the audio. The last column is the share of the
+time outside Conv, MatMul and attention kernels, for the best peer and then for the CPU target.
+"""
 
 import argparse
 import statistics

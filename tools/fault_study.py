@@ -1,4 +1,8 @@
-"""Does `normfold check`, with no flags, catch seeded faults and pass correct rewrites?"""
+"""Does `normfold check`, with no flags, catch seeded faults and pass correct rewrites?
+
+With `--only lossy` it converts models with onnxruntime's tools, and breaks the middle layer of
+each: a weight's scale × 1.5, or in float16 a weight × 1.02.
+"""
 
 import argparse
 import json

@@ -3,6 +3,20 @@
 The table has, for each site, type and form, one entry for each of the site's shapes: the time, or
 the key of a refusal, or null where the form does not apply or has not been measured.
 What the file has already is kept, so a run that was stopped can go on.
+
+Each time is the median of 15 replays of a CUDA graph that holds 4 to 64 copies of the form, less
+the time of an idle graph, for one copy. The optimizer is off and the provider's options are the
+defaults, so float32 uses TF32. The copies share their inputs and weights. On a second H100, half
+of the times were within 0.5%, 95% within 5%, and the worst 66% off.
+
+Seen beside the table, on that card:
+- `fuse_conv_bias` does nothing for a float16 Conv with the channels first, and slows a NhwcConv
+  on an RGB image up to 2.4 times. On seven whole nets it gave 0.91 to 1.15 times the speed of
+  Adds, and added 1 to 7 s to the first run. So no result relies on it.
+- onnxruntime's optimizer folds an Add back into a Conv's bias, but not into a NhwcConv's.
+- FusedConv runs only in float32, and GroupQueryAttention only in half precision.
+- With the channels last, a large Pad takes about 30 times as long, and a linear Resize can end in
+  an illegal memory access. Pools have such kernels only in an internal domain.
 """
 
 import argparse

@@ -1,6 +1,9 @@
 """Take small models through each runtime. Wherever the original works, the result must too.
 
 It must load, agree and stay on the device, or normfold must refuse it. The exit status is 1 if not.
+It needs the `runtimes` extra, and installs RKNN and old releases of onnxruntime in FOLDER. WebGPU
+needs a Vulkan driver; for SwiftShader, set VK_ICD_FILENAMES and
+ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER=1. That has no float16, so some results stay untried.
 """
 
 import argparse
