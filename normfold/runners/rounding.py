@@ -74,7 +74,9 @@ def with_shaken_sums(stored: StoredModel) -> StoredModel:
     for node in [node for node in model.graph.node if node.domain in protos.STANDARD_DOMAINS]:
         if node.op_type in sums:
             y, node.output[0] = node.output[0], f"{node.output[0]}/plain"
-            writer.narrow(writer.shaken(node.input[0], node.output[0]), node.output[0])
+            # Narrowed on its own, the error of a sum of integers is 0.
+            error = writer.narrow(writer.error(node.input[0], node.output[0]), node.output[0])
+            writer.add("Add", node.output[0], error)
             model.graph.node[-1].output[0] = y
     return StoredModel(model, stored.weights)
 
@@ -95,14 +97,14 @@ class _Writer:
             return self.add("CastLike", value, like)
         return self.add("Cast", value, to=TensorProto.FLOAT)
 
-    def shaken(self, terms: str, total: str) -> str:
+    def error(self, terms: str, total: str) -> str:
         add, double = self.add, TensorProto.DOUBLE
         count = add("Div", *(add("Cast", add("Size", v), to=double) for v in (terms, total)))
         steps = add("Relu", add("Sub", add("Sqrt", count), self._constant(_SHORT_SUM**0.5)))
         wide = add("Cast", total, to=double)
         chance = add("Sin", add("Mul", wide, self._constant(1e9)))
         error = add("Mul", add("Mul", steps, self._constant(_ERROR_PER_STEP)), chance)
-        return add("Add", wide, add("Mul", wide, error))
+        return add("Mul", wide, error)
 
     def _constant(self, values: float) -> str:
         return self.add("Constant", value=onnx.numpy_helper.from_array(np.array(values)))
