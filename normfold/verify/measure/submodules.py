@@ -13,10 +13,13 @@ from normfold.io.tensors import Array
 from normfold.options import Feeds
 from normfold.providers import HOME
 from normfold.runners import stepwise
+from normfold.runners.model import ModelRunner
 from normfold.runners.runner import Call, Runner
 from normfold.runners.runtime import Runtime
 from normfold.verify import limits
 from normfold.verify.measure import formats, metrics
+from normfold.verify.pair import branches
+from normfold.verify.pair.side import Side
 
 
 def first_differing(
@@ -26,6 +29,8 @@ def first_differing(
     with suppress(RunError):
         if not (calls := module.calls(feeds)):
             return None
+        side = Side(ModelRunner(runtime, HOME, model), feeds)
+        model = branches.inlined(model, branches.taken(side, feeds))
         by_size: dict[int, list[Array]] = defaultdict(list)
         for found in stepwise.trace(runtime, HOME, Dataflow(model, feeds), feeds, None):
             for shape, values in found.values():
