@@ -173,9 +173,14 @@ class Generator:
         """After `samples`: a size for the free dimensions that the model takes."""
         return self._accepted.length
 
-    def sized(self, batch: int, length: int, *, holes: bool = False) -> Feeds:
+    @property
+    def has_past(self) -> bool:
+        """After `samples`: whether a length is that of a cache, unless it comes `at_once`."""
+        return self._accepted.at_once is not None
+
+    def sized(self, batch: int, length: int, at_once: bool = False, holes: bool = False) -> Feeds:
         """After `samples`: inputs with these sizes for the free dimensions."""
-        sized = self._accepted.sized
+        sized = self._accepted.at_once if at_once else self._accepted.sized
         shapes = sized(batch, length) if sized else self._accepted.first
         if not _is_within_limit(shapes):
             raise OutOfMemory

@@ -10,7 +10,7 @@ import numpy as np
 from normfold.errors import Crash, OutOfMemory, RunError
 from normfold.graph.dataflow import Dataflow, flattened
 from normfold.inputs import state
-from normfold.inputs.generate import ACTIVATION_BUDGET, SAMPLES, Generator
+from normfold.inputs.generate import ACTIVATION_BUDGET, MAX_GENERATED_ELEMENTS, SAMPLES, Generator
 from normfold.inputs.sizes import LONG, POSITION_LIMITS, Family, Implied, Shapes, long_lengths
 from normfold.inputs.stepping import Span, Stepping
 from normfold.io import tensors
@@ -23,7 +23,8 @@ from normfold.runners.runner import Running
 
 # The past and what is new, in each usual sample. The second is the first step of a generation.
 _USUAL = ((12, 8), (0, 8), (16, 12), (13, 1))
-_WARM_UP = 4  # Steps that fill a state of a fixed size.
+_WARM_UP = 4  # Steps from noise to a state of a fixed size, which may keep some of it.
+_MOST_MADE = max(past for past, _ in _USUAL)  # Positions of a cache that the model makes itself.
 _HEAD_SIZES = (1, *range(8, 257, 8))  # For an open size that only the state has.
 _COPIES = 4  # Of a cache in one run: it goes in and comes out, and an attention may repeat it.
 
@@ -43,13 +44,23 @@ class StepGenerator(Generator):
         super().__init__(model, settings, implied)
         self.stepping, self._made, self._carried = stepping, Feeds(), stepping.carried
         self._own_sizes: dict[int, int | None] = {}  # By the id of each family.
-        axes = ((name, at) for name, own in stepping.spans.items() for at in own)
-        is_pinned = any(self._is_pinned(*axis) for axis in axes)
-        self._grows = bool(stepping.state.grows) and not is_pinned
+        axes = ((name, *axis) for name, own in stepping.spans.items() for axis in own.items())
+        pins = ((span, self._pin(name, at)) for name, at, span in axes)
+        self._pinned = {span: size for span, size in pins if size is not None}
+        self._grows = bool(stepping.state.grows) and not {Span.PAST, Span.ALL} <= {*self._pinned}
 
-    def _is_pinned(self, name: str, axis: int) -> bool:
-        settings = self._settings
-        return name in settings.shapes or self.stepping.dims[name][axis] in settings.sizes
+    def _pin(self, name: str, axis: int) -> int | None:
+        """The size that --shape gives that axis."""
+        if name in self._settings.shapes:
+            return self._settings.shapes[name][axis]
+        return self._settings.sizes.get(str(self.stepping.dims[name][axis]))
+
+    def _resized(self, shapes: Shapes, past: int, new: int) -> Shapes:
+        """As far as --shape permits."""
+        whole = self._pinned.get(Span.ALL)
+        new = self._pinned.get(Span.NEW, min(new, whole or new))
+        past = self._pinned.get(Span.PAST, past if whole is None else max(whole - new, 0))
+        return self.stepping.resized(shapes, past, new)
 
     def first_step(self, given: Feeds) -> Feeds:
         """After `samples`: the `given` inputs, with an empty state and all else that they need."""
@@ -78,10 +89,11 @@ class StepGenerator(Generator):
         return {name: feeds[name] for name in self.stepping.fresh}
 
     def extremes(self) -> list[list[Feeds]]:
-        found = super().extremes()
+        """Also with noise for a state, as what looks like one may be data."""
+        found, shapes = super().extremes(), self._accepted.first
         if not self.stepping.state.grows:
-            found.append([self._emptied(self.feeds(self._accepted.first, 1))])
-        return found
+            found.append([self._emptied(self.feeds(shapes, 1))])
+        return [*found, [self._with_states(Feeds(), shapes, 1)]]
 
     def _emptied(self, feeds: Feeds) -> Feeds:
         return feeds | {name: np.zeros_like(feeds[name]) for name in self.stepping.carried}
@@ -102,7 +114,7 @@ class StepGenerator(Generator):
         fitted, implied = self.stepping.fitted(shapes, own_size), self._implied.by_weights
 
         def is_fixed(name: str, at: int) -> bool:
-            return self._is_pinned(name, at) or bool(implied.get(name, {}).get(at))
+            return self._pin(name, at) is not None or bool(implied.get(name, {}).get(at))
 
         return shapes | {
             name: tuple((shapes if is_fixed(name, at) else fitted)[name][at] for at in range(rank))
@@ -123,19 +135,20 @@ class StepGenerator(Generator):
             return
         # Some take one token at a time, or several only for one request.
         of_batch = cache(lambda batch: fit(sized(batch, plain.length)))
-        for most_new, base in product((max(LONG), 1), (fit(plain.first), of_batch(1))):
-            if self.stepping.resized(base, _USUAL[0][0], min(_USUAL[0][1], most_new)) not in seen:
+        for most_new, base in product((MAX_GENERATED_ELEMENTS, 1), (fit(plain.first), of_batch(1))):
+            if self._resized(base, _USUAL[0][0], min(_USUAL[0][1], most_new)) not in seen:
                 yield self._growing(base, most_new, of_batch)
 
     def _growing(self, base: Shapes, most_new: int, of_batch: Callable[[int], Shapes]) -> Family:
         def at(shapes: Shapes, past: int, new: int) -> Shapes:
-            return self.stepping.resized(shapes, past, min(new, most_new))
+            return self._resized(shapes, past, min(new, most_new))
 
         (past, new), single = _USUAL[0], of_batch(1)
+        one_position = self.stepping.resized(single, 1, 1)
         extremes = [
             [at(single, 0, 1)],
             [at(single, 0, length) for length in LONG],
-            [at(single, length - 1, 1) for length in self._longest(at(single, 1, 1))],
+            [at(single, length - 1, 1) for length in self._longest(one_position)],
         ]
         return Family(
             [[at(base, *own), at(base, past, new)] for own in _USUAL],
@@ -143,6 +156,7 @@ class StepGenerator(Generator):
             lambda batch, length: at(of_batch(batch), length, new),
             past,
             [at(single, length - 1, 1) for length in long_lengths(past)],
+            lambda batch, length: at(of_batch(batch), 0, length),
         )
 
     def _longest(self, one_position: Shapes) -> list[int]:
@@ -160,40 +174,50 @@ class StepGenerator(Generator):
         return {next((n for n in own if n > 1), 1) for own in tables} - {self.stepping.vocabulary}
 
     def feeds(self, shapes: Shapes, number: int, *, tame: bool = False, scale: float = 1) -> Feeds:
+        return self._with_states(self._made, shapes, number, tame, scale)
+
+    def _with_states(
+        self, made: Feeds, shapes: Shapes, number: int, tame: bool = False, scale: float = 1
+    ) -> Feeds:
         stepping, ranges = self.stepping, self._settings.ranges
         drawn = super().feeds(shapes, number, tame=tame, scale=scale)
-        made = {name: _repeated(value, shapes[name]) for name, value in self._made.items()}
+        made = {name: _repeated(value, shapes[name]) for name, value in made.items()}
         found = stepping.placed(drawn | made, stepping.length(shapes, Span.PAST))
         return found | {name: drawn[name] for name in ranges}
 
     def _drawn(self, session: Running, shapes: Shapes, number: int, *, tame: bool) -> Feeds:
-        stepping, feeds = self.stepping, self.feeds(shapes, number, tame=tame)
-        past = stepping.length(shapes, Span.PAST)
+        stepping, feeds = self.stepping, self._with_states(Feeds(), shapes, number, tame)
+        past = min(stepping.length(shapes, Span.PAST), _MOST_MADE)
         if stepping.state.grows and not past:
             return self._emptied(feeds)
+        wanted = stepping.resized(shapes, past, 1)
         for piece in dict.fromkeys((past, 1)) if past else (0,):
             try:
-                made = self._earlier_steps(session, shapes, feeds, number, piece)
+                made = self._earlier_steps(
+                    session, wanted if past else shapes, feeds, number, piece, tame
+                )
             except (Crash, OutOfMemory):
                 raise
             except RunError:
                 continue
-            fits = all(made[name].shape == shapes[name] for name in made)
+            fits = all(made[name].shape == wanted[name] for name in made)
             if fits and not tensors.has_nan(list(made.values())):
-                self._made = made | {name: feeds[name] for name in stepping.context}
-                return feeds | {n: v for n, v in made.items() if n not in self._settings.ranges}
+                # A merged decoder's state holds keys of its context, so the two stay together.
+                tied = stepping.context if stepping.state.switches else ()
+                self._made = made | {name: feeds[name] for name in tied}
+                return self.feeds(shapes, number, tame=tame)
         return feeds
 
     def _earlier_steps(
-        self, session: Running, shapes: Shapes, feeds: Feeds, number: int, piece: int
+        self, session: Running, shapes: Shapes, feeds: Feeds, number: int, piece: int, tame: bool
     ) -> Feeds:
-        """The state behind `feeds`: in pieces of so many positions, if it grows."""
+        """The state behind `feeds`: from none in pieces of so many positions, if it grows."""
         stepping, made = self.stepping, Feeds()
         starts = range(0, stepping.length(shapes, Span.PAST), piece) if piece else range(_WARM_UP)
         for start in starts:
             own = stepping.resized(shapes, start, piece) if piece else shapes
-            drawn = self.feeds(own, SAMPLES * (start + 1) + number)
-            made = made or {name: np.zeros_like(drawn[name]) for name in stepping.carried}
+            drawn = self._with_states(Feeds(), own, SAMPLES * (start + 1) + number, tame)
+            made = made or {name: drawn[name] for name in stepping.carried}
             step = feeds | {name: drawn[name] for name in {*stepping.spans, *stepping.fresh}}
             for name in stepping.masks:
                 step[name] = _repeated(feeds[name], own[name])
@@ -203,8 +227,8 @@ class StepGenerator(Generator):
 
 
 def _repeated(array: Array, shape: tuple[int, ...]) -> Array:
-    """Cut or repeated along each axis."""
-    for axis, size in enumerate(shape):
-        if size != array.shape[axis]:
-            array = array.take(range(size), axis, mode="wrap")
+    """Cut, or with each element in a run of its own, so that a window misses some altogether."""
+    for axis, (own, size) in enumerate(zip(array.shape, shape)):
+        if size != own:
+            array = array.take(np.arange(size) * min(own, size) // max(size, 1), axis)
     return array

@@ -11,7 +11,7 @@ from normfold.io import tensors
 
 _CARRIERS = frozenset(
     {"Cast", "CastLike", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"}
-    | {"Expand", "Tile", "Slice", "Split", "Gather", "Concat", "Pad", "Clip", "Where"}
+    | {"Expand", "Tile", "Slice", "Split", "Gather", "Concat", "Pad", "Clip", "Min", "Max", "Where"}
 )
 _MAX_VISITS = 200  # An input shows its role within its first few ops.
 

@@ -39,6 +39,7 @@ class Family(NamedTuple):
     sized: Callable[[int, int], Shapes] | None = None  # For any batch and length.
     length: int = 1  # That of the first.
     longer: Sequence[Shapes] = ()  # For sequences: at and just past each usual position limit.
+    at_once: Callable[[int, int], Shapes] | None = None  # If `sized` gives a past: with none.
 
     @property
     def first(self) -> Shapes:

@@ -68,8 +68,12 @@ def require_known(model: onnx.ModelProto, given: Mapping[str, str]) -> None:
             if own not in known:
                 choices = ", ".join(f"'{item}'" for item in known)
                 raise InputError(f"--state: the model has no {what} '{own}'; it has {choices}")
+        if not inputs[name].type.HasField("tensor_type"):
+            raise InputError(f"--state: '{name}' is no tensor")
         if not _fits(outputs[output], inputs[name]):
             raise InputError(f"--state: '{output}' does not have the shape of '{name}'")
+        if list(given.values()).count(name) > 1:
+            raise InputError(f"--state: only one output can become '{name}'")
 
 
 def _is_float(info: onnx.ValueInfoProto) -> bool:
@@ -85,14 +89,17 @@ def _fits(output: onnx.ValueInfoProto, taker: onnx.ValueInfoProto) -> bool:
 
 
 Infos = Mapping[str, onnx.ValueInfoProto]
+Nodes = Mapping[str, list[onnx.NodeProto]]
 
 
 def _shown(model: onnx.ModelProto, inputs: Infos, outputs: Infos) -> dict[str, _Way]:
     """For each output, the input that it is with something new joined to it."""
-    makers = defaultdict(list)  # Two branches may use one name.
+    makers, readers = defaultdict(list), defaultdict(list)  # Two branches may use one name.
     for node in protos.all_nodes(model):
         for name in node.output:
             makers[name].append(node)
+        for name in node.input:
+            readers[name].append(node)
     found = {}
     for output, info in outputs.items():
         pending, seen = [_Way(output)], set()
@@ -101,6 +108,7 @@ def _shown(model: onnx.ModelProto, inputs: Infos, outputs: Infos) -> dict[str, _
                 continue
             seen.add(way)
             is_shown = way.joins and not way.awaits_gate and way.name in inputs
+            is_shown = is_shown and (way.axis is None or _is_only_joined(way.name, readers))
             if is_shown and _fits(info, inputs[way.name]):
                 found[output] = way
             pending += [own for n in makers[way.name] for own in _before(n, way, makers)][::-1]
@@ -108,9 +116,18 @@ def _shown(model: onnx.ModelProto, inputs: Infos, outputs: Infos) -> dict[str, _
     return {output: way for output, way in found.items() if takers[way.name] == 1}
 
 
-def _before(
-    node: onnx.NodeProto, way: _Way, makers: Mapping[str, list[onnx.NodeProto]]
-) -> Iterator[_Way]:
+def _is_only_joined(name: str, readers: Nodes) -> bool:
+    """An input that is also computed with on its own is data, and need not work when empty."""
+    for own in (moved := [name]):
+        for node in readers.get(own, ()):
+            if Trait.PICKS | Trait.CAST in (op := table.of(node)):
+                moved += [output for output in node.output if output not in moved]
+            elif node.op_type not in ("Concat", "Shape", "Size") and not op.state:
+                return False
+    return True
+
+
+def _before(node: onnx.NodeProto, way: _Way, makers: Nodes) -> Iterator[_Way]:
     op, kind, place = table.of(node), node.op_type, list(node.output).index(way.name)
     if kind == "If":
         yield from (way._replace(name=body.output[place].name) for body in protos.subgraphs(node))
@@ -132,11 +149,10 @@ def _before(
                 yield _Way(name, joins=True, is_straight=False)
 
 
-def _is_gate(name: str, makers: Mapping[str, list[onnx.NodeProto]]) -> bool:
-    node = next(iter(makers.get(name, ())), None)
-    if node is not None and Trait.PICKS | Trait.CAST in table.of(node):
-        return _is_gate(node.input[0], makers)
-    return node is not None and node.op_type in _GATES
+def _is_gate(name: str, makers: Nodes) -> bool:
+    while (own := makers.get(name)) and Trait.PICKS | Trait.CAST in table.of(own[0]):
+        name = own[0].input[0]
+    return any(node.op_type in _GATES for node in own or ())
 
 
 def _with_neighbours(links: dict[str, str], inputs: Infos, outputs: Infos) -> dict[str, str]:

@@ -92,7 +92,7 @@ class Stepping:
         found = (
             name
             for name, value in outputs.items()
-            if tensors.is_float(value) and value.shape[1:][-1:] == (self.vocabulary,)
+            if tensors.is_float(value) and value.size and value.shape[1:][-1:] == (self.vocabulary,)
         )
         return next(found, None)
 

@@ -75,7 +75,8 @@ def made_up(model, **options):
 
 def test_a_made_up_cache_is_one_that_the_model_gave():
     model = decoders.language_model(keys=np.ones((decoders.WIDTH, decoders.WIDTH)))
-    usual, extremes = made_up(model)
+    usual, (*extremes, with_noise) = made_up(model)
+    assert with_noise["past"].std(-1).all()
     for feeds in (*usual, *extremes):
         past, new = feeds["past"].shape[1], feeds["ids"].shape[1]
         np.testing.assert_allclose(feeds["past"], feeds["past"][..., :1].repeat(8, -1), atol=1e-6)
@@ -88,6 +89,40 @@ def test_a_made_up_cache_is_one_that_the_model_gave():
 def test_a_fixed_length_of_the_cache_is_kept():
     usual, extremes = made_up(decoders.language_model(), shape="p=5")
     assert {feeds["past"].shape[1] for feeds in (*usual, *extremes)} == {5}
+
+
+@pytest.mark.parametrize("shape", ["t=1", "n=20", "p=0", "p=200"])
+def test_the_other_lengths_follow_a_fixed_one(shape):
+    usual, extremes = made_up(decoders.language_model(), shape=shape)
+    sizes = [
+        {"t": own["ids"].shape[1], "n": own["mask"].shape[1], "p": own["past"].shape[1]}
+        for own in (*usual, *extremes)
+    ]
+    assert {f"{shape[0]}={own[shape[0]]}" for own in sizes} == {shape}
+    assert all(own["n"] == own["p"] + own["t"] for own in sizes)
+    assert any(own["p"] == 0 for own in sizes) == (shape != "p=200")
+
+
+def test_a_tail_is_full_in_every_usual_sample():
+    text = """(float[1,2,1] x, float[1,2,99] tail) => (float[1,2,1] y, float[1,2,99] next) {
+        all = Concat<axis=2>(tail, x) y = Conv(all, W) next = Slice(all, one, end, two) }"""
+    usual, _ = made_up(graph(text, W=noise(2, 2, 100), one=[1], end=[100], two=[2]))
+    assert all(feeds["tail"].all() for feeds in usual)
+
+
+def test_a_context_is_drawn_for_each_sample():
+    text = """(float[1,t,8] x, float[1,1,8] context, float[1,p,8] past)
+        => (float[1,n,8] y, float[1,n,8] present) {
+        present = Concat<axis=1>(past, x) y = Add(present, context) }"""
+    usual, _ = made_up(graph(text))
+    assert len({feeds["context"].tobytes() for feeds in usual}) == len(usual)
+
+
+def test_an_input_that_is_also_computed_with_is_no_cache():
+    text = """(float[1,n,8] image, float[1,t,8] words) => (float[1,k,8] both, float[1,1,8] y) {{
+        new = Relu(words) both = Concat<axis=1>(image, new) y = ReduceMean<axes=[1]>({}) }}"""
+    assert state.of(graph(text.format("both")), {}).links == {"both": "image"}
+    assert not state.of(graph(text.format("image")), {})
 
 
 def test_a_merged_decoder_takes_the_branch_that_fits_its_cache():

@@ -272,7 +272,8 @@ def test_guard_for_negative_ids(ids, wanted):
         text = f"(int64[n,t] i) => (float[n,t,8] y) {{ j = {ids} y = Gather(E, j) }}"
         return graph(text, zero=0, E=noise(100, 8))
 
-    assert normfold.check(model("Max(i, zero)"), model(ids)).verdict == wanted
+    for guard in ("Max(i, zero)", "Clip(i, zero)"):
+        assert normfold.check(model(guard), model(ids)).verdict == wanted
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import starmap
+from typing import Literal, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -38,6 +38,14 @@ class _Unexercised(Exception):
     """Why no input reached a threshold."""
 
 
+class _Size(NamedTuple):
+    """Of a whole input, as `Generator.sized` takes it."""
+
+    batch: int
+    length: int
+    at_once: bool = False
+
+
 @dataclass
 class Search:
     """`judge` compares the models on one sample that the reference accepts."""
@@ -46,7 +54,7 @@ class Search:
     samples: Samples
     implied: Implied
     judge: Callable[[Sample], Outcome]
-    tried: set[tuple[int, int]] = field(default_factory=set)  # Each batch and length.
+    tried: set[_Size] = field(default_factory=set)
 
     def run(self, thresholds: list[Threshold], read_inputs: set[str]) -> Outcome:
         feeds, doubts = self.samples.feeds[0], Outcome()
@@ -76,10 +84,10 @@ class Search:
         if tensors.has_nan(list(outputs.values())):
             return None
         found = known or self.judge(Sample(feeds, outputs))
-        failed = [item for item in found.comparisons if item.verdict is Verdict.DIFFER]
-        shown = f"the model's inputs are {files.described(feeds)}"
-        for item in failed:
-            item.detail = metrics.joined(why, item.detail, "" if item.scope == "output" else shown)
+        shown, failed = f"the model's inputs are {files.described(feeds)}", []
+        for item in (item for item in found.comparisons if item.verdict is Verdict.DIFFER):
+            detail = metrics.joined(why, item.detail, "" if item.scope == "output" else shown)
+            failed.append(replace(item, detail=detail))
         return replace(found, comparisons=failed, notes=[], feeds=feeds) if failed else None
 
     @cached_property
@@ -119,13 +127,13 @@ class _Aim:
             is_count = threshold.limit.is_integer() and threshold.other is not None
             with suppress(RunError):
                 if is_count and length > self._search.generator.length:
-                    return self._at_size(1, length)
+                    return self._at_size(_Size(1, length))
             return None
         try:
             lows, highs = zip(*map(self._span, usual))
             if min(lows) < threshold.goal < max(highs):
                 return next(filter(None, map(self._witness, usual if threshold.half else ())), None)
-            sizes = [] if self._is_deep else list(self._sizes_past())
+            sizes = [] if self._is_deep else self._sizes_past()
         except RunError as error:
             if not is_moved:  # The reference takes no other sizes.
                 return None
@@ -133,7 +141,7 @@ class _Aim:
         if is_moved and self._is_deep:
             seen = f"{min(lows):.3g} to {max(highs):.3g}"
             raise _Unexercised(f"its input stayed within {seen}; try other --inputs")
-        return next(filter(None, starmap(self._at_size, sizes)), None)
+        return next(filter(None, map(self._at_size, sizes)), None)
 
     def finding(self, verdict: Verdict, detail: str) -> Outcome:
         place, provider = self._threshold.place, self._search.models.new.provider
@@ -171,7 +179,7 @@ class _Aim:
             low, high = self._side.settings.ranges.get(name, (float(least), float(held.max)))
             is_aimed = np.resize([True, False], like.shape)
             for own in (numbers, [limit]):  # Past the limit may be past a table too.
-                values = np.resize(np.clip(own, low, high), like.shape).astype(like.dtype)
+                values = np.resize(np.clip(own, low, high).repeat(2), like.shape).astype(like.dtype)
                 yield self._feeds | {name: np.where(is_aimed, values, like)}
 
     def _span(self, feeds: Feeds) -> tuple[float, float]:
@@ -182,45 +190,59 @@ class _Aim:
         finite = value[np.isfinite(value)] if value.dtype.kind in "fiu" else np.empty(0)
         return (float(finite.min()), float(finite.max())) if finite.size else (0, 0)
 
-    def _sizes_past(self) -> Iterator[tuple[int, int]]:
-        """The batch and the length at which the operand passes the limit, if it grows with one."""
-        generator, goal = self._search.generator, self._threshold.goal
-        first = self._span(generator.sized(1, base := generator.length))
+    def _sizes_past(self) -> list[_Size]:
+        """Those at which the operand passes the limit, if it grows with the batch or a length."""
+        generator = self._search.generator
+        usual = _Size(1, generator.length)
+        longer, larger = self._grown(usual, "length"), self._grown(usual, "batch")
+        if not longer and generator.has_past:
+            # An op that is given only what is new may count the past too, which is the cheaper.
+            longer = self._grown(usual._replace(at_once=True), "length")
+            longer = [own._replace(at_once=False) for own in longer] + longer
+        return longer + [own for own in larger if own.batch < _FIRST_LONG]
+
+    def _grown(self, usual: _Size, axis: Literal["batch", "length"]) -> list[_Size]:
+        """Along that axis, so far that the operand passes the limit. None, if it would not."""
+
+        def with_size(size: int) -> _Size:
+            return usual._replace(batch=size) if axis == "batch" else usual._replace(length=size)
+
+        sized, goal, base = self._search.generator.sized, self._threshold.goal, getattr(usual, axis)
+        first = self._span(sized(*usual))
         edge = _HIGH if goal >= first[_HIGH] else _LOW  # The end that must cross the limit.
         distance = goal - first[edge]
-        for batch, length in ((1, 2 * base), (2, base)):
-            growth = self._span(generator.sized(batch, length))[edge] - first[edge]
-            if growth and (growth > 0) == (distance > 0 or edge == _HIGH):
-                needed = (1 + distance / growth) * (1 if batch > 1 else base) + 2
-                if needed < (_FIRST_LONG if batch > 1 else limits.OUT_OF_REACH):
-                    yield (math.ceil(needed), base) if batch > 1 else (1, math.ceil(needed))
+        growth = self._span(sized(*with_size(2 * base)))[edge] - first[edge]
+        if not growth or (growth > 0) != (distance > 0 or edge == _HIGH):
+            return []
+        needed = (1 + distance / growth) * base + 2
+        return [with_size(math.ceil(needed))] if needed < limits.OUT_OF_REACH else []
 
-    def _at_size(self, batch: int, length: int) -> Outcome | None:
+    def _at_size(self, size: _Size) -> Outcome | None:
         search, shorter = self._search, _FIRST_LONG
-        if (batch, length) in search.tried:
+        if size in search.tried:
             return None
-        search.tried.add((batch, length))
+        search.tried.add(size)
         try:
             with search.models.reference.open(budget=search.budget) as running:
-                while 2 * shorter < length:
-                    running.run(search.generator.sized(batch, shorter))
+                while 2 * shorter < size.length:
+                    running.run(search.generator.sized(*size._replace(length=shorter)))
                     shorter *= 2
             with suppress(RunError):  # Well past the limit shows more, and strides want it round.
                 base = search.generator.length
-                return self._with_each_mask(batch, (length // base + 2) * base)
-            return self._with_each_mask(batch, length)
+                return self._with_each_mask(size._replace(length=(size.length // base + 2) * base))
+            return self._with_each_mask(size)
         except (OutOfMemory, Crash):
             raise _Unexercised(
-                f"that takes a length of {length:,}, which needs too much memory; "
+                f"that takes a length of {size.length:,}, which needs too much memory; "
                 "give such --inputs, or rule it out with --shape"
             ) from None
         except RunError:
             return None
 
-    def _with_each_mask(self, batch: int, length: int) -> Outcome | None:
+    def _with_each_mask(self, size: _Size) -> Outcome | None:
         """A position that only picks from a mask shows nothing while that is all ones."""
-        found = self._witness(self._search.generator.sized(batch, length))
+        found = self._witness(self._search.generator.sized(*size))
         if found is None and padding.mask_inputs(self._search.models.old, self._feeds):
             with suppress(RunError):
-                return self._witness(self._search.generator.sized(batch, length, holes=True))
+                return self._witness(self._search.generator.sized(*size, holes=True))
         return found
