@@ -96,6 +96,8 @@ class _Check:
             saved_inputs.claim(Path(saved), destinations)
         if self._reference_provider and len(sources) < 2:
             raise InputError("--reference-provider needs an ONNX model as the reference; drop it")
+        if self._options.get("tokenizer") and not (self._steps or recorded):
+            raise InputError("--tokenizer needs --prompts or --steps")
         shapes_inputs = settings.shapes or settings.sizes or settings.ranges
         if recorded and (settings.inputs is not None or shapes_inputs or self._steps):
             raise InputError(
@@ -143,7 +145,9 @@ class _Check:
         if chosen and self._steps:  # No step can do without its state.
             graph = reference if isinstance(reference, StoredModel) else self._candidate
             chosen += state.of(graph.proto, runtime.settings.state).links
-        adapter = Adapter(self._options.get("adapt", False), chosen)
+        elif chosen and isinstance(reference, Recording) and reference.episodes:
+            chosen += reference.about.steps.state
+        adapter = Adapter(self._options.get("adapt", False), chosen, runtime.settings.state)
         to_eval, is_lossy = self._options.get("eval", False), self._rigour.lossy
         pairing = Pairing(runtime, report, adapter, to_eval=to_eval, bridges_floats=is_lossy)
         if isinstance(reference, StoredModel):
@@ -184,6 +188,8 @@ class _Check:
         failure = next((item for item in outcomes if item.has(Verdict.DIFFER)), None)
         if isinstance(pair.reference, Runner):
             report.notes += pair.reference.notes
+            if report and (left := ", ".join(f"'{name}'" for name in pair.reference.unjudged)):
+                report.explanation += f" The module has no tensor for {left}, which was not judged."
         if isinstance(pair.reference, Runner) and pair.twin:
             report.explanation += _of_the_module(pair.reference, pair, runtime, failure)
         if not report:

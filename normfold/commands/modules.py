@@ -54,6 +54,11 @@ class Fitting:
         )
         is_second_half = getattr(config, "is_encoder_decoder", False) and stepping.context
         if is_of_transformers and stepping.tokens and (stepping.state.grows or is_second_half):
+            if is_second_half and all(len(stepping.dims[name]) > 3 for name in stepping.context):
+                raise InputError(
+                    "it needs the encoder's states, and the model takes only their keys; "
+                    "check a merged decoder instead"
+                )
             runner.calling = decoder = calling.AsDecoder(_parameters(stepping))
             with suppress(RunError):  # The gate will say which of the two does not run.
                 decoder.cache = self._cache(runner) if stepping.state.grows else []
@@ -79,23 +84,25 @@ class Fitting:
 
     def of_checkpoint(self, checkpoint: Checkpoint) -> TorchRunner:
         """With the head whose outputs are closest to the model's."""
-        best, least, failure = None, math.inf, "none has its outputs"
+        best, least, failure = None, math.inf, ""
         try:
             sample = self.samples()[0]
         except RunError as error:
             raise InputError(f"the model does not run: {error}; try --inputs or --shape") from None
         for module, missing in checkpoint.modules():
             try:
-                runner = self.runner(module)
-                apart = self._apart(runner.outputs(sample.feeds), sample.outputs)
+                with export.quiet():
+                    runner = self.runner(module)
+                    apart = self._apart(runner.outputs(sample.feeds), sample.outputs)
             except (RunError, InputError) as error:
-                failure = failure if best else f"as {type(module).__name__}, {error}"
+                failure = failure or f"as {type(module).__name__}, {error}"
                 continue
             if min(apart) < 1 and sum(apart) < least:
                 best, least = (runner, missing), sum(apart)
             if max(apart) < _SAME_HEAD:
                 break
         if best is None:
+            failure = failure or "none has its outputs"
             raise InputError(f"no model of {checkpoint.folder} fits this one: {failure}")
         runner, missing = best
         self.notes.append(f"The checkpoint was run as {type(runner.module).__name__}, in float32.")
@@ -115,7 +122,7 @@ class Fitting:
             i.name: declared_shape(i.type) or () for i in self._candidate.model.proto.graph.input
         }
         axes = {
-            n: [at for at, dim in enumerate(own) if isinstance(dim, str)]
+            n: {at: dim for at, dim in enumerate(own) if isinstance(dim, str)}
             for n, own in shapes.items()
         }
         self._candidate.runtime.settings.progress("Exporting the module", 0, 1)

@@ -134,8 +134,8 @@ class Pairing:
             for own in recording.episodes
         ]
         stepping = stepping_of(model, about.steps.state)
-        if stepping.state.links != about.steps.state:
-            raise InputError("--output leaves out a state of the recorded steps; drop it")
+        if stepping.state.links != about.steps.state or not episodes[0][0].outputs:
+            raise InputError("the recorded steps do not fit these outputs; drop --output")
         script = Script(stepping, episodes, limits=about.steps.limits)
         return pair._replace(script=script, has_text=about.steps.has_text)
 
@@ -159,7 +159,7 @@ class Pairing:
             fresh, submodules = fitting.export(runner)
         except RunError as error:
             return pair._replace(twin=Twin(None, {}, str(error)))
-        adapter = Adapter(freely=True)
+        adapter = Adapter(freely=True, state=self._runtime.settings.state)
         before, after = adapter.inputs(self._prepared(fresh).model, model)
         both = adapter.outputs(before, after, lambda: ({}, {}))
         return pair._replace(twin=Twin(both, submodules))

@@ -35,6 +35,17 @@ class Samples:
         feeds = feeds or self.feeds
         return replace(self, usual=list(map(Sample, feeds, runner.run(feeds))))
 
+    def taken_by(self, runner: Runner) -> "Samples":
+        """Of another model. It may refuse sizes that were made up for its export, but not all."""
+        with suppress(RunError):
+            return self.of(runner)
+        taken = []
+        for feeds in self.feeds if self.generator else ():
+            with suppress(RunError):
+                runner.run([feeds])
+                taken.append(feeds)
+        return self.of(runner, taken)
+
 
 def gather(runner: ModelRunner, implied: Implied, count: int | None = None) -> Samples:
     """Raises `RunError` if the model takes none. Without a `count`, all given inputs are used."""

@@ -48,7 +48,8 @@ class Runner(ABC):
     """Whatever fails in a runner raises `RunError`."""
 
     provider: str
-    notes: Sequence[str] = ()  # On what it has left unjudged.
+    notes: Sequence[str] = ()
+    unjudged: Sequence[str] = ()  # The candidate's outputs for which it has no value.
 
     def graph(self) -> StoredModel | None:
         """The model, if its layers can be run alone."""

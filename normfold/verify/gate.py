@@ -55,7 +55,7 @@ def gate(reference: Runner, candidate: ModelRunner, implied: Implied, rigour: Ri
         elif stored := reference.stored():
             samples = Samples([Sample(*pair) for pair in stored], Placement())
         else:  # Only a graph declares its inputs.
-            samples = gather(candidate, implied).of(reference)
+            samples = gather(candidate, implied).taken_by(reference)
     except RunError as error:
         return unrunnable(provider, error)
     models = Models(reference, candidate, samples.feeds[0], has_twin=rigour.has_twin)

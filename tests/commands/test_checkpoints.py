@@ -2,6 +2,7 @@
 
 import copy
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -51,6 +52,48 @@ def test_the_head_that_fits_the_outputs_is_picked(bert, tmp_path):
         report = normfold.check(folder, export_encoder(part, tmp_path / "m.onnx"))
         assert report and f"as {type(part).__name__}," in " ".join(report.notes)
         assert any(item.scope == "layer" for item in report.comparisons)
+
+
+def test_the_fresh_export_has_the_models_own_dimensions(bert, tmp_path):
+    model, ids = bert[0].bert, torch.ones(2, 5, dtype=torch.long)
+    axes = dict.fromkeys(["input_ids", "attention_mask", "token_type_ids"], {0: "b", 1: "length"})  # noqa: RUF024
+    call = lambda model, *own: model(**dict(zip(axes, own)))[0]  # noqa: E731
+    path = export(call, model, (ids, ids, ids), axes, ["y"], tmp_path / "m.onnx")
+    report = normfold.check(model, path, shape="length=9")
+    assert report and "Only the outputs" not in report.explanation
+
+
+def test_sizes_that_only_the_export_takes_are_left_out(tmp_path):
+    class Strict(torch.nn.Conv1d):
+        def forward(self, x):
+            assert torch.jit.is_tracing() or x.shape[-1] == 8
+            return super().forward(x)
+
+    module, axes = Strict(2, 2, 3), {"x": {2: "length"}}
+    path = export(Strict.forward, module, (torch.ones(1, 2, 8),), axes, ["y"], tmp_path / "m.onnx")
+    assert normfold.check(module, path)
+
+
+def first_step(model, ids, states, order=(0, 1)):
+    caches = transformers.DynamicCache(), transformers.DynamicCache()
+    past = transformers.EncoderDecoderCache(*caches)
+    logits = model(decoder_input_ids=ids, encoder_outputs=(states,), past_key_values=past).logits
+    own, cross = ((cache.layers[0].keys, cache.layers[0].values) for cache in caches)
+    return logits, *own, *(cross[at] for at in order)
+
+
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_the_cache_that_a_first_step_gives_is_judged(order, tmp_path):
+    torch.manual_seed(0)
+    config = transformers.T5Config(vocab_size=99, d_model=16, d_kv=8, d_ff=16, num_layers=1)
+    model = transformers.T5ForConditionalGeneration(config).eval()
+    example = torch.ones(2, 3, dtype=torch.long), torch.ones(2, 4, 16)
+    axes, call = (
+        {"ids": {0: "b", 1: "t"}, "states": {0: "b", 1: "s"}},
+        partial(first_step, order=order),
+    )
+    path = export(call, model, example, axes, list("yabcd"), tmp_path / "m.onnx")
+    assert normfold.check(model, path).verdict == ("agree" if order == (0, 1) else "differ")
 
 
 def other_rows(model):

@@ -30,7 +30,8 @@ class AsDecoder:
     """For a model of transformers, whose cache is an object.
 
     `cache` has an output with its input for the keys of each layer, and then for its values. The
-    keys of an encoder's states are computed anew in each step.
+    keys of an encoder's states are computed anew in each step. A first step, which takes no cache,
+    gives those too, layer by layer.
     """
 
     parameters: dict[str, str]  # Of `forward`, by input.
@@ -49,8 +50,10 @@ class AsDecoder:
             arguments["encoder_outputs"] = output(arguments["encoder_outputs"])
             past = transformers.EncoderDecoderCache(own, transformers.DynamicCache())
         result = module(**arguments, past_key_values=past, use_cache=True)
-        present = [tensor for layer in own.layers for tensor in (layer.keys, layer.values)]
-        names = [""] * len(present) if self.cache is None else [output for output, _ in cache]
+        caches = [own, past.cross_attention_cache] if self.cache == [] else [own]
+        layers = (layer for same in zip(*(c.layers for c in caches)) for layer in same)
+        present = [tensor for layer in layers for tensor in (layer.keys, layer.values)]
+        names = [output for output, _ in cache] or [""] * len(present)
         first = next(tensors_in(result))  # The others are the encoder's states, as they were given.
         return [first, *zip(names, present)]
 

@@ -26,8 +26,8 @@ class Export(NamedTuple):
     submodules: dict[str, tuple[str, str]]
 
 
-def export(runner: TorchRunner, feeds: Feeds, open_axes: dict[str, list[int]]) -> Export:
-    """With the runner's inputs and judged outputs. Raises `RunError`."""
+def export(runner: TorchRunner, feeds: Feeds, open_axes: dict[str, dict[int, str]]) -> Export:
+    """With the runner's inputs and judged outputs, and these names for axes. Raises `RunError`."""
     import torch
 
     given, places = runner.tensors(feeds), runner.places(feeds)
@@ -51,12 +51,21 @@ def export(runner: TorchRunner, feeds: Feeds, open_axes: dict[str, list[int]]) -
                 output_names=list(places),
                 dynamic_shapes=(sizes,),
             )
+        for value in program.model.graph.inputs:
+            value.shape = _named(value.shape, open_axes[value.name])
         return Export(load(program), dict(_submodules(program.model)))
     except InputError as error:
         raise RunError(str(error)) from None
     except Exception as error:  # The user's own code, or the exporter's.
         cause = error.__cause__ or error
         raise RunError(f"{type(cause).__name__}: {first_line(cause)}") from None
+
+
+def _named(shape: ir.Shape, names: dict[int, str]) -> ir.Shape:
+    """The exporter gives each axis a name of its own, also those that must be equal."""
+    return ir.Shape(
+        dim if isinstance(dim, int) else names[at] or None for at, dim in enumerate(shape)
+    )
 
 
 def first_line(error: BaseException) -> str:

@@ -72,9 +72,7 @@ class TorchRunner(Runner):
                 "no tensor that the module returns fits an output of the model; "
                 "pass the module that was exported"
             )
-        self.notes = []
-        if left := ", ".join(f"'{name}'" for name in self._judged if name not in found):
-            self.notes.append(f"The module returns no tensor for {left}, which was not judged.")
+        self.notes, self.unjudged = [], [name for name in self._judged if name not in found]
         if spare := len(returned) - len(found):
             self.notes.append(f"The model has no output for {spare} of the module's tensors.")
         return {name: found[name] for name in self._judged if name in found}

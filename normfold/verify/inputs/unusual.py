@@ -94,13 +94,18 @@ def _risks(flow: Dataflow) -> tuple[Counter[str], Counter[str]]:
 
 def _other_integers(flow: Dataflow, feeds: Feeds) -> Iterator[Change]:
     """For inputs that are plain numbers: negative ones, and ones too large for a narrower type."""
-    for name, like in feeds.items():
+    masks = padding.mask_inputs(flow, feeds)
+    for name, like in ((name, like) for name, like in feeds.items() if name not in masks):
         is_signed = isinstance(like, np.ndarray) and like.dtype.kind == "i" and like.size
         if is_signed and roles.use_of(name, flow).role is roles.Role.OTHER:
             counts = 1 + np.arange(like.size).reshape(like.shape) % np.iinfo(like.dtype).max
             huge = np.iinfo(like.dtype).max // 2 ** (like.itemsize * 2) - counts
-            yield name, np.asarray(-counts, like.dtype), f"'{name}' is negative"
-            yield name, np.asarray(huge, like.dtype), f"'{name}' is huge"
+            yield (
+                name,
+                np.asarray(-counts, like.dtype),
+                f"'{name}' is negative, which --range rules out",
+            )
+            yield name, np.asarray(huge, like.dtype), f"'{name}' is huge, which --range rules out"
 
 
 def _other_weights(old: Dataflow, new: Dataflow) -> Iterator[Change]:

@@ -1,6 +1,6 @@
 """Decide the interface that two models are compared through, and say how they were paired."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import onnx
@@ -31,6 +31,7 @@ class Adapter:
 
     freely: bool
     chosen_outputs: Sequence[str] = ()
+    state: Mapping[str, str] = field(default_factory=dict)  # As --state names it.
     notes: list[str] = field(default_factory=list)
     _shares_rounding: bool = False
 
@@ -38,7 +39,7 @@ class Adapter:
         old, new = required_inputs(reference.proto), required_inputs(candidate.proto)
         found = matching.inputs(reference, candidate) if self.freely else _floats_only(old, new)
         if self.freely and (unfed := [i.name for i in new if i.name not in found.values()]):
-            candidate = positions.counted_inside(candidate, unfed)
+            candidate = positions.counted_inside(candidate, unfed, self.state)
             new = required_inputs(candidate.proto)
         if len(found) < len(new):  # No value could be found for one, and the gate will say so.
             return reference, candidate

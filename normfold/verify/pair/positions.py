@@ -1,6 +1,6 @@
 """One export of a decoder takes its positions as an input, and another counts them itself."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import onnx
 from onnx import helper
@@ -13,9 +13,11 @@ from normfold.io.stored_model import StoredModel
 _RANGE_OPSET = 11  # The first that has Range.
 
 
-def counted_inside(model: StoredModel, unfed: Iterable[str]) -> StoredModel:
+def counted_inside(
+    model: StoredModel, unfed: Iterable[str], links: Mapping[str, str]
+) -> StoredModel:
     """Those of the `unfed` inputs that are positions go on from the length of its cache."""
-    stepping = Stepping(model, found := state.of(model.proto, {}))
+    stepping = Stepping(model, found := state.of(model.proto, links))
     names = [name for name in unfed if name in stepping.counters and name in stepping.spans]
     if not (names and found.grows and stepping.tokens) or model.opset < _RANGE_OPSET:
         return model
