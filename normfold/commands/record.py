@@ -135,7 +135,9 @@ def _describe(made: Recording, folder: Path, kept: list[Path], report: Report) -
         f"the widest limit is {widest:.2g}."
     )
     if made.extras:
-        shown = ", ".join(f"{e.kind} (× {e.widening:.3g})" for e in made.extras.values())
+        shown = ", ".join(
+            f"{e.kind} ({e.widening:.3g} times the usual)" for e in made.extras.values()
+        )
         report.notes.append(f"These extra inputs have limits of their own: {shown}.")
     if kept:
         report.notes.append(

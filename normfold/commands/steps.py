@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from normfold.errors import InputError
+from normfold.errors import Crash, InputError, LoadError, OutOfMemory, RunError
 from normfold.inputs import episodes, files, fitting, prompts, state
 from normfold.inputs.episodes import Script
 from normfold.inputs.generate import SAMPLES
@@ -69,13 +69,32 @@ class Steps:
             )
         notes = list(settings.notes)
         given = self._given(model.proto, stepping, notes)
-        starts = given or [generator.fresh(number) for number in range(SAMPLES)]
-        script = Script(stepping, tokenizer=self.tokenizer)
-        starts = list(map(generator.first_step, starts if speaks else starts[:1]))
+        fresh = given or [generator.fresh(number) for number in range(SAMPLES)]
+        starts, script = (
+            list(map(generator.first_step, fresh)),
+            Script(stepping, tokenizer=self.tokenizer),
+        )
         stream = _stream(given, generator)
-        episodes.run(script, reference, starts, self.count, stream, settings.progress)
-        if given:
-            real = [*starts[: SAMPLES - 1], *filter(None, [script.midway])]
+        try:
+            episodes.run(
+                script,
+                reference,
+                starts if speaks else starts[:1],
+                self.count,
+                stream,
+                settings.progress,
+            )
+        except RunError as error:
+            if not self.prompts or isinstance(error, Crash | OutOfMemory | LoadError):
+                raise
+            at = len(script.episodes) - 1
+            prompt = (
+                f"prompt {at % len(self.prompts) + 1}, of {starts[at][stepping.tokens].size} tokens"
+            )
+            raise InputError(f"the reference cannot go on from {prompt}: {error}") from None
+        if given:  # The steps judge every prompt, so a few are enough for the layers.
+            real = starts[: SAMPLES - 1] if self.prompts else starts
+            real = [*real, *filter(None, [script.midway])]
             runtime.settings = replace(settings, inputs=real, notes=tuple(dict.fromkeys(notes)))
         return script
 

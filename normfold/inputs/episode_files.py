@@ -53,6 +53,9 @@ def read(path: Path, state: Container[str]) -> list[Episode]:
                 raise ValueError("its data is in another file")
             values = steps[step].feeds if side == "input" else steps[step].outputs
             values[name] = numpy_helper.to_array(tensor)
+        given = {(*own.outputs,) for steps in episodes.values() for own in steps.values()}
+        if len(given) != 1 or () in given:
+            raise ValueError("it lacks outputs")
     except (OSError, DecodeError, ValueError, TypeError, KeyError) as error:
         raise InputError(f"cannot read {path}: {error}; restore it, or record again") from None
     return [list(steps.values()) for steps in episodes.values()]

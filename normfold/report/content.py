@@ -111,7 +111,7 @@ def _step_lines(report: Report) -> Iterator[str]:
         first = min(filter(None, (own.first_difference for own in runs)), default=None)
         tokens = f"the first other token is at step {first}" if first else "all tokens are the same"
         yield (
-            f"{lead}: KL divergence {fmean(kl):.2g} (at most {max(kl):.2g}), "
+            f"{lead}: KL divergence {fmean(kl):.2g} (worst step {max(kl):.2g}), "
             f"top-1 agreement {fmean(top1):.1%}; {tokens}."
         )
 

@@ -51,6 +51,41 @@ def test_late_positions_count(reference, candidate):
     assert normfold.check(old, new).verdict == "differ"
 
 
+def test_a_window_beyond_the_usual_contexts_gets_a_witness():
+    old, new = (grouped_attention(window, rows=8192, zero_from=8192) for window in (-1, 6000))
+    report = normfold.check(old, new)
+    assert report.verdict == "differ" and "has 6000" in report.explanation
+
+
+def test_a_limit_on_what_is_new_gets_a_witness():
+    text = """(float[1,t,8] x, float[1,p,8] past) => (float[1,1,8] y, float[1,n,8] present) {
+        present = Concat<axis=1>(past, x) c = Slice(x, zero, end, one) y = ReduceSum(c, one) }"""
+    old, new = (graph(text, zero=[0], one=[1], end=[end]) for end in (10**6, 300))
+    assert normfold.check(old, new).verdict == "differ"
+
+
+def test_a_state_may_be_the_only_output():
+    text = "(float[1,8] x, float[1,8] h) => (float[1,8] next) { a = Mul(h, k) next = Add(a, x) }"
+    report = normfold.check(graph(text, k=0.9), graph(text, k=0.9), steps=3, state="next:h")
+    assert report and report.generations[0].errors == [0, 0, 0]
+
+
+def test_batches_that_the_steps_do_not_reach_are_judged():
+    rounded = "q = QuantizeLinear(h, keep) d = DequantizeLinear(q, keep) next = Add(state, d)"
+    old, new = recurrent("next = Add(state, h)"), recurrent(rounded, 0.001)
+    quiet = {"x": np.zeros((1, 8), np.float32), "state": noise(1, 8) / 9}
+    options = {"steps": 2, "state": "next:state", "min_snr": 20}
+    assert normfold.check(old, new, inputs=[quiet] * 5, **options)
+    assert not normfold.check(old, new, inputs=[quiet] * 5 + [{"x": noise(1, 8) * 99}], **options)
+
+
+def test_a_prompt_that_is_too_long_is_named(text):
+    with pytest.raises(normfold.InputError, match="prompt 2, of 401 tokens"):
+        normfold.check(
+            language_model(), language_model(), **text | {"prompts": ["w1", "w1 " * 400]}
+        )
+
+
 def test_a_longer_table_is_no_fault():
     assert normfold.check(grouped_attention(), grouped_attention(rows=4096, zero_from=4096))
 

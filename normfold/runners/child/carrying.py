@@ -26,7 +26,7 @@ class Carrier:
         self._lanes: dict[int, dict[str, Any]] = {0: {}}
 
     def step(self, feeds: dict[str, Any], lane: int = 0) -> dict[str, Any]:
-        """The outputs that are no state.
+        """The outputs that are no state, if there are such.
 
         Feeds that hold a state start anew. Another `lane` branches off lane 0 at its first step.
         """
@@ -35,7 +35,7 @@ class Carrier:
         state = self._lanes.get(lane, self._lanes[0])
         outputs = self._run({**feeds, **state})
         self._lanes[lane] = handed_on(state, outputs, self._links)
-        return {name: value for name, value in outputs.items() if name not in self._links}
+        return {name: own for name, own in outputs.items() if name not in self._links} or outputs
 
     def state(self) -> dict[str, Any]:
         return self._lanes[0]

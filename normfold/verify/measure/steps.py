@@ -76,6 +76,8 @@ class StepCheck:
             replay.outputs.append(outputs := script.step(stepper, sample.feeds))
             if logits is None or is_apart or not self._is_alike(sample.outputs, outputs):
                 continue
+            if not outputs[logits].size:
+                continue
             replay.tokens.append(int(best(outputs[logits])[0]))
             is_apart = replay.tokens[-1] != best(sample.outputs[logits])[0]
             feeds = sample.feeds
