@@ -6,6 +6,7 @@ from normfold.commands.check import CheckOptions, check
 from normfold.io.load import ModelLike
 from normfold.records import Report
 from normfold.report import content
+from normfold.report.text import printable
 
 
 def assert_parity(
@@ -21,5 +22,5 @@ def assert_parity(
     report = check(reference, candidate, **options)
     if not report:
         lines = [report.explanation, *content.parity_lines(report), *content.remarks(report)]
-        raise AssertionError("\n".join(map(content.printable, lines)))
+        raise AssertionError("\n".join(map(printable, lines)))
     return report

@@ -18,7 +18,8 @@ from normfold.options import StepOptions
 from normfold.progress import Progress
 from normfold.records import Part, Report, Verdict
 from normfold.report import stale
-from normfold.report.content import mode_warning, part_lines, printable
+from normfold.report.content import mode_warning, part_lines
+from normfold.report.text import printable
 from normfold.runners.process import Worker
 
 # The exit statuses, which docs/commands.md promises.

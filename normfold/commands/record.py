@@ -20,8 +20,8 @@ from normfold.io.load import ModelLike, load
 from normfold.options import Feeds, PathLike, Settings, StepOptions, listed
 from normfold.records import Comparison, Report, Verdict
 from normfold.report import stale
-from normfold.report.content import counted
 from normfold.report.files import write_report
+from normfold.report.text import counted
 from normfold.runners.model import ModelRunner
 from normfold.runners.recorded import Extra, Limits
 from normfold.runners.runtime import Placement, Runtime

@@ -5,7 +5,8 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 
 from normfold.records import Comparison, Generation, Loss, Report, Verdict
-from normfold.report import content, headline
+from normfold.report import content, headline, tables
+from normfold.report.text import Table, printable
 
 _STYLE = """
 :root { color-scheme: light dark; --line: #8884; }
@@ -29,10 +30,10 @@ _WIDTH, _HEIGHT, _LEFT, _MARGIN = 900, 300, 56, 16  # The plot, in SVG units.
 
 
 def _escaped(text: str) -> str:
-    return html.escape(content.printable(text))
+    return html.escape(printable(text))
 
 
-def _table(table: content.Table) -> Iterator[str]:
+def _table(table: Table) -> Iterator[str]:
     yield f"<h2>{table.title}</h2><table>"
     for tag, row in (("th", table.header), *(("td", row) for row in table.rows)):
         kinds = (' class="number"' if index in table.numeric else "" for index in range(len(row)))
@@ -154,7 +155,7 @@ def render(report: Report) -> str:
     parts += _loss_plot(losses) if (losses := _plotted(report.losses)) else ()
     if points := [item for item in report.comparisons if item.error is not None]:
         parts += _plot(points)
-    for table in (*content.tables(report), content.comparisons(report)):
+    for table in (*tables.of(report), tables.comparisons(report)):
         parts += _table(table) if table.rows else ()
     facts = [f"{name} {version}" for name, version in report.versions.items()]
     lines = [" · ".join([*facts, f"seed {report.seed}"])]

@@ -6,6 +6,7 @@ from xml.etree import ElementTree
 
 from normfold.records import Report, Verdict
 from normfold.report import content, headline
+from normfold.report.text import printable
 
 _TAGS = {Verdict.DIFFER: "failure", Verdict.INCONCLUSIVE: "error", Verdict.UNCHECKED: "skipped"}
 
@@ -25,20 +26,20 @@ def render(report: Report) -> str:
 
 def _suite(report: Report, model: str) -> ElementTree.Element:
     """The name of the `model` keeps its cases apart from those of others."""
-    suite = ElementTree.Element("testsuite", name=content.printable(content.title(report)))
+    suite = ElementTree.Element("testsuite", name=printable(content.title(report)))
 
     seen = Counter[tuple[str, str]]()
 
     def add(group: str, name: str, verdict: Verdict, message: str) -> None:
         # GitLab shows one case of each name, and of a failure only its body.
-        name, message = content.printable(name), content.printable(message)
+        name, message = printable(name), printable(message)
         unique = name
         while seen[group, unique]:
             seen[group, name] += 1
             unique = f"{name} ({seen[group, name]})"
         seen[group, unique] += 1
         case = ElementTree.SubElement(
-            suite, "testcase", classname=content.printable(f"normfold{model}.{group}"), name=unique
+            suite, "testcase", classname=printable(f"normfold{model}.{group}"), name=unique
         )
         if verdict is Verdict.AGREE:
             ElementTree.SubElement(case, "system-out").text = message

@@ -9,14 +9,16 @@ from rich.table import Table
 from rich.text import Text
 
 from normfold.records import Report, Verdict
-from normfold.report import content, headline
+from normfold.report import content, headline, tables
+from normfold.report.text import Table as TextTable
+from normfold.report.text import printable
 
 _COLOURS = {Verdict.AGREE: "green", Verdict.DIFFER: "red", Verdict.INCONCLUSIVE: "yellow"}
 
 
 def _text(words: str, style: str = "") -> Text:
     """Never markup, whatever a model calls its tensors."""
-    return Text(content.printable(words), style, overflow="fold")
+    return Text(printable(words), style, overflow="fold")
 
 
 class _Console(Console):
@@ -26,7 +28,7 @@ class _Console(Console):
         raise BrokenPipeError  # rich would exit with 1, which means that the models differ.
 
 
-def _grid(table: content.Table, width: int) -> Table:
+def _grid(table: TextTable, width: int) -> Table:
     header, rows = table.header, [list(map(_text, row)) for row in table.rows]
     needed = sum(max(map(len, column)) + 2 for column in zip(header, *table.rows))
     if needed > width and header[-1] == "at":  # Or every column would be cut mid-word.
@@ -54,7 +56,7 @@ def show(report: Report) -> None:
         say(line)
     if warning := content.mode_warning(report):
         console.print(Panel(_text(warning), title="Eval mode", border_style="yellow", expand=False))
-    for table in content.tables(report, most=8):
+    for table in tables.of(report, most=8):
         console.print()
         console.print(_grid(table, console.width))
     if remarks := content.remarks(report):

@@ -13,7 +13,7 @@ from normfold.io.load import load
 from normfold.options import Settings
 from normfold.passes.lower import attention as lowering
 from normfold.passes.lower import attention_masks, attention_ops
-from normfold.report import content
+from normfold.report import sites as report_sites
 from normfold.runners.runtime import Runtime
 from tests.cases import attention as cases
 from tests.cases import judge
@@ -448,7 +448,7 @@ def test_inspect_counts_it():
 def test_other_targets_count_it_and_the_default_names_the_flag(target, is_hinted):
     result = lowered(cases.two_layers, target=target)
     assert reasons(result) == ["target-lacks-op"] * 2 and counts(result)["Softmax"] == 2
-    (line,) = content.reasons(result.report)
+    (line,) = report_sites.reasons(result.report)
     assert ("--target onnxruntime-cpu" in line) == is_hinted
 
 
