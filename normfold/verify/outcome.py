@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from normfold.errors import Killed, LoadError, OutOfMemory, RunError, TimedOut
 from normfold.options import Feeds
 from normfold.records import Comparison, Fidelity, Generation, Loss, Verdict
 from normfold.runners.runtime import Placement
@@ -54,3 +55,9 @@ class Outcome:
 
 def first(comparisons: Iterable[Comparison], verdict: Verdict) -> Comparison | None:
     return next((item for item in comparisons if item.verdict is verdict), None)
+
+
+def verdict_on(error: RunError) -> Verdict:
+    """A missing op or a lack of memory may be this machine's fault. A refused input is not."""
+    is_unclear = isinstance(error, LoadError | OutOfMemory | Killed | TimedOut)
+    return Verdict.INCONCLUSIVE if is_unclear else Verdict.DIFFER

@@ -194,21 +194,24 @@ class _Aim:
         """Those at which the operand passes the limit, if it grows with the batch or a length."""
         generator = self._search.generator
         usual = _Size(1, generator.length)
-        longer, larger = self._grown(usual, "length"), self._grown(usual, "batch")
+        first = self._span(generator.sized(*usual))
+        longer, larger = self._grown(usual, first, "length"), self._grown(usual, first, "batch")
         if not longer and generator.has_past:
             # An op that is given only what is new may count the past too, which is the cheaper.
-            longer = self._grown(usual._replace(at_once=True), "length")
+            at_once = usual._replace(at_once=True)
+            longer = self._grown(at_once, self._span(generator.sized(*at_once)), "length")
             longer = [own._replace(at_once=False) for own in longer] + longer
         return longer + [own for own in larger if own.batch < _FIRST_LONG]
 
-    def _grown(self, usual: _Size, axis: Literal["batch", "length"]) -> list[_Size]:
-        """Along that axis, so far that the operand passes the limit. None, if it would not."""
+    def _grown(
+        self, usual: _Size, first: tuple[float, float], axis: Literal["batch", "length"]
+    ) -> list[_Size]:
+        """Along that axis, so far that the operand passes the limit. It has the `first` span."""
 
         def with_size(size: int) -> _Size:
             return usual._replace(batch=size) if axis == "batch" else usual._replace(length=size)
 
         sized, goal, base = self._search.generator.sized, self._threshold.goal, getattr(usual, axis)
-        first = self._span(sized(*usual))
         edge = _HIGH if goal >= first[_HIGH] else _LOW  # The end that must cross the limit.
         distance = goal - first[edge]
         growth = self._span(sized(*with_size(2 * base)))[edge] - first[edge]

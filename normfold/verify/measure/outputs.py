@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import repeat
 
 from normfold import providers
-from normfold.errors import Killed, LoadError, OutOfMemory, RunError, TimedOut
+from normfold.errors import RunError
 from normfold.inputs import files
 from normfold.inputs.generate import Sample
 from normfold.inputs.samples import Samples
@@ -27,7 +27,7 @@ from normfold.verify.measure.formats import Format, Precision
 from normfold.verify.measure.jitter import Jitter
 from normfold.verify.measure.metrics import Gap
 from normfold.verify.measure.padding import Padding
-from normfold.verify.outcome import Outcome
+from normfold.verify.outcome import Outcome, verdict_on
 from normfold.verify.pair.side import Models
 
 _SHIPPED_SAMPLES = 2  # A runtime's fusions go wrong by shape, not by value, so few inputs will do.
@@ -136,15 +136,13 @@ class OutputCheck:
             outcome.comparisons.append(self._compare(scope, name, actual))
 
     def _record_failure(self, error: RunError, is_shipped: bool) -> None:
-        """A missing op or a lack of memory may be this machine's fault. A refused input is not."""
         if is_shipped and self._reference_as_shipped is None:
             detail = f"neither model runs at the default optimization level: {error}"
             self._outcome.stop(self._provider, Verdict.INCONCLUSIVE, detail)
             return
         level = " at the default optimization level" if is_shipped else ""
-        is_unclear = isinstance(error, LoadError | OutOfMemory | Killed | TimedOut)
-        verdict = Verdict.INCONCLUSIVE if is_unclear else Verdict.DIFFER
-        self._outcome.stop(self._provider, verdict, f"the candidate does not run{level}: {error}")
+        detail = f"the candidate does not run{level}: {error}"
+        self._outcome.stop(self._provider, verdict_on(error), detail)
         self._outcome.candidate_fails = True
 
     @cached_property

@@ -6,7 +6,7 @@ from functools import cache
 
 import numpy as np
 
-from normfold.errors import Killed, LoadError, OutOfMemory, RunError, TimedOut
+from normfold.errors import RunError
 from normfold.inputs.episodes import Episode, Script, best
 from normfold.io import tensors
 from normfold.options import Feeds
@@ -17,7 +17,7 @@ from normfold.runners.runner import Runner, Stepper
 from normfold.verify import limits
 from normfold.verify.measure import figures, metrics
 from normfold.verify.measure.metrics import Gap
-from normfold.verify.outcome import Outcome
+from normfold.verify.outcome import Outcome, verdict_on
 from normfold.verify.pair.side import Models
 
 SCOPE = "steps"
@@ -54,11 +54,9 @@ class StepCheck:
                     replays.append(_Replay(episode, [], []))
                     self._replay(stepper, replays[-1])
         except RunError as error:
-            is_unclear = isinstance(error, LoadError | OutOfMemory | Killed | TimedOut)
             place = self._place(len(replays) - 1, len(replays[-1].outputs)) if replays else "all"
             detail = f"the candidate does not run at {place}: {error}"
-            verdict = Verdict.INCONCLUSIVE if is_unclear else Verdict.DIFFER
-            return outcome.stop(self._provider, verdict, detail)
+            return outcome.stop(self._provider, verdict_on(error), detail)
         outcome.comparisons = [self._compare(name, replays) for name in self._names]
         for name in self._names:
             sums = (step for replay in replays for step in self._sums(replay, name))
@@ -74,9 +72,8 @@ class StepCheck:
         script, logits, is_apart = self._script, self._logits, False
         for number, sample in enumerate(replay.episode):
             replay.outputs.append(outputs := script.step(stepper, sample.feeds))
-            if logits is None or is_apart or not self._is_alike(sample.outputs, outputs):
-                continue
-            if not outputs[logits].size:
+            is_alike = self._is_alike(sample.outputs, outputs)
+            if logits is None or is_apart or not is_alike or not outputs[logits].size:
                 continue
             replay.tokens.append(int(best(outputs[logits])[0]))
             is_apart = replay.tokens[-1] != best(sample.outputs[logits])[0]
@@ -104,7 +101,8 @@ class StepCheck:
         gaps = [metrics.gap(old, new, tolerance) for old, new in pairs]
         if tolerance is None and all(tensors.is_float(old) and old.size for old, _ in pairs):
             scales = [metrics.scale_of(old) for old, _ in pairs]
-            return [replace(g, error=g.error * own / max(scales)) for g, own in zip(gaps, scales)]
+            largest = max(scales)
+            return [replace(g, error=g.error * own / largest) for g, own in zip(gaps, scales)]
         return gaps
 
     def _compare(self, name: str, replays: list[_Replay]) -> Comparison:
@@ -162,9 +160,8 @@ class StepCheck:
         steps = [figures.of_sums(logits, self._provider, own) for own in self._sums(replay, logits)]
         found.kl, found.top1 = [own.kl or 0 for own in steps], [own.top1 or 0 for own in steps]
         if tokenizer := self._script.tokenizer:
-            prompt = np.atleast_2d(replay.episode[0].feeds[self._script.stepping.tokens])[
-                0
-            ].tolist()
+            ids = replay.episode[0].feeds[self._script.stepping.tokens]
+            prompt = np.atleast_2d(ids)[0].tolist()
             chosen = [int(best(sample.outputs[logits])[0]) for sample in replay.episode]
             found.prompt = tokenizer.text(prompt)
             found.reference = tokenizer.text(chosen, prompt)
