@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from normfold.commands.steps import stepping_of
 from normfold.errors import InputError, RunError
-from normfold.inputs.declared import declared_shape, required_inputs
+from normfold.inputs.declared import required_inputs
 from normfold.inputs.generate import Sample
 from normfold.inputs.samples import gather, made_up
 from normfold.inputs.sizes import Implied
@@ -31,7 +30,7 @@ class Fitting:
 
     def __init__(self, candidate: ModelRunner, implied: Implied, judged: Sequence[str]) -> None:
         self._candidate, self._implied, self._judged = candidate, implied, judged
-        self._stepping = stepping_of(candidate.model, candidate.runtime.settings.state)
+        self._stepping = Stepping.of(candidate.model, candidate.runtime.settings.state)
         self._samples: list[Sample] = []
         self.notes: list[str] = []
 
@@ -48,10 +47,8 @@ class Fitting:
         proto, stepping = self._candidate.model.proto, self._stepping
         inputs = [info.name for info in required_inputs(proto)]
         runner = TorchRunner(module, inputs, list(proto.graph.output), self._judged)
-        config, is_of_transformers = (
-            getattr(module, "config", None),
-            hasattr(module, "can_generate"),
-        )
+        config = getattr(module, "config", None)
+        is_of_transformers = hasattr(module, "can_generate")
         is_second_half = getattr(config, "is_encoder_decoder", False) and stepping.context
         if is_of_transformers and stepping.tokens and (stepping.state.grows or is_second_half):
             if is_second_half and all(len(stepping.dims[name]) > 3 for name in stepping.context):
@@ -118,12 +115,9 @@ class Fitting:
         """Raises `RunError` with the reason why there is none."""
         if self._stepping.state.switches:
             raise RunError("a merged decoder holds two graphs, and an export only one")
-        shapes = {
-            i.name: declared_shape(i.type) or () for i in self._candidate.model.proto.graph.input
-        }
         axes = {
-            n: {at: dim for at, dim in enumerate(own) if isinstance(dim, str)}
-            for n, own in shapes.items()
+            name: {at: dim for at, dim in enumerate(dims) if isinstance(dim, str)}
+            for name, dims in self._stepping.dims.items()
         }
         self._candidate.runtime.settings.progress("Exporting the module", 0, 1)
         return export.export(runner, self.samples()[0].feeds, axes)

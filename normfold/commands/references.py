@@ -10,7 +10,6 @@ from normfold import providers
 from normfold.commands.modules import Fitting
 from normfold.commands.prepared import Prepared, prepared
 from normfold.commands.reporting import options_text
-from normfold.commands.steps import stepping_of
 from normfold.errors import InputError, RunError
 from normfold.graph import wrapping
 from normfold.inputs.declared import required_inputs
@@ -18,6 +17,7 @@ from normfold.inputs.episodes import Script
 from normfold.inputs.generate import Sample, require_usable
 from normfold.inputs.recording import Recording
 from normfold.inputs.samples import gather
+from normfold.inputs.stepping import Stepping
 from normfold.io import tensors
 from normfold.io.stored_model import StoredModel
 from normfold.options import Feeds
@@ -133,7 +133,7 @@ class Pairing:
             ]
             for own in recording.episodes
         ]
-        stepping = stepping_of(model, about.steps.state)
+        stepping = Stepping.of(model, about.steps.state)
         if stepping.state.links != about.steps.state or not episodes[0][0].outputs:
             raise InputError("the recorded steps do not fit these outputs; drop --output")
         script = Script(stepping, episodes, limits=about.steps.limits)

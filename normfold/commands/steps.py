@@ -1,6 +1,6 @@
 """--steps and --prompts: where a generation starts, and what the reference makes of that."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 
 from normfold.errors import Crash, InputError, LoadError, OutOfMemory, RunError
-from normfold.inputs import episodes, files, fitting, prompts, state
+from normfold.inputs import episodes, files, fitting, prompts
 from normfold.inputs.episodes import Script
 from normfold.inputs.generate import SAMPLES
 from normfold.inputs.generate_steps import StepGenerator
@@ -57,7 +57,7 @@ class Steps:
         With the user's data, the runtime's inputs become some of the steps that were run.
         """
         runtime, model = graph.runtime, graph.model
-        settings, stepping = runtime.settings, stepping_of(model, runtime.settings.state)
+        settings, stepping = runtime.settings, Stepping.of(model, runtime.settings.state)
         generator = StepGenerator(model, settings, implied, stepping)
         (sample,) = generator.samples(graph, 1)
         speaks = stepping.logits_in(sample.outputs) is not None
@@ -70,20 +70,11 @@ class Steps:
         notes = list(settings.notes)
         given = self._given(model.proto, stepping, notes)
         fresh = given or [generator.fresh(number) for number in range(SAMPLES)]
-        starts, script = (
-            list(map(generator.first_step, fresh)),
-            Script(stepping, tokenizer=self.tokenizer),
-        )
-        stream = _stream(given, generator)
+        starts = list(map(generator.first_step, fresh))
+        script = Script(stepping, tokenizer=self.tokenizer)
+        stepped, stream = starts if speaks else starts[:1], _stream(given, generator)
         try:
-            episodes.run(
-                script,
-                reference,
-                starts if speaks else starts[:1],
-                self.count,
-                stream,
-                settings.progress,
-            )
+            episodes.run(script, reference, stepped, self.count, stream, settings.progress)
         except RunError as error:
             if not self.prompts or isinstance(error, Crash | OutOfMemory | LoadError):
                 raise
@@ -130,10 +121,6 @@ def _stream(given: list[Feeds], generator: StepGenerator) -> Callable[[int], Fee
         return generator.fresh
     supplied = generator.stepping.supplied
     return lambda at: {n: v for n, v in given[at % len(given)].items() if n not in supplied}
-
-
-def stepping_of(model: StoredModel, links: Mapping[str, str]) -> Stepping:
-    return Stepping(model, state.of(model.proto, links))
 
 
 def paths_of(*models: object) -> list[Path]:

@@ -1,5 +1,6 @@
 """How each input of a model changes from one step to the next, told from its role."""
 
+from collections.abc import Mapping
 from enum import Enum, auto
 
 import numpy as np
@@ -48,6 +49,10 @@ class Stepping:
         streams = [name for name in self._floats if name in self.spans or not self.spans]
         self.fresh = list(dict.fromkeys(filter(None, (self.driver, *streams))))
         self.context = [name for name in self._floats if name not in self.fresh]
+
+    @classmethod
+    def of(cls, model: StoredModel, links: Mapping[str, str]) -> "Stepping":
+        return cls(model, state.of(model.proto, links))
 
     @property
     def supplied(self) -> set[str]:

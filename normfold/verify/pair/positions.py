@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping
 import onnx
 from onnx import helper
 
-from normfold.inputs import state
 from normfold.inputs.stepping import Stepping
 from normfold.io import protos
 from normfold.io.stored_model import StoredModel
@@ -17,11 +16,11 @@ def counted_inside(
     model: StoredModel, unfed: Iterable[str], links: Mapping[str, str]
 ) -> StoredModel:
     """Those of the `unfed` inputs that are positions go on from the length of its cache."""
-    stepping = Stepping(model, found := state.of(model.proto, links))
+    stepping = Stepping.of(model, links)
     names = [name for name in unfed if name in stepping.counters and name in stepping.spans]
-    if not (names and found.grows and stepping.tokens) or model.opset < _RANGE_OPSET:
+    if not (names and stepping.state.grows and stepping.tokens) or model.opset < _RANGE_OPSET:
         return model
-    proto, (cache, axis) = protos.copied(model.proto), next(iter(found.grows.items()))
+    proto, (cache, axis) = protos.copied(model.proto), next(iter(stepping.state.grows.items()))
     counting = onnx.parser.parse_graph(f"""g () => () {{
         axis = Constant<value = int64 {{{axis}}}>()
         one = Constant<value = int64 {{1}}>()
