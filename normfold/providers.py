@@ -35,9 +35,8 @@ class Provider:
     shipped_options: tuple[str, ...] = ()  # The user's that work only on a whole, optimized model.
     behind: str = ""  # The provider that gets what this one does not take, before the CPU does.
     falls_back: bool = True  # It leaves to the CPU what it has no kernel for.
-    is_half: bool = (
-        False  # It computes float32 in float16, which would hide or fake a layer's fault.
-    )
+    # It computes float32 in float16, which would hide or fake a layer's fault.
+    is_half: bool = False
     is_plain_cpu: bool = False  # onnxruntime's own: it hides float16's rounding and lacks GPU ops.
     kernels: tuple[str, ...] = ("CPU",)  # The kinds that a result must keep, as targets name them.
     kept_sessions: int = 0  # How many stay open, each for all small pieces of one kind.

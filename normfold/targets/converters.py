@@ -50,9 +50,8 @@ QNN = _family(
     *rules.only_the_last_axis(LAYER_NORM, RMS_NORM),
     only_ranks(LAYER_NORM, 1, 4),
     only_ranks(INSTANCE_NORM, 3, 4),
-    only_ranks(
-        RMS_NORM, 1, 3
-    ),  # With four axes it is wrong if the second is longer than the third.
+    # With four axes it is wrong if the second is longer than the third.
+    only_ranks(RMS_NORM, 1, 3),
 )
 OPENCV = _family(
     "OpenCV",

@@ -25,10 +25,8 @@ def convert(context: Context) -> Iterator[Job]:
     if not (recipe := context.recipe).converts:
         return
     flow, ranges = Flow(context.facts), context.shared(measured)
-    hazards, asked = (
-        Hazards(flow, ranges, context.target, has_half_ports=recipe.float16_io),
-        kept.nodes_of(context),
-    )
+    hazards = Hazards(flow, ranges, context.target, has_half_ports=recipe.float16_io)
+    asked = kept.nodes_of(context)
     causes = {
         node: Cause.ASKED if node in asked else hazards.of_node(node)
         for node in flow.active

@@ -114,9 +114,8 @@ class Losses:
     def _measured(self, segment: Segment, value: Any) -> tuple[Layer, Noise | None]:
         used, expected = segment.format, self._truth[segment.old.end]
         value = self._sides.in_order(segment.new.end, expected, value)
-        if (
-            found := self._noise(segment, expected, value)
-        ) is None:  # An output that is no plain tensor.
+        found = self._noise(segment, expected, value)
+        if found is None:  # An output that is no plain tensor.
             gap = metrics.gap(expected, value)
             snr = noise.decibels(1, gap.error**2)
             cause = "other values" if snr < used.least_snr else ""
@@ -161,10 +160,8 @@ class Losses:
         """The limit for a layer that loses much to any rounding of its inputs."""
         if segment.format is Format.INT8 and segment.new.having(Trait.QUANTIZER):
             moved = segment.old.run({n: _in_256_levels(self._truth[n]) for n in segment.old.starts})
-            found, relief = (
-                self._noise(segment, self._truth[segment.old.end], moved),
-                limits.RANGE_RELIEF_DB,
-            )
+            found = self._noise(segment, self._truth[segment.old.end], moved)
+            relief = limits.RANGE_RELIEF_DB
         else:
             moved = segment.new.run(nudged_feeds(feeds, np.random.default_rng(0)))
             found, relief = self._noise(segment, value, moved), limits.ROUNDING_RELIEF_DB
