@@ -11,6 +11,12 @@ _LAUNCH = 1.0  # Microseconds that the tiniest kernel takes.
 # How the time grows with an axis, where that is not in proportion.
 _POWERS = {"side": 2, "filters": 0, "kernel": 0, "stride": 0, "groups": 0, "key heads": 0}
 _KINDS = ("kernel", "groups")  # A 1 here takes another kernel than any other number.
+# The speed of these kernels goes by the width. They do not see how the rows are grouped.
+_OF_ROWS = ["batch", "length", "width"]
+
+
+def _gap(first: int, second: int) -> float:
+    return math.log((first + 1) / (second + 1)) ** 2
 
 
 class Timings:
@@ -31,10 +37,13 @@ class Timings:
         `dtype` is as in a `TensorType`. A form that did not run takes forever.
         """
 
-        def distance(entry: tuple[Sequence[int], Sequence[str], Any]) -> tuple[bool, float]:
-            pairs = list(zip(entry[0], axes, entry[1], strict=True))
+        def distance(entry: tuple[Sequence[int], Sequence[str], Any]) -> tuple[float, float]:
+            shape, names, _ = entry
+            if names == _OF_ROWS:
+                return _gap(shape[-1], axes[-1]), _gap(math.prod(shape), math.prod(axes))
+            pairs = list(zip(shape, axes, names, strict=True))
             is_other_kernel = any((a == 1) != (b == 1) for a, b, name in pairs if name in _KINDS)
-            return is_other_kernel, sum(math.log((a + 1) / (b + 1)) ** 2 for a, b, _ in pairs)
+            return is_other_kernel, sum(_gap(a, b) for a, b, _ in pairs)
 
         dtype = self._only_type or ("float32" if dtype == "float" else dtype)
         entries = self._entries(sites, form, dtype)

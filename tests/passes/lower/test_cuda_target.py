@@ -1,6 +1,7 @@
 """What --target onnxruntime-cuda writes, each beside a near miss. On a GPU its kernels run too."""
 
 from collections import Counter
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -311,3 +312,10 @@ def test_timings_follow_the_nearest_shape():
     assert (
         time("conv bias", "FusedConv with bias and Relu", "float16", 1, 64, 56, 256, 1, 1, 1) > 1e9
     )
+
+
+def test_timings_of_rows_go_by_their_width_and_their_count():
+    time = partial(Timings(cuda.TABLE, 8).time, "residual norm, narrow norm", "LayerNormalization")
+    assert time("float16", 1, 4096, 768) == time("float16", 32, 128, 768)
+    eighth = 1 + (time("float16", 8, 16384, 64) - 1) / 8
+    assert time("float16", 1, 16384, 64) == pytest.approx(eighth)
