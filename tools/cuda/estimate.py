@@ -17,12 +17,13 @@ import onnx_ir as ir
 from normfold.analysis.placement import Placement
 from normfold.graph import nodes
 from normfold.graph.editable_model import EditableModel
-from normfold.graph.facts import derive, dims
+from normfold.graph.facts import dims
 from normfold.graph.facts.facts import Facts
 from normfold.io.load import load
 from normfold.ops import table
 from normfold.ops.record import Trait
 from normfold.passes.lower.biases import CONV_SITES
+from normfold.runners.kernels import with_expansions
 from normfold.targets.cuda import CUDA
 from tools.cuda import forms, nets
 from tools.tables import print_table
@@ -139,36 +140,13 @@ def _image(shape: Sequence[int], is_last: bool) -> tuple[int, int, int]:
     return batch, channels, round(math.sqrt(math.prod(rest)))
 
 
-def _size_own_ops(facts: Facts) -> None:
-    """Derive all shapes anew, with those that the facts do not know of onnxruntime's own ops."""
-    facts.sizes.clear()
-    for node in facts.model.graph:
-        derive.learn_node(node, facts)
-        x = dims.static(facts.shape(nodes.operand(node))) if node.domain else None
-        if x is None:
-            continue
-        if node.op_type == "NhwcConv":
-            shape = _convolved(node, x, facts)
-        else:
-            shape = (*x[:-1], x[-1] // 2) if node.op_type == "BiasSplitGelu" else x
-        for value in node.outputs:
-            if dims.static(facts.shape(value)) is None:
-                facts.shapes[value], facts.dtypes[value] = shape, facts.dtype(nodes.operand(node))
-
-
-def _convolved(conv: ir.Node, x: Sequence[int], facts: Facts) -> tuple[int, ...]:
-    filters, *kernel, _ = dims.static(facts.shape(nodes.operand(conv, 1))) or ()
-    rank = len(kernel)
-    strides, dilations = (
-        nodes.attribute(conv, key, [1] * rank) for key in ("strides", "dilations")
-    )
-    pads = nodes.attribute(conv, "pads", [0] * 2 * rank)
-    spans = ((size - 1) * dilation + 1 for size, dilation in zip(kernel, dilations))
-    sides = (
-        (side + before + after - span) // stride + 1
-        for side, before, after, span, stride in zip(x[1:], pads, pads[rank:], spans, strides)
-    )
-    return x[0], *sides, filters
+def _sized(model: onnx.ModelProto) -> Facts:
+    """With the shapes behind the ops that only CUDA has, which their expansions tell."""
+    facts, standard = (EditableModel(m).facts for m in (load(model), with_expansions(load(model))))
+    shapes = {v.name: standard.shape(v) for node in standard.model.graph for v in node.outputs}
+    for value in (value for node in facts.model.graph for value in node.outputs):
+        facts.shapes[value] = shapes.get(value.name)
+    return facts
 
 
 def estimate(model: onnx.ModelProto, shapes: Mapping[str, Sequence[int]]) -> Estimate:
@@ -180,8 +158,7 @@ def estimate(model: onnx.ModelProto, shapes: Mapping[str, Sequence[int]]) -> Est
     for item in fixed.graph.input:
         for dim, size in zip(item.type.tensor_type.shape.dim, shapes.get(item.name, ())):
             dim.dim_value = size
-    facts = EditableModel(load(fixed)).facts
-    _size_own_ops(facts)
+    facts = _sized(fixed)
     placement = Placement(facts, _TARGET.device)
     launched = [
         _Node(node, facts)
