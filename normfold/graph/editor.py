@@ -11,6 +11,7 @@ from normfold.graph.facts.facts import Facts
 from normfold.graph.patch import Constant, Lowering, Made, Patch, Step, make, steps_behind
 from normfold.graph.recoder import Recoder
 from normfold.graph.recoding import Recoding
+from normfold.ops import onnxruntime
 
 
 class Editor:
@@ -98,7 +99,8 @@ class Editor:
                 # Where the old weight was, as a provider may go by that in a body.
                 old = step.twin and nodes.optional_operand(step.twin, index)
                 self._store(value, old.graph if old and old.is_initializer() else neighbour.graph)
-        self._facts.model.opset_imports.setdefault(step.domain, 1)
+        version = onnxruntime.version_for(step.domain, self._facts.opset)
+        self._facts.model.opset_imports.setdefault(step.domain, version)
         node.metadata_props.update(neighbour.metadata_props)
         neighbour.graph.insert_before(neighbour, node)
         derive.learn_node(node, self._facts)

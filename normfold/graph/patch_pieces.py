@@ -17,6 +17,7 @@ from normfold.graph.facts.facts import Facts
 from normfold.graph.patch import Lowering, Patch
 from normfold.io import tensors
 from normfold.io.stored_model import StoredModel
+from normfold.ops import onnxruntime
 
 MAX_PROBE_ELEMENTS = 1 << 28  # A gigabyte in float32.
 # Ops that do the same at every position, so that a crop of their input tests all of them.
@@ -147,7 +148,9 @@ class PatchPieces:
         return blank
 
     def _start(self, sizes: "Sizes", opset: int | None) -> Piece:
-        opsets = {step.domain: 1 for step in self._patch.steps()} | self._facts.model.opset_imports
+        domains = (step.domain for step in self._patch.steps())
+        opsets = {domain: onnxruntime.version_for(domain, self._facts.opset) for domain in domains}
+        opsets |= self._facts.model.opset_imports
         piece = Piece((opsets | ({"": opset} if opset else {})).items())
         for value in self.inputs:
             dtype, rank = self._facts.dtype(value) or ir.DataType.FLOAT, self._facts.rank(value)

@@ -8,7 +8,12 @@ import onnx_ir as ir
 
 from normfold.ops.builder import Builder
 
-_TO_FIRST, _TO_LAST = [0, 3, 1, 2], [0, 2, 3, 1]  # Where the channels of an image go.
+TO_FIRST, TO_LAST = [0, 3, 1, 2], [0, 2, 3, 1]  # Where the channels of an image go.
+# The attributes of a Conv or a pool.
+_WINDOW = (
+    *("auto_pad", "dilations", "kernel_shape", "pads", "strides"),
+    *("group", "ceil_mode", "count_include_pad"),
+)
 
 
 def layer_norm(g: Builder, *, centred: bool) -> list[Any]:
@@ -55,11 +60,16 @@ def skip_group_norm(g: Builder) -> list[Any]:
 
 def nhwc_conv(g: Builder) -> list[Any]:
     """Its weight has the channels last too."""
-    x, weight = (g.make("Transpose", g.input(index), perm=_TO_FIRST) for index in (0, 1))
-    names = ("auto_pad", "dilations", "group", "kernel_shape", "pads", "strides")
-    given = {name: value for name in names if (value := g.attribute(name)) is not None}
+    weight = g.make("Transpose", g.input(1), perm=TO_FIRST)
     bias = [] if g.input(2) is None else [g.input(2)]
-    return [g.make("Transpose", g.make("Conv", x, weight, *bias, **given), perm=_TO_LAST)]
+    return with_channels_first(g, weight, *bias, op_type="Conv")
+
+
+def with_channels_first(g: Builder, *others: Any, op_type: str) -> list[Any]:
+    """The standard op between Transposes. It gives no indices."""
+    given = {name: value for name in _WINDOW if (value := g.attribute(name)) is not None}
+    y = g.make(op_type, g.make("Transpose", g.input(0), perm=TO_FIRST), *others, **given)
+    return [g.make("Transpose", y, perm=TO_LAST), None]
 
 
 def bias_add(g: Builder) -> list[Any]:
@@ -109,9 +119,9 @@ def _gelu(g: Builder, x: Any, approximation: str) -> Any:
 
 def _activated_group_norm(g: Builder, x: Any) -> Any:
     is_last = g.attribute("channels_last", 1)
-    first = g.make("Transpose", x, perm=_TO_FIRST) if is_last else x
+    first = g.make("Transpose", x, perm=TO_FIRST) if is_last else x
     y = _in_groups(g, first, g.attribute("groups"), 4, is_per_group=False)
-    y = _cast(g, g.make("Transpose", y, perm=_TO_LAST) if is_last else y, _wide(g), g.dtype())
+    y = _cast(g, g.make("Transpose", y, perm=TO_LAST) if is_last else y, _wide(g), g.dtype())
     return g.make("Mul", y, g.make("Sigmoid", y)) if g.attribute("activation") else y
 
 

@@ -3,7 +3,7 @@
 from functools import partial
 
 from normfold.ops import expansions, standard
-from normfold.ops.record import ONNXRUNTIME_DOMAIN, Op, Trait
+from normfold.ops.record import CHANNELS_LAST_DOMAIN, ONNXRUNTIME_DOMAIN, Op, Trait
 from normfold.ops.standard import NORM
 
 DOMAIN = ONNXRUNTIME_DOMAIN
@@ -74,3 +74,13 @@ LINES = {
     "QLinearConcat": _ON_CODES(output_scale=0),
     "QLinearWhere": _ON_CODES(output_scale=7),
 }
+
+WITH_CHANNELS_LAST = {
+    pool: Op(_CUDA_ONLY, expansion=partial(expansions.with_channels_first, op_type=pool))
+    for pool in ("MaxPool", "AveragePool", "GlobalAveragePool")
+}
+
+
+def version_for(domain: str, opset: int) -> int:
+    """The version in which a model of that opset imports one of these domains."""
+    return opset if domain == CHANNELS_LAST_DOMAIN else 1

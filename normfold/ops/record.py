@@ -9,6 +9,7 @@ if TYPE_CHECKING:  # It imports onnx, which `--help` must not wait for.
     from normfold.ops.builder import Builder
 
 ONNXRUNTIME_DOMAIN = "com.microsoft"
+CHANNELS_LAST_DOMAIN = "com.ms.internal.nhwc"  # Standard ops, as onnxruntime writes them so.
 
 
 class Trait(Flag):

@@ -5,7 +5,7 @@ from dataclasses import fields, replace
 from typing import Protocol
 
 from normfold.ops import onnxruntime, standard
-from normfold.ops.record import Op, Trait
+from normfold.ops.record import CHANNELS_LAST_DOMAIN, Op, Trait
 
 _UNKNOWN = Op()
 
@@ -45,6 +45,7 @@ _BY_DOMAIN = {
     "": _IN_ITS_DOMAIN,
     "ai.onnx": _IN_ITS_DOMAIN,
     onnxruntime.DOMAIN: _records(onnxruntime.LINES),
+    CHANNELS_LAST_DOMAIN: onnxruntime.WITH_CHANNELS_LAST,
 }
 
 

@@ -7,10 +7,11 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from normfold.ops.record import EVERY_INPUT
+from normfold.ops.onnxruntime import WITH_CHANNELS_LAST
+from normfold.ops.record import CHANNELS_LAST_DOMAIN, EVERY_INPUT
 from normfold.ops.record import ONNXRUNTIME_DOMAIN as DOMAIN
 from normfold.targets.costs import NO_KERNEL
-from normfold.targets.device import Device
+from normfold.targets.device import Device, name_of
 from normfold.targets.onnxruntime import EMPTY_ROWS, ONNXRUNTIME, own_ops
 from normfold.targets.rules import GROUP_NORM, UNKNOWN, Call, Rule, is_half
 from normfold.targets.target import Family, Target, version_of
@@ -23,6 +24,8 @@ _GROUP_NORMS = ("GroupNorm", "SkipGroupNorm")
 _OWN_OPS = frozenset(
     {*_SKIP_NORMS, *_GROUP_NORMS, "BiasGelu", "BiasSplitGelu", "NhwcConv", "BiasDropout"}
 )
+# Before 1.24 a model with one of these does not load at some opsets.
+_POOLS = frozenset(name_of(CHANNELS_LAST_DOMAIN, pool) for pool in WITH_CHANNELS_LAST)
 _HEAD_STEP, _LARGEST_HEAD = 8, 256  # Other heads get the same kernels as the primitives.
 _MOST_TO_A_GROUP = 512  # Channels. One block of threads takes a whole group, two to a thread.
 _SPLIT_WIDTHS = (2560, 5120, 6144, 10240, 12288)  # The kernel is compiled for these alone.
@@ -131,7 +134,7 @@ def _device(release: Target) -> Device:
 def _on_cuda(version: str, release: Target) -> Target:
     return replace(
         release,
-        own_ops=own_ops(version) | _OWN_OPS,
+        own_ops=own_ops(version).union(_OWN_OPS, _POOLS if version_of(version) >= (1, 24) else ()),
         risks=(*release.risks, *_RISKS, *([_UNTIMED] if version_of(version) < (1, 32) else ())),
         rules=(*release.rules, *_RULES, *(_OLD_RULES if version_of(version) < (1, 30) else ())),
         # The CPU's own kernels are still needed, for the checks.

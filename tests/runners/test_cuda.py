@@ -1,5 +1,6 @@
 """`pytest -m cuda` runs the tests that need a GPU. The others here check what happens without."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,6 +11,7 @@ import normfold
 from normfold import providers
 from normfold.errors import Crash, RunError
 from normfold.io.load import load
+from normfold.ops.record import CHANNELS_LAST_DOMAIN
 from normfold.options import Settings
 from normfold.runners.child import onnxruntime_engine as engine
 from normfold.runners.runtime import Runtime
@@ -185,9 +187,26 @@ STANDARD = {
     "Gelu": lambda g: g.Gelu(g.input(2, 50)),
     "Gelu by tanh": lambda g: g.Gelu(g.input(2, 50), approximate="tanh"),
 }
-FORMS = STANDARD | {
-    f"{name} {shape}": limits.form_of(name, shape) for name in EXPANDED for shape in EXPANDED[name]
+POOLS = {
+    "MaxPool": {"kernel_shape": [3, 2], "pads": [1, 0, 1, 0], "strides": [2, 1]},
+    "AveragePool": {"kernel_shape": [3, 3], "pads": [1] * 4, "count_include_pad": 1},
+    "GlobalAveragePool": {},
 }
+
+
+def pool_with_channels_last(op_type, g):
+    return getattr(g, op_type)(g.input(2, 9, 7, 6), domain=CHANNELS_LAST_DOMAIN, **POOLS[op_type])
+
+
+FORMS = (
+    STANDARD
+    | {name: partial(pool_with_channels_last, name) for name in POOLS}
+    | {
+        f"{name} {shape}": limits.form_of(name, shape)
+        for name in EXPANDED
+        for shape in EXPANDED[name]
+    }
+)
 
 
 @pytest.mark.cuda

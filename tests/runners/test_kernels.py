@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import normfold
+from normfold.ops.record import CHANNELS_LAST_DOMAIN
 from tests.helpers import graph, noise
 
 WEIGHTS = {"W": noise(8, 3, 3, 4) / 6, "b": noise(8), "g": 1 + noise(8, seed=1) / 9}
@@ -41,6 +42,27 @@ def test_bias_ops_of_a_diffusion_model():
 
     body = "h = com.microsoft.BiasAdd(x, b, x) y = com.microsoft.BiasSplitGelu(h, b)"
     assert normfold.check(Gated(), for_a_gpu(body, "n,5,8"))
+
+
+@pytest.mark.parametrize(
+    ("pool", "layer"),
+    [
+        ("MaxPool<kernel_shape=[3,2], strides=[2,1]>", torch.nn.MaxPool2d((3, 2), (2, 1))),
+        (
+            "AveragePool<kernel_shape=[3,3], pads=[1,1,1,1], count_include_pad=1>",
+            torch.nn.AvgPool2d(3, 1, 1),
+        ),
+        ("GlobalAveragePool", torch.nn.AdaptiveAvgPool2d(1)),
+    ],
+)
+def test_pools_with_the_channels_last(pool, layer):
+    class Pooled(torch.nn.Module):
+        def forward(self, x):
+            return layer(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+
+    model = for_a_gpu(f"y = {CHANNELS_LAST_DOMAIN}.{pool}(x)")
+    model.opset_import.add(domain=CHANNELS_LAST_DOMAIN, version=17)
+    assert normfold.check(Pooled(), model)
 
 
 def test_faulty_layer_is_named_and_no_expansion_is_timed():

@@ -23,6 +23,8 @@ from normfold.io.load import load
 from normfold.ops import table
 from normfold.ops.record import Trait
 from normfold.passes.lower.biases import CONV_SITES
+from normfold.passes.lower.layout_gaps import POOL_FORMS
+from normfold.passes.lower.pricing import TRANSPOSE
 from normfold.runners.kernels import with_expansions
 from normfold.targets.cuda import CUDA
 from tools.cuda import forms, nets
@@ -37,10 +39,8 @@ _FORMS = {
     **{op: op for op in ("Sigmoid", "Tanh", "Erf", "Clip", "BatchNormalization")},
     "Pow": "Pow by 2",
     "Pad": "Pad by 1",
-    "Transpose": "Transpose to the other layout",
+    "Transpose": TRANSPOSE,
     "ReduceMean": "ReduceMean of the pixels",
-    "MaxPool": "MaxPool of 3",
-    "AveragePool": "AveragePool of 2",
 }
 
 
@@ -115,6 +115,9 @@ class _Node:
             return self._time("group norm", form, *_image(x, is_last=True))
         if kind == "InstanceNormalization":
             return self._time("instance norm", kind, *_image(x, is_last=False))
+        if kind in POOL_FORMS:
+            form = POOL_FORMS[kind] + (", channels last" if node.domain else "")
+            return self._time("pool", form, *_image(x, is_last=bool(node.domain)))
         if record.norm:
             return self._time("residual norm, narrow norm", kind, 1, math.prod(x[:-1]), x[-1])
         if "Gelu" in kind:

@@ -13,14 +13,14 @@ import onnxruntime as ort
 from onnxruntime.capi import _pybind_state as state
 
 from normfold.ops.onnxruntime import DOMAIN
-from tools.forms.graphs import CHANNELS_LAST
+from normfold.ops.record import CHANNELS_LAST_DOMAIN
 from tools.matrix.registry import serves
 
 _INTEGERS = [f"{sign}int{bits}" for bits in (8, 16, 32, 64) for sign in ("", "u")]
 _TYPES = ("bool", *_INTEGERS, "float16", "bfloat16", "float", "double", "string")
 # Functions that onnxruntime replaces by their bodies, all of whose nodes have kernels.
 _INLINED = ("CastLike", "GroupNormalization", "Mish", "Swish")
-_DOMAINS = ("", DOMAIN, CHANNELS_LAST)
+_DOMAINS = ("", DOMAIN, CHANNELS_LAST_DOMAIN)
 
 
 def _lacking(schema: Any, kernels: list[Any]) -> dict[int, str]:

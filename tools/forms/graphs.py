@@ -9,9 +9,9 @@ import onnx
 from onnx import helper, numpy_helper
 
 from normfold.io.tensors import Array
+from normfold.ops.record import CHANNELS_LAST_DOMAIN
 
 MICROSOFT = "com.microsoft"
-CHANNELS_LAST = "com.ms.internal.nhwc"  # Standard ops, as onnxruntime writes them for itself.
 _FROM_OPSET_23 = {"RMSNormalization", "Attention", "RotaryEmbedding"}
 _USUAL_OPSET = 21  # From 22 on, MaxPool and InstanceNormalization have no CUDA kernel.
 
@@ -85,8 +85,8 @@ class Graph:
                 graph.node[-1].name = graph.node[-1].output[0]
         is_new = any(node.op_type in _FROM_OPSET_23 and not node.domain for node in self._nodes)
         opsets = {"": 23 if is_new else _USUAL_OPSET, MICROSOFT: 1}
-        if any(node.domain == CHANNELS_LAST for node in self._nodes):
-            opsets[CHANNELS_LAST] = opsets[""]
+        if any(node.domain == CHANNELS_LAST_DOMAIN for node in self._nodes):
+            opsets[CHANNELS_LAST_DOMAIN] = opsets[""]
         imports = [helper.make_opsetid(*entry) for entry in opsets.items()]
         return helper.make_model(graph, opset_imports=imports, ir_version=10)
 

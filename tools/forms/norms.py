@@ -4,8 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from normfold.ops.expansions import TO_FIRST, TO_LAST
 from tools.forms.graphs import Form, Graph
-from tools.forms.simple import TO_FIRST, TO_LAST, on_input, silu
+from tools.forms.simple import on_input, silu
 
 _GROUPS = 32
 

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
-from tools.forms.graphs import CHANNELS_LAST, Form, Graph
+from normfold.ops.expansions import TO_FIRST, TO_LAST
+from normfold.ops.record import CHANNELS_LAST_DOMAIN
+from tools.forms.graphs import Form, Graph
 
-TO_FIRST, TO_LAST = [0, 3, 1, 2], [0, 2, 3, 1]  # Where the channels of an image go.
 Step = Callable[[Graph, str], Any]
 
 
@@ -73,7 +74,7 @@ def elementwise(n: int, c: int, side: int) -> dict[str, Form]:
                 x,
                 *(g.weight(c) for _ in range(3)),
                 g.constant(np.ones(c)),
-                domain="" if axis == 1 else CHANNELS_LAST,
+                domain="" if axis == 1 else CHANNELS_LAST_DOMAIN,
             ),
         }
 
@@ -118,7 +119,7 @@ def movement(n: int, c: int, side: int) -> dict[str, Form]:
 
 def pools(n: int, c: int, side: int) -> dict[str, Form]:
     def steps(axis: int) -> dict[str, Step]:
-        axes, domain = ((2, 3), "") if axis == 1 else ((1, 2), CHANNELS_LAST)
+        axes, domain = ((2, 3), "") if axis == 1 else ((1, 2), CHANNELS_LAST_DOMAIN)
         halving = {"strides": [2, 2], "domain": domain}
         return {
             "ReduceMean of the pixels": lambda g, x: g.ReduceMean(x, g.ints(*axes)),

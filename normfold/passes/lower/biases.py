@@ -13,7 +13,7 @@ from normfold.graph import nodes
 from normfold.graph.facts.facts import Facts
 from normfold.graph.patch import Made, Patch, copy_of, make
 from normfold.passes.jobs import Context, Job, Proposal, alone
-from normfold.passes.lower import floors, sums
+from normfold.passes.lower import floors, layout_gaps, sums
 from normfold.passes.lower.pricing import Pricing
 
 CONV_SITES = "conv bias, dense conv, depthwise conv"
@@ -93,10 +93,27 @@ def _summed(add: ir.Node, context: Context) -> Patch | None:
     return None
 
 
+def _behind_the_pool(pool: ir.Node, context: Context) -> Patch | None:
+    """MaxPool(Relu(x + b)) == Relu(MaxPool(x) + b), which has fewer elements to go over."""
+    facts, pricing = context.facts, context.shared(Pricing)
+    x, y = nodes.operand(pool), pool.outputs[0]
+    relu = x.producer()
+    if relu is None or nodes.op(relu) != "Relu" or nodes.sole_reader(x) is not pool:
+        return None
+    if not layout_gaps.is_plain(pool) or pricing.one_pass(y) >= pricing.one_pass(x):
+        return None
+    source = nodes.operand(relu)
+    found = sums.biased(source, 1, facts) if nodes.sole_reader(source) is relu else None
+    pooled = Made(copy_of(pool, {0: found[0] if found else source}))
+    shifted = make("Add", pooled, sums.per_channel(found[1], y, facts)) if found else pooled
+    return Patch({y: make("Relu", shifted)})
+
+
 _RULES = {
     "Conv": (floors.as_a_max, _as_an_add),
     "Add": (_summed,),
     "InstanceNormalization": (_cancelled,),
+    "MaxPool": (_behind_the_pool,),
 }
 
 

@@ -17,12 +17,11 @@ from normfold.ops import onnxruntime, table
 from normfold.ops.record import Trait
 from normfold.passes.jobs import Context, Job, Proposal
 from normfold.passes.lower.biases import CONV_SITES, conv_axes
-from normfold.passes.lower.pricing import Pricing
+from normfold.passes.lower.pricing import TRANSPOSE, Pricing
 
 _ORDER = (0, 2, 3, 1)  # Batch, height, width, channels.
 _LAST = Form(order=_ORDER)
 _ELEMENTWISE = nodes.ARITHMETIC | {"Cast", "Pow", "Max", "Min", "Sum", "PRelu"}
-_TRANSPOSE = "Transpose to the other layout"
 _MAX_CONSTANT = 1 << 22  # Elements of a constant that is added to an image, as positions are.
 
 
@@ -182,7 +181,7 @@ def _transposes(plan: Recoding) -> dict[ir.Node, list[int]]:
 
 
 def _saving(region: Recoding, pricing: Pricing) -> float:
-    moved = partial(pricing.one_pass, form=_TRANSPOSE)
+    moved = partial(pricing.one_pass, form=TRANSPOSE)
     saving = sum(
         moved(n.outputs[0]) for n, order in _transposes(region).items() if order == sorted(order)
     )

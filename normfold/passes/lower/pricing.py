@@ -15,6 +15,7 @@ from normfold.ops.record import Trait
 from normfold.passes.jobs import Context
 from normfold.targets.rules import Call, TensorType
 
+TRANSPOSE = "Transpose to the other layout"
 _LENGTH = 256  # Large enough that kernels count, and not their launches.
 _UNKNOWN = 32  # For a size that does not follow from the inputs'.
 _STANDARD_OPS = ("Attention",)  # onnxruntime has an op of this name too, which is never written.
@@ -84,6 +85,14 @@ class Pricing:
         count = math.prod(self.shape(value))
         side = round(math.sqrt(count / _LENGTH)) or 1
         return self.time("elementwise, movement", form, value, 1, _LENGTH, side)
+
+    def launch(self, like: ir.Value) -> float:
+        """What one more kernel costs a small input, however little it does."""
+        return self.time("launch without a graph", "Add", like, 8)
+
+    def kernel(self, value: ir.Value, form: str) -> float:
+        """`one_pass` with its launch, for choices that change the number of kernels."""
+        return self.one_pass(value, form) + self.launch(value)
 
     def allows(self, op_type: str, x: ir.Value | TensorType, **attributes: object) -> bool:
         return self.objection(op_type, x, **attributes) is None

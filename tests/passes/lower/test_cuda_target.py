@@ -2,9 +2,11 @@
 
 from collections import Counter
 from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
+import onnxruntime
 import pytest
 
 import normfold
@@ -16,6 +18,10 @@ from tests.helpers import graph, noise, op_types, reasons
 TARGET = "onnxruntime-cuda"
 IMAGE, ROWS = "float[n,32,56,56]", "float[n,t,256]"
 PADDED = "Conv<pads=[1,1,1,1]>"
+LARGE = "float[n,32,128,128]"
+SAME_POOL = "MaxPool<kernel_shape=[3,3], pads=[1,1,1,1]>"
+COARSE_POOL = "MaxPool<kernel_shape=[8,8], strides=[8,8]>"
+ONE_REGION, TWO_REGIONS = ({"NhwcConv": 10, "Transpose": count} for count in (2, 4))
 NUMBERS = {
     "K": noise(32, 32, 3, 3) / 17,
     "L": noise(32, 32, 3, 3, seed=1) / 17,
@@ -45,6 +51,9 @@ NUMBERS = {
     "first": [0],
     "sixteen": [16],
     "channels": [1],
+    "rim": [0, 0, 1, 3, 0, 0, 2, 0],
+    "inner_rim": [0, 1, 3, 0, 0, 2, 0, 0],
+    "crop": [0, 0, 1, -1, 0, 0, 1, 1],
 }
 
 
@@ -64,6 +73,18 @@ def flattened(order):
         order = Constant<value_ints={order}>() all = Shape(x) lead = Gather(all, order)
         sizes = Concat<axis=0>(lead, width) r = Reshape(x, flat) g = Gemm(r, W, c)
         h = Reshape(g, sizes)"""
+
+
+def convs(x, result):
+    """Enough of them to be worth two Transposes."""
+    names = [x, *(f"{result}{index}" for index in range(4))]
+    run = (f"{b}_ = {PADDED}({a}, K) {b} = Tanh({b}_)" for a, b in pairwise(names))
+    return f"{' '.join(run)} {result} = {PADDED}({names[-1]}, L)"
+
+
+def between(step, before="", result="y"):
+    """Two runs of Convs. It reads v."""
+    return f"{convs('x', 'v')} {before} m = {step} {convs('m', result)}"
 
 
 class Site(NamedTuple):
@@ -211,6 +232,55 @@ SITES = {
         y = Resize<mode="linear">(k, , twice)""",
         {"NhwcConv": 3, "Transpose": 2},
     ),
+    "max pool": Site(
+        IMAGE, between("MaxPool<kernel_shape=[3,2], pads=[1,0,1,0], strides=[2,1]>(v)"), ONE_REGION
+    ),
+    "max pool that rounds up": Site(
+        IMAGE, between("MaxPool<kernel_shape=[3,3], ceil_mode=1>(v)"), TWO_REGIONS
+    ),
+    "max pool that pads one side": Site(
+        IMAGE, between("MaxPool<kernel_shape=[2,2], pads=[0,0,1,1]>(v)"), TWO_REGIONS
+    ),
+    "max pools in a row": Site(
+        IMAGE,
+        between("Conv(j, Q)", f"p = {SAME_POOL}(v) q = {SAME_POOL}(p) j = Concat<axis=1>(p, q)"),
+        ONE_REGION | {"NhwcConv": 11},
+    ),
+    "max pool that is measured": Site(
+        IMAGE,
+        between("Relu(p)", f"p = {SAME_POOL}(v)", "o") + " s = Shape(p) y = Reshape(o, s)",
+        {"MaxPool": 1},
+    ),
+    "average pool": Site(
+        IMAGE,
+        between("AveragePool<kernel_shape=[3,3], pads=[1,1,1,1], count_include_pad=1>(v)"),
+        ONE_REGION,
+    ),
+    "large average pool": Site(
+        LARGE,
+        between("AveragePool<kernel_shape=[2,2], strides=[2,2]>(v)"),
+        TWO_REGIONS,
+    ),
+    "global pool": Site(
+        IMAGE,
+        between("Mul(v, p)", f"s = {COARSE_POOL}(v) p = GlobalAveragePool(s)"),
+        ONE_REGION,
+    ),
+    "large global pool": Site(IMAGE, between("Mul(v, p)", "p = GlobalAveragePool(v)"), TWO_REGIONS),
+    "pad with a number": Site(IMAGE, between("Pad(v, rim, half)"), ONE_REGION | {"Pad": 1}),
+    **{
+        f"pad in {mode} mode": Site(
+            LARGE, between(f'Pad<mode="{mode}">(v, rim)'), ONE_REGION | {"Pad": 0}, 19
+        )
+        for mode in ("reflect", "edge", "wrap")
+    },
+    "pad that crops": Site(LARGE, between('Pad<mode="edge">(v, crop)'), TWO_REGIONS),
+    "pad of a model with the channels last": Site(
+        IMAGE, "h = Tanh(x) y = Pad(h, inner_rim)", {"Pad": 1, "Reshape": 2}
+    ),
+    "pad of a model with the channels first": Site(
+        IMAGE, "h = Tanh(x) y = Pad(h, rim)", {"Pad": 1, "Reshape": 0}
+    ),
     "one light conv is not worth transposes": Site(
         IMAGE, "y = Conv(x, P, b)", {"Conv": 1, "Sub": 1, "Transpose": 0}
     ),
@@ -280,6 +350,36 @@ def test_max_is_left_where_it_would_cost_precision(precision):
     """Behind a Max the dead channels hold 40, which the next bias would have to cancel."""
     model = built(Site(IMAGE, f"h = {PADDED}(x, K, dead) r = Relu(h) y = Conv(r, P)", {}))
     assert "Max" not in op_types(lowered(model, precision=precision).model)
+
+
+@pytest.mark.parametrize(
+    ("window", "order"),
+    [
+        ("strides=[2,2]", ["MaxPool", "Add", "Relu"]),
+        ("strides=[2,2], ceil_mode=1", ["Relu", "MaxPool"]),
+        ("pads=[1,1,1,1]", ["Relu", "MaxPool"]),
+    ],
+)
+def test_bias_and_relu_go_behind_a_pool_that_shrinks(window, order):
+    body = f"h = {PADDED}(x, K, b) r = Relu(h) y = MaxPool<kernel_shape=[3,3], {window}>(r)"
+    found = op_types(lowered(built(Site(LARGE, body, {})), precision="float16").model)
+    assert [op for op in found if op in order] == order
+
+
+def test_old_release_gets_no_pool_with_the_channels_last():
+    model = lowered(built(SITES["max pool"]), target=f"{TARGET}:1.23").model
+    assert [node.domain for node in model.graph.node if node.op_type == "MaxPool"] == [""]
+
+
+def test_pad_takes_an_empty_batch():
+    model = lowered(built(SITES["pad of a model with the channels last"])).model
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    assert session.run(None, {"x": np.zeros((0, 32, 56, 56), np.float32)})[0].shape == (
+        0,
+        35,
+        59,
+        56,
+    )
 
 
 def test_old_release_gets_no_skip_norm_in_float16():
