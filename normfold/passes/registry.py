@@ -75,6 +75,7 @@ PASSES = (
     Pass("lower", "lower.large_sets:spread_large_sets", relation=Relation.LOWERED),
     Pass("layout", "lower.channels_last:carry_channels_last", "carry the channels last on CUDA", relation=Relation.LOWERED),
     Pass("layout", "lower.layout_gaps:close_gaps", relation=Relation.LOWERED),
+    Pass("lower", "lower.narrow_rows:group_narrow_rows", relation=Relation.LOWERED),
     Pass("lower", "lower.skip_norms:write_skip_norms", relation=Relation.LOWERED),
     Pass("lower", "lower.epilogues:fuse_biases", relation=Relation.LOWERED),
     Pass("biases", "lower.biases:keep_adds_apart", relation=Relation.LOWERED),

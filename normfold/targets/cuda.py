@@ -28,6 +28,7 @@ _OWN_OPS = frozenset(
 _POOLS = frozenset(name_of(CHANNELS_LAST_DOMAIN, pool) for pool in WITH_CHANNELS_LAST)
 _HEAD_STEP, _LARGEST_HEAD = 8, 256  # Other heads get the same kernels as the primitives.
 _MOST_TO_A_GROUP = 512  # Channels. One block of threads takes a whole group, two to a thread.
+MOST_SAMPLES = 65535  # Of a GroupNorm, which has them along the third axis of its grid.
 _SPLIT_WIDTHS = (2560, 5120, 6144, 10240, 12288)  # The kernel is compiled for these alone.
 _OLD_SPLIT_WIDTHS = (2560, 5120, 10240)  # Those of Stable Diffusion 1.
 
@@ -42,6 +43,11 @@ def _has_odd_groups(call: Call) -> bool:
         return False
     size = channels // call.attributes["groups"]
     return bool(size % 2 or size > _MOST_TO_A_GROUP)
+
+
+def _has_too_many_samples(call: Call) -> bool:
+    shape = (call.inputs[0] or UNKNOWN).shape or (None,)
+    return (shape[0] or 0) > MOST_SAMPLES
 
 
 def _has_other_width(call: Call, widths: tuple[int, ...]) -> bool:
@@ -64,9 +70,11 @@ def _has_odd_heads(call: Call) -> bool:
 
 _own = partial(Rule, domain=DOMAIN)
 _GROUPS = "takes only an even number of channels to a group, up to 512"
+_SAMPLES = f"takes at most {MOST_SAMPLES:,} samples to a GroupNorm"
 _WIDTHS = "has BiasSplitGelu only for some widths"
 _RULES = (
     *(_own(op, _GROUPS, _has_odd_groups) for op in _GROUP_NORMS),
+    *(_own(op, _SAMPLES, _has_too_many_samples) for op in _GROUP_NORMS),
     _own("BiasSplitGelu", _WIDTHS, partial(_has_other_width, widths=_SPLIT_WIDTHS)),
 )
 _HEADS = f"has fast kernels only for heads of a multiple of {_HEAD_STEP}, up to {_LARGEST_HEAD}"

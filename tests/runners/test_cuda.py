@@ -166,7 +166,7 @@ def runtime():
 # Each op that has an expansion, as `tools.cuda.limits` builds it, at shapes that its kernel takes.
 EXPANDED = {
     "GroupNorm": [(2, 1, 6, 5), (320, 32, 6, 5), (64, 32, 37, 41), (4096, 8, 6, 5)],
-    "GroupNorm without SiLU": [(64, 32, 6, 5)],
+    "GroupNorm without SiLU": [(64, 32, 6, 5), (32768, 1024, 1, 1), (37632, 784, 1, 1)],
     "SkipGroupNorm": [(64, 32, 6, 5), (320, 32, 6, 5)],
     "SkipGroupNorm, skip NxC": [(64, 32, 6, 5)],
     "SkipGroupNorm, skip Nx1x1xC": [(64, 32, 6, 5)],

@@ -75,9 +75,12 @@ class Pricing:
         batch, *rest, width = (1, *shape) if len(shape := self.shape(value)) < 3 else shape
         return batch, math.prod(rest), width
 
+    def dtype(self, value: ir.Value) -> str:
+        return calls.type_of(value, self._facts).dtype
+
     def time(self, sites: str, form: str, like: ir.Value, *axes: int) -> float:
         """Of a form in the type of a value."""
-        timings, dtype = self._target.timings, calls.type_of(like, self._facts).dtype
+        timings, dtype = self._target.timings, self.dtype(like)
         return math.inf if timings is None else timings.time(sites, form, dtype, *axes)
 
     def one_pass(self, value: ir.Value, form: str = "Add per channel") -> float:

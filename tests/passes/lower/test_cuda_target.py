@@ -75,6 +75,11 @@ def flattened(order):
         h = Reshape(g, sizes)"""
 
 
+def over_channels():
+    return """h = Conv(x, P) t = Transpose<perm=[0,2,3,1]>(h) m = LayerNormalization(t, wide, b)
+        f = Transpose<perm=[0,3,1,2]>(m) y = Conv(f, P)"""
+
+
 def convs(x, result):
     """Enough of them to be worth two Transposes."""
     names = [x, *(f"{result}{index}" for index in range(4))]
@@ -155,6 +160,13 @@ SITES = {
         ROWS,
         "s = Add(x, c) m = LayerNormalization(s, G) y = MatMul(m, W)",
         {"LayerNormalization": 1},
+    ),
+    "rows of 32": Site(LARGE, over_channels(), {"GroupNorm": 1, "SkipLayerNormalization": 0}),
+    "rows of 32 in a fixed batch": Site("float[3,32,200,130]", over_channels(), {"GroupNorm": 1}),
+    "rows of 32 that may be few": Site("float[n,32,h,w]", over_channels(), {"GroupNorm": 0}),
+    "few rows of 32": Site("float[1,32,16,16]", over_channels(), {"GroupNorm": 0}),
+    "rows of 32 of a raw input": Site(
+        LARGE, over_channels().replace("Conv(x, P)", "Neg(x)"), {"GroupNorm": 0}
     ),
     "group norm": Site(
         IMAGE,
@@ -369,6 +381,13 @@ def test_bias_and_relu_go_behind_a_pool_that_shrinks(window, order):
 def test_old_release_gets_no_pool_with_the_channels_last():
     model = lowered(built(SITES["max pool"]), target=f"{TARGET}:1.23").model
     assert [node.domain for node in model.graph.node if node.op_type == "MaxPool"] == [""]
+
+
+def test_rows_as_groups_leave_no_batch_too_large_for_the_grid():
+    model = lowered(built(SITES["rows of 32"])).model
+    (norm,) = (node for node in model.graph.node if node.op_type == "GroupNorm")
+    (channels,) = next(t.dims for t in model.graph.initializer if t.name == norm.input[1])
+    assert (2**31 - 1) // channels <= 65535
 
 
 def test_pad_takes_an_empty_batch():
