@@ -117,7 +117,7 @@ def among(flow: Dataflow, indices: Iterable[int], *, is_old: bool) -> Iterator[T
             yield replace(own(operands[-1], length), op_type=node.op_type + _TABLE)
         for name in table.tables_of(node) if table.of(node).tables else ():
             for rows in flow.table_dims(name)[:1]:  # It reads as many as there are positions.
-                yield replace(own(operands[0], rows, (1,)), op_type=node.op_type + _TABLE)
+                yield replace(own(operands[0], float(rows), (1,)), op_type=node.op_type + _TABLE)
         to = next((a.i for a in node.attribute if a.name == "to"), None)
         if node.op_type == "Cast" and to in _LAST_EXACT and _holds_counts(operands[0], flow):
             yield own(operands[0], _LAST_EXACT[to], half=to if to in tensors.HALF_TYPES else None)
