@@ -7,9 +7,11 @@ import onnx
 from normfold.graph.dataflow import Dataflow
 from normfold.io import protos
 from normfold.ops import table
+from normfold.ops.record import Trait
 
 LARGEST = 1e-2  # Trained norms have up to 1e-3. A larger constant is no ε.
 _GUARDING = ("Add", "Max", "Clip")
+_GUARDED = ("Sqrt", "Pow", "Log", "Div", "Reciprocal", "If", "Loop", "Scan")
 
 
 def among(flow: Dataflow, indices: Iterable[int]) -> list[float]:
@@ -22,6 +24,20 @@ def among(flow: Dataflow, indices: Iterable[int]) -> list[float]:
             found += (a.f for a in node.attribute if a.name == "min")
             found += filter(None, map(flow.number, node.input[:2]))
     return [number for number in found if 0 < number < LARGEST]
+
+
+def may_guard(flow: Dataflow, index: int) -> bool:
+    """Whether it is a norm, or some op needs a guard between it and the next layers."""
+    node = flow.nodes[index]
+    if of_norm(node) is not None:
+        return True
+    reached = flow.reached(node.output, lambda reader, _: Trait.LINEAR not in table.of(reader))
+    return any(_needs_a_guard(flow.maker(name), flow) or name in flow.outputs for name in reached)
+
+
+def _needs_a_guard(node: onnx.NodeProto, flow: Dataflow) -> bool:
+    is_by_a_constant = node.op_type == "Div" and node.input[1] not in flow.dynamic
+    return node.op_type in _GUARDED and not is_by_a_constant
 
 
 def within(flow: Dataflow) -> list[float]:

@@ -37,7 +37,18 @@ class LayerInputs:
         self._starts = dict(zip(segment.new.starts, segment.partners))
         self._stretches = segment.old, segment.new
         self._thresholds = thresholds.differing(segment)
-        self._on_values = [t for t in self._thresholds if not t.is_on_size and not t.half]
+
+    @cached_property
+    def _on_values(self) -> list[Threshold]:
+        """Those that probes can aim at. One on a mask is no reason to make the signals loud."""
+        found = (t for t in self._thresholds if not t.is_on_size and not t.half)
+        return [item for item in found if item.is_inner or self._reads_signals(item)]
+
+    def _reads_signals(self, item: Threshold) -> bool:
+        own, operand = self._segment.old if item.is_old else self._segment.new, item.operand
+        read = {operand} if operand in own.starts else own.side.behind([operand], own.starts)[1]
+        sources = {name if item.is_old else self._starts.get(name) for name in read}
+        return not sources.isdisjoint(self._signals)
 
     @cached_property
     def real(self) -> Feeds:
@@ -61,7 +72,10 @@ class LayerInputs:
             return []
         has_fill = any(map(_has_fill, self._stretches))
         floats = (name for name in varying if tensors.is_float(self.real[name]))
-        return [name for name in floats if not _is_mask(self.real[name], has_fill)]
+        signals = [name for name in floats if not _is_mask(self.real[name], has_fill)]
+        # From an input of its own, one side may compute again what the other is given.
+        lone = set(signals) - shared
+        return [] if shared.intersection(signals, self._old.reached(lone)) else signals
 
     def probes(self, pieces: Iterable[StoredModel]) -> list[Feeds]:
         """For a layer that must be exact. The first is plain noise."""
@@ -82,7 +96,7 @@ class LayerInputs:
     @cached_property
     def epsilons(self) -> tuple[float, ...]:
         """The reference's and the candidate's."""
-        return tuple(max(epsilons.among(s.side, s.indices), default=0) for s in self._stretches)
+        return tuple(map(_largest_epsilon, self._stretches))
 
     def at_other_constants(self, *, only_epsilon: bool) -> list[tuple[str, str, Feeds]]:
         """For a lossy layer, each with the cause and the figures of what it would show."""
@@ -119,11 +133,9 @@ class LayerInputs:
         for item in self._thresholds:
             if is_fixed and (item.is_old, item.op_type, item.other) == (True, "Clip", None):
                 continue  # A quantizer drops the Clip that its range implies.
-            own, operand = self._segment.old if item.is_old else self._segment.new, item.operand
-            read = {operand} if operand in own.starts else own.side.behind([operand], own.starts)[1]
-            sources = {name if item.is_old else self._starts.get(name) for name in read}
-            is_data = operand in own.side.varying and item in self._on_values and not item.is_inner
-            if not (is_probed and is_data) or sources.isdisjoint(self._signals):
+            side = self._old if item.is_old else self._sides.new
+            is_data = item.operand in side.varying and item in self._on_values and not item.is_inner
+            if not (is_probed and is_data):
                 yield item
         if not self._segment.is_lossy:
             yield from self._closed_gates()
@@ -139,7 +151,7 @@ class LayerInputs:
                 yield from (replace(item, other=item.limit) for item in gates)
 
     def _bounded(self, feeds: Feeds) -> Feeds:
-        """Within what a model may rely on: a --range, the bounds of an op, a quantizer's range."""
+        """With what a model may rely on: a --range, an op's or a quantizer's bounds, no mean."""
         result, ranges = dict(feeds), self._sides.settings.ranges
         makers = {old: probes.source(own, self._sides.new) for own, old in self._starts.items()}
         for name in self._signals:
@@ -148,6 +160,8 @@ class LayerInputs:
                 ends = self.real[name].min(), self.real[name].max()
             if ends:
                 result[name] = np.asarray(np.clip(feeds[name], *ends), feeds[name].dtype)
+            elif axes := probes.centred_axes(name, self._old):
+                result[name] = feeds[name] - feeds[name].mean(axes, keepdims=True)
         return result
 
     def _as_held(self, feeds: Feeds) -> Feeds:
@@ -164,6 +178,13 @@ class LayerInputs:
         kinds = {node.op_type for node in self._first.old.nodes + self._first.new.nodes}
         is_all_float32 = all(self.real[name].dtype == np.float32 for name in self._signals)
         return bool(read) and read <= self._old.inputs and is_all_float32 and kinds <= _PLAIN
+
+
+def _largest_epsilon(own: Stretch) -> float:
+    """A trained shift can be as small as one, and is then folded into a bias."""
+    small = (index for index in own.indices if epsilons.among(own.side, [index]))
+    guards = (index for index in small if epsilons.may_guard(own.side, index))
+    return max(epsilons.among(own.side, guards), default=0)
 
 
 def _has_fill(own: Stretch) -> bool:

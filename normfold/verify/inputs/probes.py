@@ -64,7 +64,7 @@ class Probes:
         # The faint probes reach a smaller one.
         ends = sorted({end for end in numbers if not 0 < abs(end) < limits.FAINTEST})[-_MAX_AIMS:]
         centres = [((a + b) / 2, (b - a) / 2) for a, b in itertools.pairwise(ends)]
-        centres += [(end, abs(end) / 2) for end in ends if end]
+        centres += [(end, abs(end) / 2 or 1) for end in ends if end or not centres]
 
         def drawn(name: str, around: tuple[float, float]) -> Any:
             (centre, width), like = around, self.like[name]
@@ -101,6 +101,17 @@ def padded(like: Feeds, masks: Mapping[str, Sequence[float]]) -> Iterator[Feeds]
 def source(name: str, flow: Dataflow) -> onnx.NodeProto:
     """The node that has computed a tensor's elements. A model may rely on that op's bounds."""
     return flow.maker(flow.lineage(name, Trait.PICKS)[-1])
+
+
+def centred_axes(name: str, flow: Dataflow) -> tuple[int, ...]:
+    """Those along which a tensor is another less its mean."""
+    node = flow.maker(name)
+    mean = flow.maker(node.input[1]) if node.op_type == "Sub" else onnx.NodeProto()
+    if mean.op_type != "ReduceMean" or mean.input[0] != node.input[0]:
+        return ()
+    attributes = {item.name: onnx.helper.get_attribute_value(item) for item in mean.attribute}
+    axes = flow.numbers(mean.input[1]) if mean.input[1:] else attributes.get("axes", ())
+    return tuple(map(int, axes)) if attributes.get("keepdims", 1) else ()
 
 
 def integer_choices(blank: Feeds, piece: StoredModel, seed: int) -> Iterator[list[Feeds]]:
