@@ -35,6 +35,7 @@ LINES = {
     "GroupNorm SkipGroupNorm": Op(_CUDA_ONLY),
     # Layers.
     "NhwcConv": Op(Trait.LINEAR | _CUDA_ONLY, expansion=expansions.nhwc_conv),
+    "NhwcConv GroupNorm SkipGroupNorm": Op(Trait.CHANNELS_LAST),
     "BiasAdd": Op(_CUDA_ONLY, expansion=expansions.bias_add),
     "BiasSplitGelu": Op(_CUDA_ONLY, expansion=expansions.bias_split_gelu),
     "FusedConv FusedGemm FusedMatMul": Op(Trait.LINEAR),
@@ -76,7 +77,10 @@ LINES = {
 }
 
 WITH_CHANNELS_LAST = {
-    pool: Op(_CUDA_ONLY, expansion=partial(expansions.with_channels_first, op_type=pool))
+    pool: Op(
+        _CUDA_ONLY | Trait.CHANNELS_LAST,
+        expansion=partial(expansions.with_channels_first, op_type=pool),
+    )
     for pool in ("MaxPool", "AveragePool", "GlobalAveragePool")
 }
 

@@ -51,6 +51,7 @@ class Trait(Flag):
     LIKE_ITS_INPUT = auto()  # Its result has the type and the rank of its first input.
     KEEPS_SHAPE = auto()  # And its sizes too.
     NO_CPU_KERNEL = auto()
+    CHANNELS_LAST = auto()  # Its first input is an image that has them so.
 
 
 EVERY_INPUT = range(1 << 31)

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from normfold.graph import codes
 from normfold.graph.signatures import Contents, Signatures
 from normfold.io import tensors
 from normfold.ops import table
@@ -17,6 +16,7 @@ from normfold.verify.measure import excuses, formats
 from normfold.verify.measure.formats import Format
 from normfold.verify.measure.padding import Padding
 from normfold.verify.measure.ties import is_discrete
+from normfold.verify.pair import exposed
 from normfold.verify.pair.activations import Activations
 from normfold.verify.pair.side import Side, Stretch
 
@@ -26,10 +26,10 @@ class Sides:
 
     def __init__(self, runners: Iterable[ModelRunner], padding: Padding, *, lossy: bool) -> None:
         self.padding, feeds = padding, padding.feeds
-        self.old, self.new = old, new = [
-            Side(own.of(codes.with_real_values(own.model)) if lossy else own, feeds)
-            for own in runners
-        ]
+        given = list(runners)
+        models = exposed.both(*(own.model for own in given), lossy=lossy)
+        old, new = (Side(own.of(model), feeds) for own, model in zip(given, models))
+        self.old, self.new = old, new
         self.is_lossy, self.settings = lossy, new.settings
         self.truth = Activations(old, feeds, any_half=lossy)
         contents = Contents()
