@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import islice
+from typing import NamedTuple
 
 from normfold.io.tensors import MASKED
 from normfold.ops import table
@@ -15,7 +16,6 @@ from normfold.verify.inputs import thresholds
 from normfold.verify.measure import noise
 from normfold.verify.measure.alone import Alone, Finding, of_layer
 from normfold.verify.measure.losses import Losses
-from normfold.verify.pair.segments import Cuts
 from normfold.verify.pair.side import Segment
 from normfold.verify.pair.sides import Sides
 from normfold.verify.pair.walk import Walk
@@ -23,37 +23,46 @@ from normfold.verify.pair.walk import Walk
 _OUT_OF_RANGE = (noise.OVERFLOW, noise.UNDERFLOW)
 
 
-class Faults:
-    """Of two models on one input."""
+class Changed(NamedTuple):
+    """The tensors that a tool has changed on purpose, as `Walk` takes them. Both sets only grow."""
 
-    def __init__(self, sides: Sides, is_permitted: bool) -> None:
+    doubted: set[str]
+    banned: set[str]
+
+
+class Faults:
+    """Of two models on one input. What it learns goes into `changed`, for the next input."""
+
+    def __init__(self, sides: Sides, is_permitted: bool, changed: Changed) -> None:
+        self._changed = changed
         self._sides, self._losses = sides, Losses(sides, permitted=is_permitted)
         self._alone = Alone(sides, self._losses)
         self._found: dict[Segment, Finding] = {}
 
     def run(self, *, only_aimed: bool = False, doubts_twins: bool = False) -> list[Finding]:
-        doubted, banned, suspects = set[str](), set[str](), dict[str, Finding]()
-        while True:  # Both sets only grow.
+        (doubted, banned), suspects = self._changed, dict[str, Finding]()
+        while True:
             walk = Walk(self._sides, self._losses, doubted, banned)
             if doubts_twins:
                 walk.doubt_twins()
             segments = [s for s in walk.cuts.differing() if not only_aimed or _is_aimed(s)]
             found = list(self._compared(segments, walk))
-            doubtful = list(_changed_on_purpose(found, walk.cuts))
+            doubtful = list(self._changed_on_purpose(found, walk))
             reached = {name for _, reach in doubtful for name in reach}
             further = {name for item in found for name in _masked_scores(item)}
             for item, reach in doubtful:
                 # One that follows another may get its real values back once that one is no cut.
                 if walk.passes(item.segment.new.end) or reached.isdisjoint(item.segment.new.starts):
-                    further |= reach
+                    further |= reach & walk.cuts.partner.keys()
             if reached <= doubted and further <= banned:
                 return list(self._settled(found, walk, suspects))
-            doubted, banned = doubted | reached, banned | further
+            doubted |= reached
+            banned |= further
             suspects |= {item.segment.new.end: item for item, _ in doubtful}
 
     def first_aimed(self) -> list[Finding]:
         """Only to name a layer, where the outputs are known to differ."""
-        walk = Walk(self._sides, self._losses, set(), set())
+        walk = Walk(self._sides, self._losses, *self._changed)
         found = self._compared(list(filter(_is_aimed, walk.cuts.differing())), walk)
         return list(islice((item for item in found if not item.agrees), 1))
 
@@ -69,6 +78,40 @@ class Faults:
                 clipped.add(segment.new.end)
             self._found[segment] = item
             yield item
+
+    def _changed_on_purpose(
+        self, found: list[Finding], walk: Walk
+    ) -> Iterator[tuple[Finding, set[str]]]:
+        """With what each reaches. If a tool has changed a tensor, both segments around it fail."""
+        failing = [item for item in found if not item.agrees]
+        starts = {name for item in failing for name in item.segment.new.starts}
+        lossy = [i.segment.new for i in found if i.layer and (i.agrees or i.cause in _OUT_OF_RANGE)]
+        # In float32 these would be twins.
+        rounding = {o.end for o in lossy if failing and not o.having(Trait.LINEAR | Trait.NORM)}
+        for item in (item for item in failing if item.cause not in (*_OUT_OF_RANGE, noise.CLIPPED)):
+            end = item.segment.new.end
+            reach = walk.cuts.unchanged_after(end, rounding)
+            if starts & reach or _is_undone(item, reach, found):
+                yield item, reach
+                continue
+            # A shift that has moved behind the next layer leaves that layer's weight as it was.
+            readers = [own for own in lossy if not reach.isdisjoint(own.starts)]
+            layers = {own.end for own in readers if not own.having(Trait.NORM)}
+            if starts & (further := walk.cuts.unchanged_after(end, rounding | layers)):
+                yield item, further
+            elif self._is_needed_as_it_is(reach, found, walk):
+                yield item, reach
+
+    def _is_needed_as_it_is(self, reach: set[str], found: list[Finding], walk: Walk) -> bool:
+        """Whether a reader does clearly better on the changed values than on the reference's."""
+        readers = (i for i in found if i.layer and not reach.isdisjoint(i.segment.new.starts))
+        for reader in islice(readers, limits.SMALL_COUNT):
+            own = self._sides.new.stretch(reader.segment.new.end, walk.cuts.partner, reach)
+            value = own.run({name: walk.value(name) for name in own.starts})
+            changed = of_layer(self._losses.at_a_glance(reader.segment, value))
+            if changed.error * limits.CLEARLY_MORE < reader.error:
+                return True
+        return False
 
     def _settled(
         self, found: list[Finding], walk: Walk, suspects: dict[str, Finding]
@@ -99,26 +142,23 @@ class Faults:
                 return of_layer(own.layer.harmless())  # As in the cube of a Gelu.
             # Noise that drowns a fault has not cancelled it, nor has a range that cuts it off.
             is_sharp = found.is_probed and (is_always or bool(own.layer) or not found.layer)
-            if is_sharp and found.error * limits.FAR_MORE < min(own.error, 1):
+            if is_sharp and found.error * _least_gain(own.segment, longer) < min(own.error, 1):
                 return found
         return None
 
 
-def _changed_on_purpose(found: list[Finding], cuts: Cuts) -> Iterator[tuple[Finding, set[str]]]:
-    """With what each reaches. If a tool has changed a tensor, both segments around it fail."""
-    failing = [item for item in found if not item.agrees]
-    starts = {name for item in failing for name in item.segment.new.starts}
-    lossy = (i.segment.new for i in found if i.layer and (i.agrees or i.cause in _OUT_OF_RANGE))
-    # In float32 these would be twins.
-    rounding = {own.end for own in lossy if failing and not own.having(Trait.LINEAR | Trait.NORM)}
-    for item in (item for item in failing if item.cause not in (*_OUT_OF_RANGE, noise.CLIPPED)):
-        reach = cuts.unchanged_after(item.segment.new.end, rounding)
-        if starts & reach or (item.cause == noise.WRONG_SCALE and _is_undone(item, reach, found)):
-            yield item, reach
+def _least_gain(segment: Segment, longer: Segment) -> float:
+    """That shows an error to be cancelled. A norm of this tensor alone cannot drown it."""
+    added = (longer.new.side.nodes[at] for at in {*longer.new.indices} - {*segment.new.indices})
+    only_norms = all(Trait.NORM | Trait.LAYOUT | Trait.CAST in table.of(node) for node in added)
+    is_alone = longer.new.starts == segment.new.starts
+    return limits.CLEARLY_MORE if segment.is_lossy and only_norms and is_alone else limits.FAR_MORE
 
 
 def _is_undone(scaled: Finding, reach: set[str], found: list[Finding]) -> bool:
     """Norms pass with or without a scale. It is gone if all readers pass far above it."""
+    if scaled.cause != noise.WRONG_SCALE:
+        return False
     readers = (item.layer for item in found if not reach.isdisjoint(item.segment.new.starts))
     allowed = [10 ** (-layer.limit / 20) for layer in readers if layer]
     return bool(allowed) and max(allowed) * limits.FAR_MORE < min(scaled.error, 1)

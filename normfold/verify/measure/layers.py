@@ -1,6 +1,6 @@
 """Judge the layers in which two models differ, along each of their branches."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from normfold.errors import RunError
 from normfold.io import protos
@@ -8,7 +8,7 @@ from normfold.options import Feeds
 from normfold.records import Verdict
 from normfold.verify import explain
 from normfold.verify.measure.alone import Finding
-from normfold.verify.measure.faults import Faults
+from normfold.verify.measure.faults import Changed, Faults
 from normfold.verify.measure.padding import Padding
 from normfold.verify.outcome import Outcome
 from normfold.verify.pair import branches
@@ -25,6 +25,7 @@ class LayerCheck:
     paddings: list[Padding]  # Of the usual inputs, which are tried for other branches too.
     is_lossy: bool
     is_permitted: bool
+    _changed: Changed = field(default_factory=lambda: Changed(set(), set()))
 
     def run(self, feeds: Feeds, *, doubts_twins: bool = False) -> tuple[Outcome, list[Finding]]:
         provider, doubts = self.models.new.provider, Outcome()
@@ -71,4 +72,5 @@ class LayerCheck:
             own.runner.of(branches.inlined(own.model, choices)) for own in (models.old, models.new)
         )
         padding = next(known, None) or Padding(models, feeds)
-        return Faults(Sides(runners, padding, lossy=self.is_lossy), self.is_permitted)
+        sides = Sides(runners, padding, lossy=self.is_lossy)
+        return Faults(sides, self.is_permitted, self._changed)

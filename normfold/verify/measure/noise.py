@@ -55,6 +55,22 @@ def louder_channels(values: Array) -> Array | None:
     return None
 
 
+def lost_mean(expected: Array, actual: Array, axis: int) -> Array | None:
+    """The mean along an axis that `expected` has, if `actual` is centred there."""
+    with np.errstate(all="ignore"):
+        old, new = (a.mean(axis, np.float64, keepdims=True) for a in (expected, actual))
+    return old if dot(new) * limits.CLEARLY_MORE**2 < dot(old) else None
+
+
+def is_centred(expected: Array, actual: Array) -> bool:
+    """Whether most of what sets the two apart is a mean of the channels, which `actual` lacks."""
+    for axis in dict.fromkeys((1, expected.ndim - 1)) if expected.ndim > 1 else ():
+        if (mean := lost_mean(expected, actual, axis)) is not None:
+            energy = dot(mean) * expected.shape[axis]
+            return bool(energy > limits.EXPLAINED * Noise(expected, actual).noise)
+    return False
+
+
 class Noise:
     """The elements in any of `hidden` do not count, nor do fills, where there `may_be_fills`."""
 

@@ -15,7 +15,7 @@ from normfold.ops import table as ops
 from normfold.ops.record import Trait
 from normfold.records import Worst
 from normfold.verify import limits
-from normfold.verify.measure import formats, metrics
+from normfold.verify.measure import formats, metrics, noise
 from normfold.verify.measure.formats import Format
 from normfold.verify.measure.metrics import Gap
 from normfold.verify.pair.side import Side
@@ -137,6 +137,8 @@ def _rows(old: Table, new: Table) -> tuple[Array, Worst] | None:
     for a, b in zip(old.pieces(step), new.pieces(step), strict=True):
         if a.shape != b.shape:
             return None
+        if a.shape[1] >= limits.WIDE_ROW and (mean := noise.lost_mean(a, b, 1)) is not None:
+            a = a - mean  # Whether the model needs it shows in the layers behind the table.
         apart, size = metrics.differences(a, b)
         figures.append([size.max(1), _rms(size), apart.max(1), _rms(apart)])
         row, column = np.unravel_index(apart.argmax(), apart.shape)

@@ -145,7 +145,10 @@ class Walk:
         if awaits_bias and self._new.stretch(name, self.cuts.partner).having(Trait.LINEAR):
             # It would be taken for a whole layer whose bias is below its noise.
             like = like.among([_awaits_bias(other, old) for other in like.names])
-        layers = map(against, self._shortlist(name, like))
+        shortlist = self._shortlist(name, like)
+        if any(noise.is_centred(truth[other], value) for other in shortlist[:1]):
+            return None  # It is close to its old self, but what reads it needs it as it is.
+        layers = map(against, shortlist)
         is_doubted = name in self._doubted
         if fitting := [item for item in layers if item.passes or (item.fits and not is_doubted)]:
             best = min(max(layer.snr for layer in fitting), Format.FLOAT32.least_snr)
