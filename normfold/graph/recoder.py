@@ -21,6 +21,7 @@ class Recoder:
         self._stored: dict[Constant, ir.Value] = {}
         # Each graph gets its own, so that no branch pays for another's.
         self._bridges: dict[tuple[ir.Value, Form, ir.Graph | None], ir.Node] = {}
+        self._means: list[ir.Node] = []  # Each goes with a bridge that centres.
         self.replaced: list[ir.Value] = []  # Constants that may have lost their last reader.
 
     def run(self) -> list[ir.Node]:
@@ -52,7 +53,7 @@ class Recoder:
             if form.order:
                 for reader, _ in value.uses():
                     self._restore_sizes(reader, form.order)
-        return list(self._bridges.values())
+        return [*self._means, *self._bridges.values()]
 
     def _describe(self, new: ir.Value, old: ir.Value, form: Form) -> None:
         """Say of a tensor, to the facts and in the file, that it is another in some form."""
@@ -96,6 +97,8 @@ class Recoder:
                 reader.append(node)
             else:
                 reader.prepend(node)
+            if wanted.centred:
+                node.replace_input_with(1, self._mean_before(node, wanted.centred))
         if isinstance(reader, ir.Graph):
             reader.outputs[index] = self._bridges[key].outputs[0]
         else:
@@ -116,9 +119,21 @@ class Recoder:
 
         if exponent := wanted.exponent - held.exponent:
             return node("Mul", self._initializer(constant(2.0**exponent, dtype)))
+        assert not held.centred
+        if wanted.centred:
+            return node("Sub", value)
         if order := wanted.order or [held.order.index(axis) for axis in sorted(held.order)]:
             return node("Transpose", perm=list(order))
         return node("Cast", to=dtype)
+
+    def _mean_before(self, bridge: ir.Node, axis: int) -> ir.Value:
+        x, axes = nodes.operand(bridge), self._initializer(ints([axis]))
+        mean = ir.Value(name=self._free_name(f"{x.name}/mean"))
+        name = f"{mean.name}/ReduceMean"
+        bridge.prepend(node := ir.node("ReduceMean", [x, axes], outputs=[mean], name=name))
+        derive.learn_node(node, self._facts)
+        self._means.append(node)
+        return mean
 
     def _rename(self) -> None:
         """An output keeps its name. Any other tensor does so only with its value."""
@@ -136,6 +151,7 @@ class Recoder:
         dtype = form.dtype or self._facts.dtype(value) or ir.DataType.FLOAT
         how = f"times_2^{form.exponent}" if form.exponent else dtype.numpy().name
         how = "axes_" + "".join(map(str, form.order)) if form.order else how
+        how = "centred" if form.centred else how
         return self._free_name(f"{value.name}/{how}")
 
 

@@ -1,10 +1,10 @@
-"""A rewrite of many tensors at once, each then held times a factor, or in another type or layout.
+"""A rewrite of many tensors at once, each then held in another `Form`.
 
 It says only how each tensor is made and how each is read. Where the two differ, the editor puts a
-Mul, a Cast or a Transpose between them, so a node whose own ports agree is always right.
+Mul, a Cast, a Transpose or a Sub between them, so a node whose own ports agree is always right.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -23,11 +23,13 @@ class Form(NamedTuple):
     exponent: int = 0
     dtype: ir.DataType | None = None
     order: tuple[int, ...] = ()
+    # Or less its mean along this axis, counted from the end. No reader can have it back.
+    centred: int = 0
 
     @property
     def keeps_values(self) -> bool:
         """But for rounding."""
-        return not self.exponent and not self.order
+        return not (self.exponent or self.order or self.centred)
 
     def arranged(self, sizes: Sequence[Size]) -> tuple[Size, ...]:
         return tuple(sizes[axis] for axis in self.order or range(len(sizes)))
@@ -69,3 +71,24 @@ def ports(value: ir.Value) -> Iterator[Port]:
     yield from ((node, index) for node, index in value.uses() if nodes.reads_data(node, index))
     if (graph := value.graph) is not None and value.is_graph_output():
         yield from ((graph, index) for index, item in enumerate(graph.outputs) if item is value)
+
+
+def read_by(plan: Recoding) -> set[ir.Value]:
+    """The values that some node wants in another form."""
+    return {nodes.operand(node, index) for node, index in plan.wanted if isinstance(node, ir.Node)}
+
+
+def regions(changes: Mapping[ir.Node, Recoding]) -> Iterator[list[ir.Node]]:
+    """Nodes that hand changed tensors to each other, or read the same one."""
+    seen: set[ir.Node] = set()
+    for start in (node for node in changes if node not in seen):
+        seen.add(start)
+        region = [start]
+        for node in region:
+            read = (nodes.operand(node, index) for _, index in changes[node].wanted)
+            for value in (*read, *changes[node].held):
+                for near in (value.producer(), *nodes.readers(value)):
+                    if near is not None and near in changes and near not in seen:
+                        seen.add(near)
+                        region.append(near)
+        yield region

@@ -55,6 +55,7 @@ PASSES = (
     Pass("branches", "fold.branches:merge_branches", "merge parallel linear branches of one tensor into one layer"),
     Pass("fold", "fold.jobs:fold_affines", "fold BatchNorm and constant scales and shifts into linear ops", until_stable=True),
     Pass("constants", "cleanup.hidden_constants:store_hidden_constants"),
+    Pass("centring", "lower.centring:centre_streams", "move a LayerNorm's centring and shift into weights on CUDA"),
     Pass("unsqueeze", "half.transposed_batches:hide_transposed_batches"),
     Pass("rescale", "half.wide_rows:even_out_rows"),
     Pass("rescale", "half.rescale:rescale"),

@@ -97,6 +97,22 @@ def scaled(value: ir.Value, factor: Array, facts: Facts) -> Operand:
     return Constant(result)
 
 
+def centred(value: ir.Value, axis: int, facts: Facts) -> Constant:
+    """The weight less its mean along an axis. It is not computed until it is saved."""
+    tensor = float_tensor(value, facts)
+    if len(tensor.shape) > 1:
+        require_cheap_copy(value, tensor.nbytes, facts)
+
+    def computed() -> Tensor:
+        array = tensors.read(tensor)
+        mean = array.mean(axis, np.float64, keepdims=True)
+        return ir.Tensor(
+            np.subtract(array, mean, np.empty_like(array, order="C"), casting="unsafe")
+        )
+
+    return Constant(ir.LazyTensor(computed, tensor.dtype, ir.Shape(tensors.dims(tensor))))
+
+
 def require_cheap_copy(
     value: ir.Value, size: int, facts: Facts, *, own_readers: bool = True
 ) -> None:

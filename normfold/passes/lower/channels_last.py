@@ -30,7 +30,7 @@ def carry_channels_last(context: Context) -> Iterator[Job]:
         return
     plan, pricing = Recoding(), context.shared(Pricing)
     changes = {node: found for node in context.nodes() if (found := _change(node, context))}
-    for region in _regions(changes):
+    for region in recoding.regions(changes):
         own = Recoding()
         for node in region:
             own.update(changes[node])
@@ -141,29 +141,11 @@ def _with_its_sizes(resize: ir.Node, plan: Recoding, facts: Facts) -> bool:
     return is_plain
 
 
-def _regions(changes: dict[ir.Node, Recoding]) -> Iterator[list[ir.Node]]:
-    """Nodes that hand images to each other, or read the same one."""
-    seen: set[ir.Node] = set()
-    for start in (node for node in changes if node not in seen):
-        seen.add(start)
-        region = [start]
-        for node in region:
-            read = (nodes.operand(node, index) for _, index in changes[node].wanted)
-            for value in (*read, *node.outputs):
-                for near in (value.producer(), *nodes.readers(value)):
-                    if near is not None and near in changes and near not in seen:
-                        seen.add(near)
-                        region.append(near)
-        yield region
-
-
-def _read(plan: Recoding) -> set[ir.Value]:
-    return {nodes.operand(node, index) for node, index in plan.wanted if isinstance(node, ir.Node)}
-
-
 def _take_in_transposes(region: Recoding) -> None:
     """One at an edge takes or gives either layout, for it only needs another order of axes."""
-    region.held |= {v: _LAST for v in _read(region) if nodes.op(v.producer()) == "Transpose"}
+    region.held |= {
+        v: _LAST for v in recoding.read_by(region) if nodes.op(v.producer()) == "Transpose"
+    }
     readers = (node for value in region.held for node in nodes.readers(value))
     region.wanted |= {(node, 0): _LAST for node in readers if nodes.op(node) == "Transpose"}
 
@@ -193,7 +175,7 @@ def _saving(region: Recoding, pricing: Pricing) -> float:
         )
         saving += first - last
     leaving = (v for v in region.held if not region.wanted.keys() >= set(recoding.ports(v)))
-    return saving - sum(map(moved, {*leaving, *(_read(region) - region.held.keys())}))
+    return saving - sum(map(moved, {*leaving, *(recoding.read_by(region) - region.held.keys())}))
 
 
 def _reorder_transposes(plan: Recoding) -> list[ir.Node]:

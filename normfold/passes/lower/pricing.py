@@ -26,6 +26,7 @@ class Pricing:
 
     def __init__(self, context: Context) -> None:
         self._context, self._facts, self._target = context, context.facts, context.target
+        self.is_before_conversion = False  # Then a float32 tensor is priced as float16.
 
     @cached_property
     def _sizes(self) -> dict[Dim, int]:
@@ -76,7 +77,8 @@ class Pricing:
         return batch, math.prod(rest), width
 
     def dtype(self, value: ir.Value) -> str:
-        return calls.type_of(value, self._facts).dtype
+        dtype = calls.type_of(value, self._facts).dtype
+        return "float16" if dtype == "float" and self.is_before_conversion else dtype
 
     def time(self, sites: str, form: str, like: ir.Value, *axes: int) -> float:
         """Of a form in the type of a value."""

@@ -18,7 +18,7 @@ SKIP_FORMS = {
     "RMSNormalization": "SkipSimplifiedLayerNormalization",
     "SimplifiedLayerNormalization": "SkipSimplifiedLayerNormalization",
 }
-_SITES = "residual norm, narrow norm"
+SITES = "residual norm, narrow norm"
 
 
 def is_plain(norm: ir.Node, facts: Facts) -> bool:
@@ -57,7 +57,7 @@ def time_alone(op_type: str, x: ir.Value, context: Context) -> float:
     """Of such a norm of x, and of the Adds before it."""
     pricing = context.shared(Pricing)
     before = adds(skipped(x, context.facts), x, pricing)
-    return before + pricing.time(_SITES, op_type, x, *pricing.rows(x))
+    return before + pricing.time(SITES, op_type, x, *pricing.rows(x))
 
 
 def time_as_a_skip_norm(op_type: str, x: ir.Value, context: Context) -> float:
@@ -65,7 +65,7 @@ def time_as_a_skip_norm(op_type: str, x: ir.Value, context: Context) -> float:
     if not pricing.allows(kind, TensorType(pricing.dtype(x))):
         return math.inf
     form = f"{kind} with sum" if is_read_again(x, context.facts) else kind
-    return pricing.time(_SITES, form, x, *pricing.rows(x))
+    return pricing.time(SITES, form, x, *pricing.rows(x))
 
 
 def least_time(op_type: str, x: ir.Value, context: Context) -> float:
