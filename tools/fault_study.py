@@ -35,6 +35,8 @@ REWRITERS = {
     "normfold": ("normfold", "--no-check"),
     "normfold --simplify": ("normfold", "--no-check", "--simplify"),
     "normfold generic": ("normfold", "--no-check", "--target", "generic"),
+    "normfold for the CPU": ("normfold", "--no-check", "--target", "onnxruntime-cpu"),
+    "normfold for CUDA": ("normfold", "--no-check", "--target", "onnxruntime-cuda"),
     "onnxslim": ("onnxslim",),
     "onnxsim": ("onnxsim",),
 }
