@@ -2,7 +2,7 @@
 
 The file is taken as it is written, so what onnxruntime would fuse at load is not seen.
 Against 62 times from an H200, the median miss is 21% for large inputs (0.08 to 1.7 times the
-measured time) and 68% for small ones.
+measured time) and 69% for small ones.
 """
 
 import math
