@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import onnx
 
 from normfold.graph.dataflow import Dataflow
-from normfold.io import protos
+from normfold.io import protos, tensors
 from normfold.ops import table
 from normfold.ops.record import Trait
 
@@ -27,12 +27,20 @@ def among(flow: Dataflow, indices: Iterable[int]) -> list[float]:
 
 
 def may_guard(flow: Dataflow, index: int) -> bool:
-    """Whether it is a norm, or some op needs a guard between it and the next layers."""
+    """Whether it is a norm, or some op needs a guard before a weight has mixed its signs."""
     node = flow.nodes[index]
     if of_norm(node) is not None:
         return True
-    reached = flow.reached(node.output, lambda reader, _: Trait.LINEAR not in table.of(reader))
+    reached = flow.reached(node.output, lambda reader, _: not _mixes_signs(reader, flow))
     return any(_needs_a_guard(flow.maker(name), flow) or name in flow.outputs for name in reached)
+
+
+def _mixes_signs(node: onnx.NodeProto, flow: Dataflow) -> bool:
+    """A bank of filters does not, so the logarithm behind it still needs the ε before it."""
+    if Trait.LINEAR not in table.of(node):
+        return False
+    stored = filter(None, map(flow.stored, node.input[:2]))
+    return any((tensors.read(flow.model.tensor(weight)) < 0).any() for weight in stored)
 
 
 def _needs_a_guard(node: onnx.NodeProto, flow: Dataflow) -> bool:

@@ -83,17 +83,28 @@ def test_a_small_bias_that_a_norm_cancels_is_no_fault():
     assert normfold.check(model, lowered(model), lossy=True)
 
 
-def test_a_small_shift_is_no_epsilon():
-    body = "h = MatMul(x, W) s = Add(h, small) m = MatMul(s, W) a = Add(m, c) y = Tanh(a)"
-    numbers = {"W": noise(8, 8) / 3, "small": 5e-5, "c": noise(8)}
-    flow = Dataflow(load(graph(f"(float[n,8] x) => (float[n,8] y) {{ {body} }}", **numbers)), ["x"])
-    guarded = "s = Add(x, small) r = Sqrt(s) y = MatMul(r, W)"
-    del numbers["c"]
-    other = Dataflow(
-        load(graph(f"(float[n,8] x) => (float[n,8] y) {{ {guarded} }}", **numbers)), ["x"]
-    )
-    assert not epsilons.may_guard(flow, flow.position["s"])
-    assert epsilons.may_guard(other, other.position["s"])
+@pytest.mark.parametrize(
+    ("rest", "weight", "is_a_guard"),
+    [
+        ("r = Sqrt(s) y = MatMul(r, W)", noise(8, 8), True),
+        ("m = MatMul(s, W) y = Log(m)", np.abs(noise(8, 8)), True),
+        ("m = MatMul(s, W) y = Log(m)", noise(8, 8), False),
+    ],
+)
+def test_a_small_shift_is_an_epsilon_only_where_it_guards(rest, weight, is_a_guard):
+    body = f"s = Add(x, small) {rest}"
+    model = graph(f"(float[n,8] x) => (float[n,8] y) {{ {body} }}", W=weight, small=5e-5)
+    flow = Dataflow(load(model), ["x"])
+    assert epsilons.may_guard(flow, flow.position["s"]) == is_a_guard
+
+
+def test_rare_rows_of_a_table_may_not_lose_their_mean_without_a_norm():
+    centred = noise(20000, 16)
+    centred -= centred.mean(1, keepdims=True)
+    table = centred.copy()
+    table[7000:7010] += 3
+    text = "(int64[1,8] x) => (float[1,8,16] y) { e = Gather(T, x) y = Tanh(e) }"
+    assert normfold.check(graph(text, T=table), graph(text, T=centred)).verdict == "differ"
 
 
 def test_rotary_tables_are_counted_in_a_lossy_check():

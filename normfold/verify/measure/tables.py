@@ -101,16 +101,19 @@ def changed_rows(
     others = _read_by(sides.old, old_lookups)
     for table in _read_by(sides.new, lookups):
         if not any(sides.is_same_constant(table.name, other.name) for other in others):
-            faults = list(filter(None, (_compared(other, table, is_lossy) for other in others)))
+            found = (_compared(other, table, is_lossy, sides.may_be_centred) for other in others)
+            faults = list(filter(None, found))
             if faults and all(gap.error for gap, _ in faults):
                 return faults[0]
     return None
 
 
-def _compared(old: Table, new: Table, is_lossy: bool) -> tuple[Gap, float] | None:
+def _compared(
+    old: Table, new: Table, is_lossy: bool, may_be_centred: bool
+) -> tuple[Gap, float] | None:
     """None if they are not alike. One in which no row is as it was has been changed on purpose."""
     is_alike = (old.dims[0], len(old.dims), old.alike) == (new.dims[0], len(new.dims), new.alike)
-    if not is_alike or (found := _rows(old, new)) is None:
+    if not is_alike or (found := _rows(old, new, may_be_centred)) is None:
         return None
     (peak, rms, most_apart, rms_apart), worst = found
     if is_lossy:
@@ -130,15 +133,15 @@ def _compared(old: Table, new: Table, is_lossy: bool) -> tuple[Gap, float] | Non
     return Gap(float(most_apart.max() / (peak.max() or 1)), worst, problem), limit
 
 
-def _rows(old: Table, new: Table) -> tuple[Array, Worst] | None:
+def _rows(old: Table, new: Table, may_be_centred: bool) -> tuple[Array, Worst] | None:
     """For each row, the reference's size and the difference, as peak and as RMS."""
     step = max(1, _AT_ONCE // math.prod(old.dims[1:]))
     figures, worst, widest, first = [], Worst([], 0, 0), 0.0, 0
     for a, b in zip(old.pieces(step), new.pieces(step), strict=True):
         if a.shape != b.shape:
             return None
-        if a.shape[1] >= limits.WIDE_ROW and (mean := noise.lost_mean(a, b, 1)) is not None:
-            a = a - mean  # Whether the model needs it shows in the layers behind the table.
+        if may_be_centred and _is_wide(a.shape) and (mean := noise.lost_mean(a, b, 1)) is not None:
+            a = a - mean  # The norms behind the table would have taken it away.
         apart, size = metrics.differences(a, b)
         figures.append([size.max(1), _rms(size), apart.max(1), _rms(apart)])
         row, column = np.unravel_index(apart.argmax(), apart.shape)

@@ -18,14 +18,19 @@ from normfold.remarks import Refusal
 
 def both(old: StoredModel, new: StoredModel, *, lossy: bool) -> tuple[StoredModel, StoredModel]:
     if lossy:
-        if _rms_norms(new) > _rms_norms(old):
+        if may_be_centred(old, new):
             old = _with_centred_values(old)
         old, new = map(codes.with_real_values, (old, new))
     return _with_channels_first(old), _with_channels_first(new)
 
 
-def _rms_norms(model: StoredModel) -> int:
-    return sum(table.of(node).norm == "RMSNorm" for node in model.proto.graph.node)
+def may_be_centred(old: StoredModel, new: StoredModel) -> bool:
+    """Whether the candidate has RMSNorms that the reference has not, as it then would."""
+    before, after = (
+        sum(table.of(node).norm == "RMSNorm" for node in protos.all_nodes(model.proto))
+        for model in (old, new)
+    )
+    return after > before
 
 
 def _with_centred_values(stored: StoredModel) -> StoredModel:

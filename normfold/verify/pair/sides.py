@@ -30,6 +30,7 @@ class Sides:
         models = exposed.both(*(own.model for own in given), lossy=lossy)
         old, new = (Side(own.of(model), feeds) for own, model in zip(given, models))
         self.old, self.new = old, new
+        self.may_be_centred = exposed.may_be_centred(old.model, new.model)
         self.is_lossy, self.settings = lossy, new.settings
         self.truth = Activations(old, feeds, any_half=lossy)
         contents = Contents()

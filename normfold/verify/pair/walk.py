@@ -146,7 +146,8 @@ class Walk:
             # It would be taken for a whole layer whose bias is below its noise.
             like = like.among([_awaits_bias(other, old) for other in like.names])
         shortlist = self._shortlist(name, like)
-        if any(noise.is_centred(truth[other], value) for other in shortlist[:1]):
+        may_be_centred = self._sides.may_be_centred and shortlist
+        if may_be_centred and noise.is_centred(truth[shortlist[0]], value):
             return None  # It is close to its old self, but what reads it needs it as it is.
         layers = map(against, shortlist)
         is_doubted = name in self._doubted
