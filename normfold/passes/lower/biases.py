@@ -100,7 +100,7 @@ def _behind_the_pool(pool: ir.Node, context: Context) -> Patch | None:
     relu = x.producer()
     if relu is None or nodes.op(relu) != "Relu" or nodes.sole_reader(x) is not pool:
         return None
-    if not layout_gaps.is_plain(pool) or pricing.one_pass(y) >= pricing.one_pass(x):
+    if not layout_gaps.has_plain_windows(pool) or pricing.one_pass(y) >= pricing.one_pass(x):
         return None
     source = nodes.operand(relu)
     found = sums.biased(source, 1, facts) if nodes.sole_reader(source) is relu else None

@@ -95,7 +95,7 @@ def _price(stream: Recoding, context: Context) -> float:
 
 
 def _changes(context: Context) -> dict[ir.Node, Recoding]:
-    """For each node that can give a centred result for nothing, and for the norms of those."""
+    """Of the blind nodes, those whose weights centre them, and those that read such a result."""
     changes, held = {}, set[ir.Value]()
     for node, change in reversed(_blind_nodes(context).items()):
         read = recoding.read_by(change)
@@ -110,7 +110,7 @@ def _blind_nodes(context: Context) -> dict[ir.Node, Recoding]:
     facts, found, wanted = context.facts, {}, dict[Port, Form]()
     for node in reversed(context.nodes()):
         y = node.outputs[0]
-        if nodes.op(node) == LAYER_NORM and row_norms.is_plain(node, facts):
+        if nodes.op(node) == LAYER_NORM and row_norms.is_of_rows(node, facts):
             change = None if node.outputs[1:] else Recoding(wanted={(node, 0): Form(centred=-1)})
         else:
             form, *others = {wanted.get(port) for port in recoding.ports(y)} or {None}

@@ -29,7 +29,7 @@ def close_gaps(context: Context) -> Iterator[Job]:
         yield Job(partial(alone, _across(node, context) or _already_last(node, context)))
 
 
-def is_plain(pool: ir.Node) -> bool:
+def has_plain_windows(pool: ir.Node) -> bool:
     """Whether it gives no indices, and each of its windows is dense and centred on the image."""
     amounts = list(nodes.attribute(pool, "pads", ()))
     return (
@@ -77,7 +77,7 @@ def _pool(pool: ir.Node, last: ir.Value, context: Context) -> Priced | None:
     pricing, form = context.shared(Pricing), f"{POOL_FORMS[pool.op_type]}, channels last"
     step = Step(pool.op_type, [last], dict(pool.attributes), domain=CHANNELS_LAST_DOMAIN)
     time = pricing.time("pool", form, last, *pricing.image(last, is_last=True))
-    return Priced(Made(step), time) if is_plain(pool) else None
+    return Priced(Made(step), time) if has_plain_windows(pool) else None
 
 
 def _already_last(node: ir.Node, context: Context) -> Patch | None:

@@ -51,7 +51,7 @@ def time(x: ir.Value, context: Context) -> float:
 
 
 def _is_faster(node: ir.Node, context: Context) -> bool:
-    if nodes.op(node) != LAYER_NORM or not row_norms.is_plain(node, context.facts):
+    if nodes.op(node) != LAYER_NORM or not row_norms.is_of_rows(node, context.facts):
         return False
     x = nodes.operand(node)
     return time(x, context) < row_norms.least_time(LAYER_NORM, x, context)
@@ -80,4 +80,4 @@ def _grouped(norm: ir.Node, facts: Facts) -> Patch:
         epsilon=nodes.epsilon(norm),
         groups=rows,
     )
-    return Patch({norm.outputs[0]: make("Reshape", y, row_norms.sizes_of(x, facts))})
+    return Patch({norm.outputs[0]: row_norms.shaped_like([y], x, facts)[0]})

@@ -18,7 +18,6 @@ _PADS_AS_INPUT = 11  # The opset, from which Gather also counts from the end.
 _BORDERS: dict[str, Callable[[int, int], tuple[Sequence[int], Sequence[int]]]] = {
     "reflect": lambda first, last: (range(first, 0, -1), range(-2, -2 - last, -1)),
     "edge": lambda first, last: ([0] * first, [-1] * last),
-    "wrap": lambda first, last: (range(-first, 0), range(last)),
 }
 
 
@@ -48,7 +47,7 @@ def with_channels_last(
                 result = _joined(result, axis, *_BORDERS[mode](*sides))
                 time += pricing.kernel(y, "Concat with 32 more") + 2 * pricing.launch(y)
         return Priced(result, time)
-    if not isinstance(channels := shape[-1], int):
+    if mode != "constant" or not isinstance(channels := shape[-1], int):
         return None
     filled = _filled(x, channels, height, width, nodes.optional_operand(pad, 2))
     return Priced(filled, pricing.kernel(y, "Pad by 1"))

@@ -1,6 +1,7 @@
 """What the passes that choose a form for a LayerNorm or an RMSNorm of the last axis share."""
 
 import math
+from collections.abc import Iterable
 
 import onnx_ir as ir
 
@@ -19,16 +20,18 @@ SKIP_FORMS = {
     "SimplifiedLayerNormalization": "SkipSimplifiedLayerNormalization",
 }
 SITES = "residual norm, narrow norm"
+_ZEROS_OPSET = 14  # From here a Reshape can take a size of 0 as it is.
 
 
-def is_plain(norm: ir.Node, facts: Facts) -> bool:
+def is_of_rows(norm: ir.Node, facts: Facts) -> bool:
     """Whether it is of a fixed last axis, has stored vectors and gives no statistics."""
     x, *affine = nodes.operands(norm)
     shape = facts.shape(x) or ()
-    is_of_rows = len(shape) > 1 and nodes.attribute(norm, "axis", -1) in (-1, len(shape) - 1)
+    is_of_last_axis = len(shape) > 1 and nodes.attribute(norm, "axis", -1) in (-1, len(shape) - 1)
     return (
-        is_of_rows
+        is_of_last_axis
         and isinstance(shape[-1], int)
+        and shape[-1] > 1
         and all(facts.shape(v) == shape[-1:] and facts.dtype(v) == facts.dtype(x) for v in affine)
         and all(map(facts.is_constant, affine))
         and not any(map(nodes.is_used, norm.outputs[1:]))
@@ -72,7 +75,10 @@ def least_time(op_type: str, x: ir.Value, context: Context) -> float:
     return min(time_alone(op_type, x, context), time_as_a_skip_norm(op_type, x, context))
 
 
-def sizes_of(value: ir.Value, facts: Facts) -> Operand:
-    """As a constant, if at most one is open."""
+def shaped_like(flat: Iterable[Operand], value: ir.Value, facts: Facts) -> list[Operand]:
+    """By constant sizes, if at most one is open."""
     sizes = [dim if isinstance(dim, int) else -1 for dim in facts.shape(value) or ()]
-    return ints(sizes) if sizes.count(-1) < 2 else make("Shape", value)
+    if sizes.count(-1) < 2:
+        return [make("Reshape", own, ints(sizes)) for own in flat]
+    given, zeros = make("Shape", value), {"allowzero": 1} if facts.opset >= _ZEROS_OPSET else {}
+    return [make("Reshape", own, given, **zeros) for own in flat]

@@ -32,7 +32,7 @@ def write_skip_norms(context: Context) -> Iterator[Job]:
 def _of_rows(norm: ir.Node, context: Context) -> Patch | None:
     facts, kind = context.facts, row_norms.SKIP_FORMS[norm.op_type]
     x, gain, y = nodes.operand(norm), nodes.operand(norm, 1), norm.outputs[0]
-    if not row_norms.is_plain(norm, facts):
+    if not row_norms.is_of_rows(norm, facts):
         return None
     before = row_norms.time_alone(norm.op_type, x, context)
     if row_norms.time_as_a_skip_norm(norm.op_type, x, context) >= before:
@@ -60,10 +60,9 @@ def _of_rows(norm: ir.Node, context: Context) -> Patch | None:
     step.absent = (1, 2)
     results: dict[ir.Value, Operand] = {x: Made(step, 3)} if gives_sum else {}
     results[y] = Made(step)
-    sizes = row_norms.sizes_of(found.x, facts)
-    return Patch(
-        {old: make("Reshape", new, sizes) if is_flattened else new for old, new in results.items()}
-    )
+    if is_flattened:
+        results = dict(zip(results, row_norms.shaped_like(results.values(), found.x, facts)))
+    return Patch(results)
 
 
 def _of_groups(norm: ir.Node, context: Context) -> Patch | None:

@@ -284,8 +284,9 @@ SITES = {
         f"pad in {mode} mode": Site(
             LARGE, between(f'Pad<mode="{mode}">(v, rim)'), ONE_REGION | {"Pad": 0}, 19
         )
-        for mode in ("reflect", "edge", "wrap")
+        for mode in ("reflect", "edge")
     },
+    "pad that may wrap twice": Site(LARGE, between('Pad<mode="wrap">(v, rim)'), TWO_REGIONS, 19),
     "pad that crops": Site(LARGE, between('Pad<mode="edge">(v, crop)'), TWO_REGIONS),
     "pad of a model with the channels last": Site(
         IMAGE, "h = Tanh(x) y = Pad(h, inner_rim)", {"Pad": 1, "Reshape": 2}
@@ -388,6 +389,29 @@ def test_rows_as_groups_leave_no_batch_too_large_for_the_grid():
     (norm,) = (node for node in model.graph.node if node.op_type == "GroupNorm")
     (channels,) = next(t.dims for t in model.graph.initializer if t.name == norm.input[1])
     assert (2**31 - 1) // channels <= 65535
+
+
+@pytest.mark.parametrize("width", [0, 1])
+def test_norm_of_no_width_to_speak_of_is_left(width):
+    body = "e = MatMul(x, W) s = Add(e, one) y = LayerNormalization(s, G)"
+    numbers = {"W": noise(4, width), "one": 1.0, "G": np.ones(width)}
+    model = graph(f"(float[n,4096,4] x) => (float[n,4096,{width}] y) {{ {body} }}", **numbers)
+    assert "LayerNormalization" in op_types(
+        normfold.optimize(model, target=TARGET, check=False).model
+    )
+
+
+def test_flattened_skip_norm_takes_an_empty_axis():
+    body = "h = MatMul(x, W) s = Add(h, c) y = LayerNormalization(s, G, c)"
+    numbers = {name: NUMBERS[name] for name in "WcG"}
+    model = graph(f"(float[n,t,16,256] x) => (float[n,t,16,256] y) {{ {body} }}", **numbers)
+    result = lowered(model, precision="float16").model
+    assert "SkipLayerNormalization" in op_types(result)
+    x = np.zeros((1, 0, 16, 256), np.float32)
+    assert (
+        onnxruntime.InferenceSession(result.SerializeToString()).run(None, {"x": x})[0].shape
+        == x.shape
+    )
 
 
 def test_pad_takes_an_empty_batch():
