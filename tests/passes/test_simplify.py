@@ -81,6 +81,12 @@ def test_a_tiny_guard_is_no_zero():
     assert op_types(simplified(graph(text, tiny=1e-10), check=False)) == ["Add", "Log"]
 
 
+@pytest.mark.parametrize(("amounts", "ops"), [([0, 0], ["Tanh"]), ([1, -1], ["Pad", "Tanh"])])
+def test_only_a_pad_by_nothing_goes(amounts, ops):
+    text = "(float[4] x) => (float[4] y) { p = Pad(x, amounts) y = Tanh(p) }"
+    assert op_types(simplified(graph(text, amounts=amounts))) == ops
+
+
 def test_quantizers_stay():
     text = """(float[N,4] x) => (float[N,4] y) { a = DequantizeLinear(q, s)
         b = DequantizeLinear(q, s) c = Cast<to=1>(q) m = MatMul(x, a) n = MatMul(m, b)

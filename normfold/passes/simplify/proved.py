@@ -18,8 +18,10 @@ def store(model: EditableModel) -> None:
     for node in reversed(list(nodes.walk(model.model.graph))):
         if node.graph is None or not node.outputs or not nodes.is_used(node.outputs[0]):
             continue
-        facts = model.facts
-        if patch := _fixed_size(node, facts) or _fixed_shape(node, facts) or _turned(node, facts):
+        patches = (
+            rule(node, model.facts) for rule in (_fixed_size, _fixed_shape, _turned, _unpadded)
+        )
+        if patch := next(filter(None, patches), None):
             model.editor.apply(patch)
 
 
@@ -50,6 +52,12 @@ def _fixed_shape(node: ir.Node, facts: Facts) -> Patch | None:
     if is_new and (0 in sizes or dims.product(wanted) != dims.product(old)):
         return None
     return Patch(outputs_of(copy_of(node, {1: ints(sizes)}, allowzero=None)))
+
+
+def _unpadded(node: ir.Node, facts: Facts) -> Patch | None:
+    """A Pad by nothing, as of windows that fit the image. A runtime would copy its input."""
+    amounts = facts.ints(node, "pads", 1) if nodes.op(node) == "Pad" else None
+    return Patch({node.outputs[0]: nodes.operand(node)}) if amounts and not any(amounts) else None
 
 
 def _turned(node: ir.Node, facts: Facts) -> Patch | None:
