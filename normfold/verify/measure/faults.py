@@ -88,15 +88,17 @@ class Faults:
         lossy = [i.segment.new for i in found if i.layer and (i.agrees or i.cause in _OUT_OF_RANGE)]
         # In float32 these would be twins.
         rounding = {o.end for o in lossy if failing and not o.having(Trait.LINEAR | Trait.NORM)}
+        averaging = {own.end for own in lossy if failing and own.having(Trait.ATTENTION)}
         for item in (item for item in failing if item.cause not in (*_OUT_OF_RANGE, noise.CLIPPED)):
             end = item.segment.new.end
             reach = walk.cuts.unchanged_after(end, rounding)
             if starts & reach or _is_undone(item, reach, found):
                 yield item, reach
                 continue
-            # A shift that has moved behind the next layer leaves that layer's weight as it was.
-            readers = [own for own in lossy if not reach.isdisjoint(own.starts)]
-            layers = {own.end for own in readers if not own.having(Trait.NORM)}
+            # A shift that has moved through an attention and a layer leaves both as they were.
+            averaged = walk.cuts.unchanged_after(end, rounding | averaging)
+            readers = (own for own in lossy if not averaged.isdisjoint(own.starts))
+            layers = averaging | {own.end for own in readers if not own.having(Trait.NORM)}
             if starts & (further := walk.cuts.unchanged_after(end, rounding | layers)):
                 yield item, further
             elif self._is_needed_as_it_is(reach, found, walk):
