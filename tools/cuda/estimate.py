@@ -40,7 +40,7 @@ _FORMS = {
     "Pow": "Pow by 2",
     "Pad": "Pad by 1",
     "Transpose": TRANSPOSE,
-    "ReduceMean": "ReduceMean of the pixels",
+    "ReduceMean": POOL_FORMS["ReduceMean"],
 }
 
 
@@ -115,7 +115,7 @@ class _Node:
             return self._time("group norm", form, *_image(x, is_last=True))
         if kind == "InstanceNormalization":
             return self._time("instance norm", kind, *_image(x, is_last=False))
-        if kind in POOL_FORMS:
+        if kind.endswith("Pool") and kind in POOL_FORMS:
             form = POOL_FORMS[kind] + (", channels last" if node.domain else "")
             return self._time("pool", form, *_image(x, is_last=bool(node.domain)))
         if record.norm:

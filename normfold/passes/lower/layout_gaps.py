@@ -6,6 +6,8 @@ from functools import partial
 import onnx_ir as ir
 
 from normfold.graph import nodes
+from normfold.graph.facts import shapes
+from normfold.graph.facts.facts import Facts
 from normfold.graph.patch import Made, Operand, Patch, Step, make
 from normfold.ops.expansions import TO_FIRST, TO_LAST
 from normfold.ops.record import CHANNELS_LAST_DOMAIN
@@ -19,6 +21,7 @@ POOL_FORMS = {
     "MaxPool": "MaxPool of 3",
     "AveragePool": "AveragePool of 2",
     "GlobalAveragePool": "GlobalAveragePool",
+    "ReduceMean": "ReduceMean of the pixels",
 }
 
 
@@ -72,12 +75,23 @@ def _across(node: ir.Node, context: Context) -> Patch | None:
 
 
 def _pool(pool: ir.Node, last: ir.Value, context: Context) -> Priced | None:
-    if name_of(CHANNELS_LAST_DOMAIN, pool.op_type) not in context.target.own_ops:
+    op_type, attributes = pool.op_type, dict(pool.attributes)
+    if op_type == "ReduceMean":
+        if not _is_global_pool(pool, context.facts):
+            return None
+        op_type, attributes = "GlobalAveragePool", {}
+    if name_of(CHANNELS_LAST_DOMAIN, op_type) not in context.target.own_ops:
         return None
-    pricing, form = context.shared(Pricing), f"{POOL_FORMS[pool.op_type]}, channels last"
-    step = Step(pool.op_type, [last], dict(pool.attributes), domain=CHANNELS_LAST_DOMAIN)
+    pricing, form = context.shared(Pricing), f"{POOL_FORMS[op_type]}, channels last"
+    step = Step(op_type, [last], attributes, domain=CHANNELS_LAST_DOMAIN)
     time = pricing.time("pool", form, last, *pricing.image(last, is_last=True))
     return Priced(Made(step), time) if has_plain_windows(pool) else None
+
+
+def _is_global_pool(mean: ir.Node, facts: Facts) -> bool:
+    """A pool refuses an image without pixels."""
+    has_pixels = not any(map(facts.may_be_zero, (facts.shape(nodes.operand(mean)) or (0,))[-2:]))
+    return has_pixels and nodes.keeps_dims(mean) and shapes.reduced_axes(mean, 4, facts) == [2, 3]
 
 
 def _already_last(node: ir.Node, context: Context) -> Patch | None:

@@ -278,6 +278,16 @@ SITES = {
         between("Mul(v, p)", f"s = {COARSE_POOL}(v) p = GlobalAveragePool(s)"),
         ONE_REGION,
     ),
+    "mean of the pixels": Site(
+        IMAGE,
+        between("Mul(v, p)", f"s = {COARSE_POOL}(v) p = ReduceMean<axes=[2,3]>(s)"),
+        {"ReduceMean": 0},
+    ),
+    "mean of the rows": Site(
+        IMAGE,
+        between("Relu(p)", f"s = {COARSE_POOL}(v) p = ReduceMean<axes=[2]>(s)"),
+        {"ReduceMean": 1},
+    ),
     "large global pool": Site(IMAGE, between("Mul(v, p)", "p = GlobalAveragePool(v)"), TWO_REGIONS),
     "pad with a number": Site(IMAGE, between("Pad(v, rim, half)"), ONE_REGION | {"Pad": 1}),
     **{
