@@ -26,6 +26,7 @@ LINES = {
         "RMSNorm",
         epsilon=_BERT_EPSILON,
         expansion=partial(expansions.skip_layer_norm, centred=False),
+        bias=3,
     ),
     "SkipLayerNormalization SkipSimplifiedLayerNormalization": Op(Trait.FLOAT16, weights=(2, 3)),
     # It also makes the mask of onnxruntime's own Attention, so it has no expansion.
@@ -43,6 +44,8 @@ LINES = {
     "Gelu FastGelu QuickGelu": Op(Trait.UNARY),
     "Gelu BiasGelu FastGelu QuickGelu": Op(Trait.LIKE_ITS_INPUT | Trait.FLOAT16),
     "Gelu BiasGelu FastGelu QuickGelu BiasAdd BiasDropout": Op(Trait.KEEPS_SHAPE),
+    "BiasGelu FastGelu BiasSplitGelu BiasAdd BiasDropout": Op(bias=1),
+    "SkipLayerNormalization SkipGroupNorm": Op(bias=4),
     "Attention MultiHeadAttention GroupQueryAttention QAttention SparseAttention": Op(
         Trait.ATTENTION | Trait.FORGETS | Trait.SATURATES
     ),

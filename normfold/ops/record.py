@@ -72,6 +72,7 @@ class Op:
     exact: Container[int] = ()  # Those that it rounds or compares, or takes as positions or phases.
     sizes: Container[int] = ()  # Those whose values say how long to make its result.
     weights: tuple[int, int] | None = None  # The inputs that scale and that shift its result.
+    bias: int | None = None  # The input that it adds first, for the layer before it.
     output_scale: int | None = None  # The input that is the scale of the codes that it gives.
     weight_codes: tuple[int, int] | None = None  # The inputs that are a weight and its zero point.
     bits: int = 0  # Of its packed weights, unless it says so itself.
