@@ -38,6 +38,7 @@ CHAOS = 0.05  # Outputs tell nothing from this limit on; in a coarse format, fro
 
 # Pairing. A pair is only a guess until its layer has been run.
 PAIRED_DB = 34  # Within 2%, so that a tensor with a small fault still finds its partner.
+CLOSE_DB = 20  # A longer lossy layer may drown a fault above this, but not one below.
 LIKELY_COSINE = 0.5  # From here a lossy tensor is taken for a faulty copy of another.
 REACH = 64  # Nodes by which a layer may grow; a block of attention in primitives has fewer.
 

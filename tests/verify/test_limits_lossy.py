@@ -123,6 +123,20 @@ def test_renamed_tensor_is_named_if_it_resembles_its_original(value, wanted):
     assert [loss.layer for loss in report.losses if loss.verdict == "differ"] == [wanted]
 
 
+@either_side("CLOSE_DB", {22: True, 18: False})
+def test_fault_behind_a_shifted_tensor_keeps_its_partner_if_it_is_close(value, wanted):
+    """The guess that k stands for h spoils all that follows it."""
+    body = "h = MatMul(x, W) s = Cos(h) m = MatMul(s, V) y = Add(m, z)"
+    halves = """c = Cast<to=10>(x) k = Gemm(c, W, turn) t = Sin(k) n = MatMul(t, V)
+        f = Cast<to=1>(n) y = Add(f, z)"""
+    weight, faulty = CODES / 2, CODES * (1 + 10 ** (-value / 20))
+    old = model(body, W=weight, V=CODES.astype(float))
+    new = model(halves, W=np.float16(weight), turn=np.float16([np.pi / 2]), V=np.float16(faulty))
+    report = check(old, new)
+    assert report.verdict == "differ"
+    assert ("m" in [loss.layer for loss in report.losses if loss.verdict == "differ"]) == wanted
+
+
 @either_side("RANGE_RELIEF_DB", {4.5: "agree", 7.5: "differ"})
 def test_int8_layer_may_lose_somewhat_more_than_an_ideal_range_does(value, wanted):
     """An outlier that the weight ignores widens the ideal range, which then keeps only 16 dB."""

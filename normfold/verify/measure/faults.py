@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import islice
-from typing import NamedTuple
 
 from normfold.io.tensors import MASKED
 from normfold.ops import table
@@ -18,16 +17,9 @@ from normfold.verify.measure.alone import Alone, Finding, of_layer
 from normfold.verify.measure.losses import Losses
 from normfold.verify.pair.side import Segment
 from normfold.verify.pair.sides import Sides
-from normfold.verify.pair.walk import Walk
+from normfold.verify.pair.walk import Changed, Walk
 
 _OUT_OF_RANGE = (noise.OVERFLOW, noise.UNDERFLOW)
-
-
-class Changed(NamedTuple):
-    """The tensors that a tool has changed on purpose, as `Walk` takes them. Both sets only grow."""
-
-    doubted: set[str]
-    banned: set[str]
 
 
 class Faults:
@@ -40,9 +32,9 @@ class Faults:
         self._found: dict[Segment, Finding] = {}
 
     def run(self, *, only_aimed: bool = False, doubts_twins: bool = False) -> list[Finding]:
-        (doubted, banned), suspects = self._changed, dict[str, Finding]()
+        (far, doubted, banned), suspects = self._changed, dict[str, Finding]()
         while True:
-            walk = Walk(self._sides, self._losses, doubted, banned)
+            walk = Walk(self._sides, self._losses, self._changed)
             if doubts_twins:
                 walk.doubt_twins()
             segments = [s for s in walk.cuts.differing() if not only_aimed or _is_aimed(s)]
@@ -54,15 +46,18 @@ class Faults:
                 # One that follows another may get its real values back once that one is no cut.
                 if walk.passes(item.segment.new.end) or reached.isdisjoint(item.segment.new.starts):
                     further |= reach & walk.cuts.partner.keys()
-            if reached <= doubted and further <= banned:
+            # Behind a wrong guess all fails, so that says nothing against a close partner.
+            close = {name for item, reach in doubtful if not _is_far(item) for name in reach}
+            if reached <= far and close <= doubted and further <= banned:
                 return list(self._settled(found, walk, suspects))
-            doubted |= reached
+            far |= reached
+            doubted |= close
             banned |= further
             suspects |= {item.segment.new.end: item for item, _ in doubtful}
 
     def first_aimed(self) -> list[Finding]:
         """Only to name a layer, where the outputs are known to differ."""
-        walk = Walk(self._sides, self._losses, *self._changed)
+        walk = Walk(self._sides, self._losses, self._changed)
         found = self._compared(list(filter(_is_aimed, walk.cuts.differing())), walk)
         return list(islice((item for item in found if not item.agrees), 1))
 
@@ -147,6 +142,10 @@ class Faults:
             if is_sharp and found.error * _least_gain(own.segment, longer) < min(own.error, 1):
                 return found
         return None
+
+
+def _is_far(item: Finding) -> bool:
+    return item.layer is not None and item.layer.snr < limits.CLOSE_DB
 
 
 def _least_gain(segment: Segment, longer: Segment) -> float:

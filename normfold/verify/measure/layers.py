@@ -8,13 +8,14 @@ from normfold.options import Feeds
 from normfold.records import Verdict
 from normfold.verify import explain
 from normfold.verify.measure.alone import Finding
-from normfold.verify.measure.faults import Changed, Faults
+from normfold.verify.measure.faults import Faults
 from normfold.verify.measure.padding import Padding
 from normfold.verify.outcome import Outcome
 from normfold.verify.pair import branches
 from normfold.verify.pair.branches import Choices
 from normfold.verify.pair.side import Models
 from normfold.verify.pair.sides import Sides
+from normfold.verify.pair.walk import Changed
 
 
 @dataclass
@@ -25,7 +26,7 @@ class LayerCheck:
     paddings: list[Padding]  # Of the usual inputs, which are tried for other branches too.
     is_lossy: bool
     is_permitted: bool
-    _changed: Changed = field(default_factory=lambda: Changed(set(), set()))
+    _changed: Changed = field(default_factory=lambda: Changed(set(), set(), set()))
 
     def run(self, feeds: Feeds, *, doubts_twins: bool = False) -> tuple[Outcome, list[Finding]]:
         provider, doubts = self.models.new.provider, Outcome()

@@ -5,7 +5,7 @@ runs on the reference's activations, and its result is paired by value and repla
 """
 
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,14 +30,20 @@ _SHORTLIST = 4  # Likely partners that are compared in full.
 _AS_GOOD = 1  # dB within which noise decides which of two partners fits better.
 
 
+class Changed(NamedTuple):
+    """The tensors that a tool seems to have changed on purpose. The sets only grow."""
+
+    far: set[str]  # Each gets only a close partner.
+    doubted: set[str]  # Only one that it passes with.
+    banned: set[str]  # None.
+
+
 class Walk:
     """Raises `RunError` if a node does not run."""
 
-    def __init__(self, sides: Sides, losses: Losses, doubted: set[str], banned: set[str]) -> None:
-        """A `doubted` tensor gets only a partner that it passes with, and a `banned` one none."""
-        self._sides, self._losses = sides, losses
+    def __init__(self, sides: Sides, losses: Losses, changed: Changed) -> None:
+        self._sides, self._losses, self._changed = sides, losses, changed
         self._new = new = sides.new
-        self._doubted, self._banned = doubted, banned
         self.cuts = Cuts(sides)
         self._own: Feeds = {}
         self._raw = codes.raw_tensors(sides.new)
@@ -133,7 +139,7 @@ class Walk:
 
         old, truth = self._sides.old, self._sides.truth
         self._others.pop(name, None)
-        if name in self._banned or not isinstance(value, np.ndarray):
+        if name in self._changed.banned or not isinstance(value, np.ndarray):
             return None
         if name in self._new.outputs:
             return against(name) if value.shape == np.shape(truth[name]) else None
@@ -149,8 +155,8 @@ class Walk:
         may_be_centred = self._sides.may_be_centred and shortlist
         if may_be_centred and noise.is_centred(truth[shortlist[0]], value):
             return None  # It is close to its old self, but what reads it needs it as it is.
-        layers = map(against, shortlist)
-        is_doubted = name in self._doubted
+        layers = list(map(against, shortlist))
+        is_doubted = name in self._changed.doubted
         if fitting := [item for item in layers if item.passes or (item.fits and not is_doubted)]:
             best = min(max(layer.snr for layer in fitting), Format.FLOAT32.least_snr)
             first, *others = (layer for layer in fitting if layer.snr > best - _AS_GOOD)
@@ -159,6 +165,9 @@ class Walk:
             return first
         if is_doubted:
             return None
+        if name in self._changed.far:
+            close = (layer for layer in layers if layer.snr >= limits.CLOSE_DB)
+            return max(close, key=lambda layer: layer.snr, default=None)
         cosines = dict(zip(like.names, like.cosine))
         if self.cuts.between(name, (sources or like.names or [name])[0]).is_lossy:
             after = islice(old.reached(sources, lambda _, n: n in old.varying), limits.REACH)
