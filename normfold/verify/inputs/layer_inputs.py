@@ -181,8 +181,10 @@ class LayerInputs:
 
 
 def _largest_epsilon(own: Stretch) -> float:
-    """A trained shift can be as small as one, and is then folded into a bias."""
-    small = (index for index in own.indices if epsilons.among(own.side, [index]))
+    """A trained shift can be as small as one. The sum that a Skip norm gives has none."""
+    used = {own.end, *(name for node in own.nodes for name in node.input)}
+    acting = (index for index, node in zip(own.indices, own.nodes) if node.output[0] in used)
+    small = (index for index in acting if epsilons.among(own.side, [index]))
     guards = (index for index in small if epsilons.may_guard(own.side, index))
     return max(epsilons.among(own.side, guards), default=0)
 
