@@ -182,7 +182,7 @@ class LayerInputs:
 
 def _largest_epsilon(own: Stretch) -> float:
     """A trained shift can be as small as one. The sum that a Skip norm gives has none."""
-    used = {own.end, *(name for node in own.nodes for name in node.input)}
+    used = {own.end, *(name for index in own.indices for name in own.side.reads[index])}
     acting = (index for index, node in zip(own.indices, own.nodes) if node.output[0] in used)
     small = (index for index in acting if epsilons.among(own.side, [index]))
     guards = (index for index in small if epsilons.may_guard(own.side, index))

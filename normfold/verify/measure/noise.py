@@ -63,12 +63,9 @@ def lost_mean(expected: Array, actual: Array, axis: int) -> Array | None:
 
 
 def is_centred(expected: Array, actual: Array) -> bool:
-    """Whether most of what sets the two apart is a mean of the channels, which `actual` lacks."""
-    for axis in dict.fromkeys((1, expected.ndim - 1)) if expected.ndim > 1 else ():
-        if (mean := lost_mean(expected, actual, axis)) is not None:
-            energy = dot(mean) * expected.shape[axis]
-            return bool(energy > limits.EXPLAINED * Noise(expected, actual).noise)
-    return False
+    """Whether `actual` lacks a mean of the channels that `expected` has."""
+    axes = {1, expected.ndim - 1} if expected.ndim > 1 else ()
+    return any(lost_mean(expected, actual, axis) is not None for axis in axes)
 
 
 class Noise:
