@@ -3,7 +3,13 @@
 from functools import partial
 
 from normfold.ops import expansions, standard
-from normfold.ops.record import CHANNELS_LAST_DOMAIN, ONNXRUNTIME_DOMAIN, Op, Trait
+from normfold.ops.record import (
+    CHANNELS_LAST_DOMAIN,
+    CHANNELS_LAST_POOLS,
+    ONNXRUNTIME_DOMAIN,
+    Op,
+    Trait,
+)
 from normfold.ops.standard import NORM
 
 DOMAIN = ONNXRUNTIME_DOMAIN
@@ -84,7 +90,7 @@ WITH_CHANNELS_LAST = {
         _CUDA_ONLY | Trait.CHANNELS_LAST,
         expansion=partial(expansions.with_channels_first, op_type=pool),
     )
-    for pool in ("MaxPool", "AveragePool", "GlobalAveragePool")
+    for pool in CHANNELS_LAST_POOLS
 }
 
 

@@ -10,6 +10,7 @@ if TYPE_CHECKING:  # It imports onnx, which `--help` must not wait for.
 
 ONNXRUNTIME_DOMAIN = "com.microsoft"
 CHANNELS_LAST_DOMAIN = "com.ms.internal.nhwc"  # Standard ops, as onnxruntime writes them so.
+CHANNELS_LAST_POOLS = ("MaxPool", "AveragePool", "GlobalAveragePool")
 
 
 class Trait(Flag):

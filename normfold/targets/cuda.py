@@ -7,8 +7,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from normfold.ops.onnxruntime import WITH_CHANNELS_LAST
-from normfold.ops.record import CHANNELS_LAST_DOMAIN, EVERY_INPUT
+from normfold.ops.record import CHANNELS_LAST_DOMAIN, CHANNELS_LAST_POOLS, EVERY_INPUT
 from normfold.ops.record import ONNXRUNTIME_DOMAIN as DOMAIN
 from normfold.targets.costs import NO_KERNEL
 from normfold.targets.device import Device, name_of
@@ -25,7 +24,7 @@ _OWN_OPS = frozenset(
     {*_SKIP_NORMS, *_GROUP_NORMS, "BiasGelu", "BiasSplitGelu", "NhwcConv", "BiasDropout"}
 )
 # Before 1.24 a model with one of these does not load at some opsets.
-_POOLS = frozenset(name_of(CHANNELS_LAST_DOMAIN, pool) for pool in WITH_CHANNELS_LAST)
+_POOLS = frozenset(name_of(CHANNELS_LAST_DOMAIN, pool) for pool in CHANNELS_LAST_POOLS)
 _HEAD_STEP, _LARGEST_HEAD = 8, 256  # Other heads get the same kernels as the primitives.
 _MOST_TO_A_GROUP = 512  # Channels. One block of threads takes a whole group, two to a thread.
 MOST_SAMPLES = 65535  # Of a GroupNorm, which has them along the third axis of its grid.
