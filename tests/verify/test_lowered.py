@@ -9,6 +9,7 @@ from normfold.graph import epsilons
 from normfold.graph.dataflow import Dataflow
 from normfold.io.load import load
 from tests.helpers import graph, noise
+from tests.passes.lower.test_centring import net
 from tests.passes.lower.test_cuda_target import IMAGE, PADDED, SITES, TARGET, Site, built, convs
 
 HEADS = """split = Constant<value_ints=[0,0,4,64]>() whole = Constant<value_ints=[0,0,256]>()
@@ -74,6 +75,12 @@ def test_a_bias_that_a_skip_norm_adds_is_no_fault_beside_a_loud_stream():
         f"(float[n,t,256] x) => (float[n,t,256] y) {{ {body} }}", c=noise(256) / 60, **weights
     )
     assert normfold.check(model, lowered(model), lossy=True)
+
+
+def test_a_finding_inside_a_norm_names_that_norm():
+    layers = [loss.layer for loss in normfold.check(net(), lowered(net()), lossy=True).losses]
+    assert any(name.startswith("m1/") for name in layers)
+    assert not any(name.startswith("normfold/") for name in layers)
 
 
 def test_a_small_bias_that_a_norm_cancels_is_no_fault():

@@ -54,7 +54,11 @@ def _with_centred_values(stored: StoredModel) -> StoredModel:
     model = EditableModel(stored)
     for norm in [node for node in model.model.graph if nodes.op(node) == "LayerNormalization"]:
         with suppress(Refusal):
-            model.editor.apply(Patch(expanded(norm, model.facts)))
+            results = [value.name for value in norm.outputs]
+            _, added = model.editor.apply(Patch(expanded(norm, model.facts)))
+            for value in (node.outputs[0] for node in added):
+                if value.name not in results:  # A finding that names it must lead to the norm.
+                    value.name = f"{results[0]}/{value.name}"
     return model.snapshot(as_declared=True)
 
 
