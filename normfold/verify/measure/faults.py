@@ -14,6 +14,7 @@ from normfold.verify import limits
 from normfold.verify.inputs import thresholds
 from normfold.verify.measure import noise
 from normfold.verify.measure.alone import Alone, Finding, of_layer
+from normfold.verify.measure.inner_layers import InnerLayers
 from normfold.verify.measure.losses import Losses
 from normfold.verify.pair.side import Segment
 from normfold.verify.pair.sides import Sides
@@ -28,7 +29,7 @@ class Faults:
     def __init__(self, sides: Sides, is_permitted: bool, changed: Changed) -> None:
         self._changed = changed
         self._sides, self._losses = sides, Losses(sides, permitted=is_permitted)
-        self._alone = Alone(sides, self._losses)
+        self._alone, self._inner = Alone(sides, self._losses), InnerLayers(sides, self._losses)
         self._found: dict[Segment, Finding] = {}
 
     def run(self, *, only_aimed: bool = False, doubts_twins: bool = False) -> list[Finding]:
@@ -39,6 +40,8 @@ class Faults:
                 walk.doubt_twins()
             segments = [s for s in walk.cuts.differing() if not only_aimed or _is_aimed(s)]
             found = list(self._compared(segments, walk))
+            if fault := self._inner.first_fault(found, walk):
+                return [fault, *(item for item in found if item.agrees)]
             doubtful = list(self._changed_on_purpose(found, walk))
             reached = {name for _, reach in doubtful for name in reach}
             further = {name for item in found for name in _masked_scores(item)}

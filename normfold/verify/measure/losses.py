@@ -59,7 +59,11 @@ class Losses:
 
     def __init__(self, sides: Sides, *, permitted: bool) -> None:
         self._sides, self._old, self._new, self._truth = sides, sides.old, sides.new, sides.truth
-        self._permitted = permitted
+        self.is_permitted = permitted
+
+    def comparable(self, name: str, expected: Any, actual: Any) -> Any:
+        """A tensor of the candidate, less the differences that do not count."""
+        return self._sides.in_order(name, expected, actual)
 
     def at_a_glance(self, segment: Segment, value: Any) -> Layer:
         return self._measured(segment, value)[0]
@@ -79,7 +83,7 @@ class Losses:
         beyond = next((name for name in halves if (self._truth[name] > LARGEST_HALF).any()), None)
         if layer.cause != noise.OVERFLOW and beyond:
             layer.cause, layer.figures = noise.OVERFLOW, f"its input '{beyond}' is beyond float16"
-        elif self._permitted and layer.cause != noise.WRONG_SCALE and math.isfinite(layer.snr):
+        elif self.is_permitted and layer.cause != noise.WRONG_SCALE and math.isfinite(layer.snr):
             with suppress(RunError):  # Then the usual limit stands.
                 layer.limit = min(layer.limit, self._unavoidable(segment, feeds, value))
             if layer.snr >= layer.limit:
@@ -113,7 +117,7 @@ class Losses:
 
     def _measured(self, segment: Segment, value: Any) -> tuple[Layer, Noise | None]:
         used, expected = segment.format, self._truth[segment.old.end]
-        value = self._sides.in_order(segment.new.end, expected, value)
+        value = self.comparable(segment.new.end, expected, value)
         found = self._noise(segment, expected, value)
         if found is None:  # An output that is no plain tensor.
             gap = metrics.gap(expected, value)
@@ -134,8 +138,8 @@ class Losses:
         limit, passes = used.least_snr, found.snr >= used.least_snr and not is_scaled
         if (tolerance := self._sides.settings.tolerance) and segment.is_lossy:
             allowed = tolerance[1] + tolerance[0] * found.peak
-            passes = (passes and self._permitted) or found.worst <= allowed
-            limit = limit if self._permitted else noise.decibels(found.peak**2, allowed**2)
+            passes = (passes and self.is_permitted) or found.worst <= allowed
+            limit = limit if self.is_permitted else noise.decibels(found.peak**2, allowed**2)
         return Layer(segment, found.snr, limit, passes)
 
     def _is_scaled(self, found: Noise, used: Format, expected: Array, actual: Array) -> bool:
