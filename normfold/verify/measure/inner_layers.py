@@ -55,7 +55,8 @@ class InnerLayers:
         for item in found:
             names = [name for name in _unpaired_layers(item, walk) if name not in seen]
             seen.update(names)
-            for name in () if item.segment in self._sound else names:
+            # Further on in a long segment, each has the noise of all before it.
+            for name in () if item.segment in self._sound else names[: limits.SMALL_COUNT]:
                 with suppress(RunError):  # Then the segment's own verdict stands.
                     if fault := self._fault(name, item, walk):
                         return fault
