@@ -67,3 +67,10 @@ def test_a_small_branch_that_was_merged_into_the_layer_is_no_fault():
     branched = reference(text, small=small, **{f"V{FAULTY}": whole - small})
     report = normfold.check(branched, candidate(1 / 8, is_centred=True), lossy=True)
     assert report, report.explanation
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("fault", [0, 6e4], ids=["dead", "overflows"])
+def test_a_layer_that_fits_nothing_fails_with_its_stream(fault):
+    broken = candidate(1 / 2, is_centred=True, fault=fault)
+    assert normfold.check(reference(), broken, lossy=True).verdict == "differ"

@@ -34,11 +34,10 @@ class _UpToChanges(Losses):
     def fit(self, expected: Array, actual: Array) -> tuple[float, Array]:
         """The power of two, and the error that is left, in the candidate's units."""
         padded = self._sides.padding.where(expected)
-        with np.errstate(all="ignore"):
-            old, new = (_unshifted(a.reshape(expected.shape), padded) for a in (expected, actual))
-            gain = np.divide(noise.dot(old, new), noise.dot(old))
-            factor = float(2 ** np.rint(np.log2(gain)))
-            return factor, new - factor * old
+        old, new = (_unshifted(a.reshape(expected.shape), padded) for a in (expected, actual))
+        gain = np.divide(noise.dot(old, new), noise.dot(old))
+        factor = float(2 ** np.rint(np.log2(gain)))
+        return factor, new - factor * old
 
 
 class InnerLayers:
@@ -57,7 +56,8 @@ class InnerLayers:
             seen.update(names)
             # Further on in a long segment, each has the noise of all before it.
             for name in () if item.segment in self._sound else names[: limits.SMALL_COUNT]:
-                with suppress(RunError):  # Then the segment's own verdict stands.
+                # If it cannot be run or fitted, the segment's own verdict stands.
+                with suppress(RunError), np.errstate(all="ignore"):
                     if fault := self._fault(name, item, walk):
                         return fault
             self._sound.add(item.segment)
@@ -106,7 +106,7 @@ class InnerLayers:
         }
         signal = noise.dot(_unshifted(value, None))
         close = [n for n, e in errors.items() if noise.decibels(signal, e) >= limits.CLOSE_DB]
-        return min(close, key=errors.__getitem__, default=None)
+        return min(close, key=errors.__getitem__) if close and signal else None
 
 
 def _unpaired_layers(item: Finding, walk: Walk) -> Iterator[str]:
